@@ -1,0 +1,25 @@
+"""Evidence in, findings out. Each module answers one question."""
+
+from harness.checks.modes import wrong_mode
+from harness.checks.outputs import output_mismatches, reference_mismatches
+from harness.checks.pointers import changed_layouts, moved_pointers
+from harness.checks.survival import mishaps
+from harness.evidence import Evidence
+from harness.finding import KINDS, Finding
+from harness.spec import EngineSpec
+
+
+def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
+    """All findings, causes first. One that recurs is reported at its first step."""
+    found = list(mishaps(evidence))
+    if facts := evidence.facts:
+        for step in evidence.steps:
+            found += wrong_mode(engine, facts, step)
+            found += moved_pointers(step)
+            found += changed_layouts(step)
+            found += output_mismatches(facts, step)
+            found += reference_mismatches(facts, step)
+    first: dict[tuple[str, str, bool], Finding] = {}
+    for finding in found:
+        first.setdefault((finding.kind, finding.field, finding.hazard), finding)
+    return sorted(first.values(), key=lambda finding: (finding.hazard, KINDS.index(finding.kind)))

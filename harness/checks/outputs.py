@@ -1,0 +1,44 @@
+"""Are the real rows right?"""
+
+from collections.abc import Iterator
+
+from harness.checks.witness import describe
+from harness.evidence import NOT_FINITE, EngineFacts, RowError, StepEvidence
+from harness.finding import Finding, Kind
+
+MARGIN = 3
+"""How many times the measured rounding noise a row may be off. See docs/tolerances.md."""
+
+
+def tolerance(facts: EngineFacts) -> float:
+    return MARGIN * facts.noise
+
+
+def output_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
+    """A graph computes what the same engine computes eagerly and unpadded."""
+    return _mismatches("output-mismatch", "eager execution", step.against_eager, facts, step)
+
+
+def reference_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
+    """Every mode computes what Transformers computes in float32."""
+    return _mismatches("reference-mismatch", "Transformers", step.against_reference, facts, step)
+
+
+def _mismatches(
+    kind: Kind, truth: str, rows: tuple[RowError, ...], facts: EngineFacts, step: StepEvidence
+) -> Iterator[Finding]:
+    allowed = tolerance(facts)
+    wrong = [row for row in rows if not row.error <= allowed]
+    if not wrong:
+        return
+    worst = max(wrong, key=lambda row: row.error)
+    if worst.error < NOT_FINITE:
+        what = f"is off by {worst.error:.3g} from {truth} (allowed {allowed:.3g})"
+    else:
+        what = f"is NaN or infinite here or in {truth}"
+    yield Finding(
+        kind,
+        f"request {worst.request}, token {worst.token} {what}. "
+        f"Wrong requests: {len(wrong)} of {len(rows)}.",
+        describe(step),
+    )

@@ -1,0 +1,12 @@
+"""Did the engine live through the case?"""
+
+from collections.abc import Iterator
+
+from harness.evidence import Evidence
+from harness.finding import Finding
+
+
+def mishaps(evidence: Evidence) -> Iterator[Finding]:
+    mishap = evidence.mishap
+    if mishap and mishap.kind != "error":
+        yield Finding(mishap.kind, mishap.cause, mishap.during, log=mishap.log)

@@ -1,0 +1,117 @@
+"""Every patch of vLLM, PyTorch and Triton that emulation needs. They precede vLLM's import."""
+
+import contextlib
+import importlib
+from typing import Any
+
+import torch
+from triton.runtime import interpreter
+
+from harness.engine.channel import Channel
+from harness.graphs import tape
+from harness.graphs.tape import Tape
+
+_torch: Any = torch
+
+
+def install() -> None:
+    _index_with_scalars()
+    _patch_the_language_once_a_launch()
+    _count_programs()
+    _record_triton_launches()
+    _use_the_emulated_platform()
+    _use_tapes_as_graphs()
+    _refuse_copies_to_the_host()
+    _skip_gpu_warm_up()
+
+
+def _index_with_scalars() -> None:
+    """The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses."""
+    original = interpreter._patch_lang_tensor
+
+    def patch_tensor(tensor: Any, scope: Any) -> None:
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
+
+
+def _patch_the_language_once_a_launch() -> None:
+    """The interpreter does it at every call of a device function, which takes most of its time."""
+    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    patched: set[int] = set()
+
+    def patch_once(function: Any) -> Any:
+        if id(function.__globals__) in patched:
+            return None
+        patched.add(id(function.__globals__))
+        return patch_language(function)
+
+    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _count_programs() -> None:
+    """A long kernel shows progress, and is not taken for a hang."""
+    original = interpreter.InterpreterBuilder.set_grid_idx
+
+    def start_program(*args: Any) -> None:
+        Channel.programs_interpreted += 1
+        original(*args)
+
+    interpreter.InterpreterBuilder.set_grid_idx = start_program
+
+
+def _record_triton_launches() -> None:
+    """During capture a kernel does not run, and its grid and scalars are frozen."""
+    original = interpreter.InterpretedFunction.run
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if Tape.recording is None or warmup:
+            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        if callable(grid):
+            grid = grid({**dict(zip(kernel.arg_names, args, strict=False)), **kwargs})
+        kwargs |= {"grid": tuple(map(int, grid)), "warmup": False}
+        Tape.recording.record(kernel.fn.__name__, original, (kernel, *args), kwargs)
+        return None
+
+    interpreter.InterpretedFunction.run = run
+
+
+def _use_the_emulated_platform() -> None:
+    """vLLM's CPU backend brings the stand-ins for streams, events and pinned memory."""
+    platforms: Any = importlib.import_module("vllm.platforms")
+    from harness.engine.emulation.platform import CAPABILITY, EmulatedPlatform
+
+    platforms._current_platform = EmulatedPlatform()
+    importlib.import_module("vllm.v1.worker.cpu.shm")
+    _torch.cuda.get_device_capability = lambda *args: tuple(CAPABILITY)
+    _torch.accelerator.device_index = lambda *args: contextlib.nullcontext()
+
+
+def _use_tapes_as_graphs() -> None:
+    """A tape holds its tensors, so a weak reference to one can be the tensor itself."""
+    _torch.cuda.CUDAGraph, _torch.cuda.graph = Tape, tape.capture
+    _torch.cuda.is_current_stream_capturing = lambda: Tape.recording is not None
+    _torch.ops._C.weak_ref_tensor = lambda tensor: tensor
+
+
+def _refuse_copies_to_the_host() -> None:
+    """On CPU tensors these reach no ATen op, but on a GPU they break a capture."""
+    for name in ("tolist", "numpy", "cpu"):
+
+        def guarded(tensor: Any, *args: Any, _name: str = name, **kwargs: Any) -> Any:
+            if Tape.recording is not None and not tape.on_host(tensor):
+                tape.refuse_sync(f"Tensor.{_name}()")
+            return getattr(torch._C.TensorBase, _name)(tensor, *args, **kwargs)
+
+        setattr(torch.Tensor, name, guarded)
+
+
+def _skip_gpu_warm_up() -> None:
+    """It tunes compiled GPU kernels."""
+    worker: Any = importlib.import_module("vllm.v1.worker.gpu_worker")
+    worker.kernel_warmup = lambda *args, **kwargs: None

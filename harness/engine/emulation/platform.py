@@ -1,0 +1,51 @@
+"""A vLLM platform whose device is the CPU and whose graphs are tapes."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from harness.graphs.tape import Tape
+
+CAPABILITY = DeviceCapability(9, 0)
+
+
+def _answer(value: Any) -> Any:
+    return classmethod(lambda cls, *args, **kwargs: value)
+
+
+class EmulatedPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    import_kernels = manual_seed_all = set_device = _answer(None)
+    check_runner_kv_caches_multi_layer = _answer(None)
+    support_static_graph_mode = opaque_attention_op = support_hybrid_kv_cache = _answer(True)
+    is_pin_memory_available = _answer(False)
+    get_current_memory_usage = _answer(0)
+    num_compute_units = _answer(4)
+    get_device_name = _answer("emulated")
+    get_device_capability = _answer(CAPABILITY)
+    graph_pool_handle = _answer((0, 1))
+    get_static_graph_wrapper_cls = _answer("vllm.compilation.cuda_graph.CUDAGraphWrapper")
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        vllm_config.parallel_config.worker_cls = "harness.engine.emulation.worker.EmulatedWorker"
+
+    @classmethod
+    def get_valid_backends(cls, *args: Any) -> tuple[list[Any], dict[Any, Any]]:
+        """The other backends need compiled CUDA code."""
+        return [SimpleNamespace(backend=AttentionBackendEnum.TRITON_ATTN)], {}
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:
+        return str(selected_backend.get_path())
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return Tape.recording is not None

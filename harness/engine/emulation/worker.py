@@ -1,0 +1,24 @@
+"""vLLM's GPU worker, less its search for a GPU."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.v1.worker import gpu_worker
+
+
+class EmulatedWorker(gpu_worker.Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        self.init_snapshot: Any = SimpleNamespace(free_memory=0)
+        self._init_workspace_and_model_runner()
+        runner: Any = self.model_runner
+        # The top-k and top-p kernels crash Triton's interpreter, and nothing is sampled anyway.
+        runner._dummy_sampler_run = lambda *args, **kwargs: None
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> Any:
+        return contextlib.nullcontext()

@@ -1,0 +1,61 @@
+"""What pytest's process and an engine's process say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from harness.evidence import RowError
+from harness.spec import EngineSpec, Setup
+
+Blame = Literal["capture-failed", "crash", "error"]
+
+
+class SurveyTask(Struct):
+    setups: tuple[Setup, ...]
+    named: tuple[str, ...]
+    """Backends to try even if vLLM would not pick them itself."""
+    ask_all: bool
+
+
+class Job(Struct):
+    """The first message to a new process."""
+
+    task: SurveyTask | EngineSpec
+    log: str
+    gpu: str | None
+
+
+class Started(Struct):
+    pid: int
+
+
+class Phase(Struct):
+    """What the process does now, and what it would mean if it stopped here."""
+
+    during: str
+    blame: Blame
+
+
+class Pulse(Struct):
+    """Slow work is going on, so silence is not a hang."""
+
+
+class Compared(Struct):
+    step: int
+    truth: Literal["eager", "reference"]
+    errors: tuple[RowError, ...]
+
+
+class Done(Struct):
+    """The scenario is over."""
+
+
+class Raised(Struct):
+    cause: str
+    blameless: bool
+    """The machine is short of something, whichever code found that out."""
+
+
+class Exited(Struct):
+    code: int
+    """As `subprocess` has it: negative for a signal."""

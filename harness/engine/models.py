@@ -1,0 +1,68 @@
+"""Tiny models with random weights, made so that a small attention error is a large one."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+_SCORE_SPREAD = 2.0
+"""The deviation of attention scores. Near zero, a long context would average any error away."""
+_OWN_SCORE = 8.0
+"""What every fourth head scores for the token itself, which then outweighs thousands of others."""
+_HEADS_PER_MIRROR = 4
+
+
+def model_folder(config: dict[str, Any]) -> Path:
+    """Writes the model on first use. Its weights are exact in bfloat16."""
+    recipe = json.dumps([config, transformers.__version__, Path(__file__).read_text()])
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cgcheck", "models")
+    folder = cache / f"{config['model_type']}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    if not folder.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=cache))
+        _generate(config).save_pretrained(draft)
+        try:
+            draft.rename(folder)
+        except OSError:  # Another process was quicker.
+            shutil.rmtree(draft)
+    return folder
+
+
+@torch.no_grad()
+def _generate(config: dict[str, Any]) -> Any:
+    torch.manual_seed(0)
+    model: Any = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config)
+    )
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            # A quiet feed-forward layer leaves attention the larger share of the hidden state.
+            gain = 0.5 if name.endswith("down_proj") else 1.0
+            module.weight.normal_(0, gain * module.in_features**-0.5)
+    model.get_input_embeddings().weight.normal_(0, 0.5)
+    for module in model.modules():
+        if hasattr(module, "q_proj"):
+            _sharpen(module, model.config.num_attention_heads)
+    return model.to(torch.bfloat16)
+
+
+def _sharpen(attention: Any, heads: int) -> None:
+    """Gives some query heads the weights of their keys, so that a wrong newest token shows."""
+    queries = attention.q_proj.weight.unflatten(0, (heads, -1))
+    if hasattr(attention, "kv_a_proj_with_mqa"):
+        # Of a latent-attention key, only the rotary part is a plain projection.
+        keys = attention.kv_a_proj_with_mqa.weight[None, attention.kv_lora_rank :]
+    else:
+        keys = attention.k_proj.weight.unflatten(0, (-1, attention.head_dim))
+    queries *= _SCORE_SPREAD
+    width = keys.shape[1]
+    for head in range(0, heads, _HEADS_PER_MIRROR):
+        queries[head] = 0
+        key = keys[head * len(keys) // heads]
+        queries[head, -width:] = key * _OWN_SCORE / (attention.scaling * width)

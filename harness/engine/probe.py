@@ -1,0 +1,141 @@
+"""Asks vLLM's registry, platform and builders which backends can run here."""
+
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+from harness.engine.config import vllm_config
+from harness.engine.messages import SurveyTask
+from harness.errors import BrokenRun
+from harness.spec import Claim
+from harness.survey import Backend, Offer, Survey
+
+_PACKAGES = {
+    "vllm": "vllm",
+    "torch": "torch",
+    "triton": "triton",
+    "flashinfer": "flashinfer-python",
+    "transformers": "transformers",
+}
+
+
+def survey(task: SurveyTask, emulated: bool) -> Survey:
+    if not emulated:
+        _require_cuda()
+    questions = [
+        _Question(setup.name, vllm_config(setup, None, "NONE", emulated)) for setup in task.setups
+    ]
+    named = {name.upper() for name in task.named}
+    backends = [
+        _ask(member, questions, member.name.upper() in named, task.ask_all, emulated)
+        for member in AttentionBackendEnum
+        if member.value or member.is_overridden()
+    ]
+    device = "emulated" if emulated else current_platform.get_device_name()
+    return Survey(device, _versions(), tuple(sorted(backends, key=lambda backend: backend.name)))
+
+
+def _require_cuda() -> None:
+    if torch.version.cuda is None or not current_platform.is_cuda():
+        raise BrokenRun(
+            "a GPU is present, but this build of PyTorch or vLLM cannot use it; "
+            "install CUDA builds, or pass --emulate"
+        )
+    # Otherwise FlashInfer starts CUDA on import, to ask for this.
+    major, minor = current_platform.get_device_capability()  # type: ignore[misc]
+    os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{major}.{minor}")
+
+
+class _Question:
+    """One setup, in the terms that vLLM's validation uses."""
+
+    def __init__(self, setup: str, config: Any) -> None:
+        self.setup = setup
+        self._config = config
+        model = config.model_config
+        self._capability = current_platform.get_device_capability()
+        self._selector = AttentionSelectorConfig(
+            head_size=model.get_head_size(),
+            dtype=model.dtype,
+            kv_cache_dtype=config.cache_config.cache_dtype,
+            block_size=None,
+            use_mla=model.use_mla,
+        )
+        with set_current_vllm_config(config):
+            valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
+        self.candidates = {candidate.backend for candidate in valid} | set(invalid)
+
+    def objections(self, backend: Any) -> list[str]:
+        with set_current_vllm_config(self._config):
+            return list(
+                backend.validate_configuration(
+                    device_capability=self._capability, **self._selector._asdict()
+                )
+            )
+
+    def claim(self, backend: Any) -> Claim:
+        config = self._config
+        spec = FullAttentionSpec(
+            block_size=config.cache_config.block_size,
+            num_kv_heads=config.model_config.get_num_kv_heads(config.parallel_config),
+            head_size=self._selector.head_size,
+            dtype=self._selector.dtype,
+        )
+        with set_current_vllm_config(config):
+            claim: Claim = backend.get_builder_cls().get_cudagraph_support(config, spec).name
+        return claim
+
+
+def _ask(
+    member: Any, questions: list[_Question], named: bool, ask_all: bool, emulated: bool
+) -> Backend:
+    from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
+    wanted = [q for q in questions if from_plugin or member in q.candidates]
+    passed_over = "needs a GPU" if emulated else "vLLM does not pick it for these models on this GPU"
+    asked = questions if named and not emulated and not wanted else wanted
+    if not (asked or ask_all):
+        return Backend(member.name, reason=passed_over)
+    try:
+        backend = member.get_class()
+        objections = {question: question.objections(backend) for question in asked}
+        offers = tuple(
+            Offer(question.setup, question.claim(backend), by_default=bool(wanted))
+            for question in asked
+            if not objections[question]
+        )
+        declared = offers[0].claim if offers else _declared(backend, questions[0])
+    except Exception as error:
+        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        if from_plugin or (wanted and not isinstance(error, ImportError | OSError)):
+            raise BrokenRun(f"the backend {member.name} cannot be loaded: {cause}") from error
+        return Backend(member.name, reason=cause if asked else passed_over)
+    if offers and wanted:
+        return Backend(member.name, offers, declared=declared)
+    reason = "; ".join(min(objections.values(), key=len, default=[])) or passed_over
+    return Backend(member.name, offers, reason, declared)
+
+
+def _declared(backend: Any, question: _Question) -> Claim | None:
+    """A builder that was written for another model may be unable to answer for this one."""
+    try:
+        return question.claim(backend)
+    except Exception:
+        return None
+
+
+def _versions() -> dict[str, str]:
+    installed = {"python": platform.python_version()}
+    for key, package in _PACKAGES.items():
+        try:
+            installed[key] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            installed[key] = ""
+    return installed

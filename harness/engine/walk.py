@@ -1,0 +1,69 @@
+"""Finds every tensor that can be reached from a metadata object."""
+
+import enum
+import functools
+import logging
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+_LEAVES = (
+    *(str, bytes, int, float, types.NoneType, enum.Enum, numpy.ndarray),
+    # These lead to the whole program, not to one step's metadata.
+    *(type, types.ModuleType, torch.nn.Module, logging.Logger),
+)
+
+
+def reachable_tensors(root: object) -> dict[str, torch.Tensor]:
+    """By path. Breadth first, so an object with two paths goes by the shorter one."""
+    tensors = {}
+    seen: dict[int, object] = {}
+    queue = deque([("", root)])
+    while queue:
+        path, value = queue.popleft()
+        if isinstance(value, torch.Tensor):
+            tensors[path.lstrip(".")] = value
+        elif id(value) not in seen and not _is_leaf(value):
+            seen[id(value)] = value
+            queue.extend((path + step, child) for step, child in _children(value))
+    return tensors
+
+
+def _is_leaf(value: object) -> bool:
+    return isinstance(value, _LEAVES) or type(value).__module__.startswith("vllm.config")
+
+
+def _children(value: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key}]", item) for key, item in value.items())
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        yield from ((f".{name}", item) for name, item in zip(value._fields, value, strict=True))
+    elif isinstance(value, list | tuple | deque):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif isinstance(value, types.FunctionType):
+        yield from _closure(value)
+    elif isinstance(value, types.MethodType):
+        yield from [(".<self>", value.__self__), ("", value.__func__)]
+    elif isinstance(value, functools.partial):
+        yield from [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    for name, item in list(getattr(value, "__dict__", {}).items()):
+        yield f".{name}", item
+    for cls in type(value).__mro__:
+        if "__slots__" in vars(cls):
+            for name, slot in vars(cls).items():
+                if isinstance(slot, types.MemberDescriptorType):
+                    yield f".{name}", getattr(value, name, None)
+
+
+def _closure(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield f".<{name}>", cell.cell_contents
+        except ValueError:  # The variable has no value yet.
+            continue
+    yield ".<defaults>", function.__defaults__
+    yield ".<keyword defaults>", function.__kwdefaults__

@@ -1,0 +1,29 @@
+"""Errors that are shown to the user as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(Exception):
+    """An option or a file cannot be used. The message names the cause."""
+
+
+class BrokenRun(Exception):
+    """The machine or the installed vLLM keeps the run from starting."""
+
+
+def unknown(what: str, given: str, choices: Iterable[str]) -> BadInput:
+    """The error for a name that is not among its choices."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(given.lower(), by_lower, n=1)
+    hint = f" Did you mean {by_lower[close[0]]}?" if close else ""
+    return BadInput(f"unknown {what} {given!r}.{hint} Choices: {', '.join(by_lower.values())}")
+
+
+def choose(what: str, given: str, choices: Iterable[str]) -> str:
+    """The choice that `given` names, whatever its letter case and surrounding spaces."""
+    choices = list(choices)
+    for choice in choices:
+        if choice.lower() == given.strip().lower():
+            return choice
+    raise unknown(what, given, choices)

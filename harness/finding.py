@@ -1,0 +1,34 @@
+"""Findings: one named fault or hazard, with its witness."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+# Causes come before their effects, and findings are reported in this order.
+Kind = Literal[
+    "capture-failed",
+    "wrong-mode",
+    "moved-pointer",
+    "changed-layout",
+    "dangling-pointer",
+    "frozen-launch",
+    "stray-write",
+    "padding-leak",
+    "crash",
+    "hang",
+    "output-mismatch",
+    "reference-mismatch",
+]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    kind: Kind
+    message: str
+    step: str = ""
+    hazard: bool = False
+    """Suspicious, but no real row changed. Fails a case only under `--strict`."""
+    field: str = ""
+    captured: str = ""
+    replayed: str = ""
+    log: str = ""
