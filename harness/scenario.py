@@ -61,11 +61,7 @@ class Scenario(Struct, frozen=True):
 
     @property
     def slug(self) -> str:
-        """The scenario's part of a case id."""
-        slug = re.sub(r"[^\w,]+", "-", self.name.lower()).strip("-")
-        if 0 < len(slug) <= 80:
-            return slug
-        return f"{slug[:70]}-{hashlib.sha256(self.name.encode()).hexdigest()[:8]}".lstrip("-")
+        return slug_of(self.name)
 
     @property
     def seed(self) -> int:
@@ -80,6 +76,14 @@ class Scenario(Struct, frozen=True):
             for query in step.queries:
                 contexts.setdefault(query.request, query.start)
         return contexts
+
+
+def slug_of(name: str) -> str:
+    """A scenario's part of a case id."""
+    slug = re.sub(r"[^\w,]+", "-", name.lower()).strip("-")
+    if 0 < len(slug) <= 80:
+        return slug
+    return f"{slug[:70]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")
 
 
 def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scenario:

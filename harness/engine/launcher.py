@@ -1,5 +1,6 @@
 """Starts the one process that imports vLLM, from which every engine is forked."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -32,6 +33,7 @@ _ENVIRONMENT = {
 # vLLM keeps Triton without a driver only if the list of devices is empty.
 _EMULATION = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 _LONGEST_SOCKET_FOLDER = 70
+_SECONDS_TO_END = 30
 
 
 class Launcher:
@@ -39,6 +41,8 @@ class Launcher:
 
     def __init__(self, emulated: bool, notices: int | None = None) -> None:
         """Engines write lines about their progress to the file descriptor `notices`."""
+        if notices is not None:
+            os.write(notices, b"[cgcheck] importing vLLM\n")
         too_long = len(tempfile.gettempdir().encode()) > _LONGEST_SOCKET_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="cgcheck-", dir="/tmp" if too_long else None))
         # -P keeps the user's folder off the path, where a checkout of vLLM could shadow the real one.
@@ -67,8 +71,14 @@ class Launcher:
             )
 
     def close(self) -> None:
+        """Returns once every engine is gone."""
+        if ready_path(self.folder).exists():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(timeout=_SECONDS_TO_END)
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -78,3 +88,8 @@ def socket_path(folder: Path) -> Path:
 
 def launcher_log(folder: Path) -> Path:
     return folder / "launcher.log"
+
+
+def ready_path(folder: Path) -> Path:
+    """Exists once vLLM is imported."""
+    return folder / "ready"

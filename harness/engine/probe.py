@@ -10,7 +10,7 @@ from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec
 
 from harness.engine.config import vllm_config
 from harness.engine.messages import SurveyTask
@@ -83,7 +83,7 @@ class _Question:
 
     def claim(self, backend: Any) -> Claim:
         config = self._config
-        spec = FullAttentionSpec(
+        spec = AttentionSpec(
             block_size=config.cache_config.block_size,
             num_kv_heads=config.model_config.get_num_kv_heads(config.parallel_config),
             head_size=self._selector.head_size,

@@ -12,7 +12,9 @@ import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
+from harness.engine.launcher import ready_path
 from harness.engine.messages import Exited
 
 _PR_SET_PDEATHSIG = 1
@@ -42,11 +44,15 @@ def main() -> None:
             os.execv(sys.executable, [sys.executable, "-c", code])
 
     print(f"vLLM is imported; engines are {'forked' if forkable else 'started afresh'}")
+    ready_path(Path(folder)).touch()
     # Standard input closes when the run ends, however it ends.
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         connection, _ = listener.accept()
         with connection:
             _fork(lambda: (listener.close(), _watch(connection.fileno(), run_engine)))  # noqa: B023
+    listener.close()
+    with contextlib.suppress(ChildProcessError):
+        os.wait()  # With SIGCHLD ignored, this waits for all of them.
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
@@ -85,6 +91,7 @@ def _watch(descriptor: int, run_engine: Callable[[int], None]) -> None:
     pid = _fork(engine)
     hang_up = select.poll()
     hang_up.register(descriptor, select.POLLRDHUP)
+    hang_up.register(sys.stdin, select.POLLHUP)
     while not hang_up.poll(50):
         if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             break

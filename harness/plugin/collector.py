@@ -1,0 +1,122 @@
+"""The plugin of pytest's main process: gathers the cases into the results folder."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+from msgspec.structs import replace
+
+from harness.plugin.parcel import ATTRIBUTE, Parcel, unpack
+from harness.report.terminal import render_summary
+from harness.results.folder import Folder
+from harness.results.run import FILE_NAME, Case, EngineRecord, Run, write_run
+
+BROKEN = 3
+_SECONDS_BETWEEN_SAVES = 2
+_UNFINISHED = "the run is still going, or was killed"
+
+
+class Collector:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._blank: Run | None = None
+        self._folder: Folder | None = None
+        self._planned = self._collected = 0
+        self._cases: dict[str, Case] = {}
+        self._engines: dict[str, EngineRecord] = {}
+        self._troubles: list[str] = []
+        self._saved_at = 0.0
+        self._final: Run | None = None
+
+    def introduce(self, blank: Run, planned: int) -> None:
+        if self._blank is None:
+            self._blank, self._planned = blank, planned
+        elif changes := self._blank.environment.changes_to(blank.environment):
+            self._troubles.append(f"the workers differ in environment: {'; '.join(changes)}")
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._expect([item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._expect(ids)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error and error != "keyboard-interrupt":
+            self._troubles.append(f"the worker {node.gateway.id} died")
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # Taken off the report, which pytest keeps until the end.
+        if packed := vars(report).pop(ATTRIBUTE, None):
+            self._add(unpack(packed))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if not self._folder:
+            return
+        interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not session.shouldstop
+        gave_up = session.shouldfail or session.shouldstop or session.config.option.maxfail
+        broken = bool(self._troubles)
+        if len(self._cases) < self._collected:
+            how = "interrupted" if interrupted else "stopped"
+            self._troubles.append(f"{how} after {len(self._cases)} of {self._collected} cases")
+            broken = broken or not gave_up
+        self._final = self._save("; ".join(dict.fromkeys(self._troubles)))
+        counts = self._final.count()
+        if counts["fail"] and not broken:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif interrupted:
+            session.exitstatus = pytest.ExitCode.INTERRUPTED
+        elif self._final.incomplete or counts["error"]:
+            session.exitstatus = BROKEN
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._final:
+            terminalreporter.section("cgcheck")
+            terminalreporter.write(render_summary(self._final, terminalreporter.hasmarkup))
+            terminalreporter.write_line(f"Results: {self._path / FILE_NAME}")
+
+    def _expect(self, ids: Sequence[str]) -> None:
+        """The last run's files stay until there is a case to run."""
+        self._collected = sum("::test_case[" in node_id for node_id in ids)
+        if self._collected and self._blank:
+            self._open()
+
+    def _open(self) -> Folder:
+        self._folder = self._folder or Folder(self._path, self._run(_UNFINISHED))
+        return self._folder
+
+    def _add(self, parcel: Parcel) -> None:
+        if parcel.blank:
+            self.introduce(parcel.blank, parcel.planned)
+        folder = self._open()
+        folder.add_pointers(parcel.pointers)
+        if parcel.log:
+            folder.add_log(parcel.case.engine, parcel.log)
+        self._cases[parcel.case.id] = parcel.case
+        if record := parcel.engine:
+            earlier = self._engines.get(record.id, record)
+            moving = {*earlier.moving, *record.moving}
+            stable = tuple(sorted({*earlier.stable, *record.stable} - moving))
+            self._engines[record.id] = replace(record, stable=stable, moving=tuple(sorted(moving)))
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self._save(_UNFINISHED)
+
+    def _save(self, incomplete: str) -> Run:
+        run = self._run(incomplete)
+        write_run(self._path, run)
+        self._saved_at = time.monotonic()
+        return run
+
+    def _run(self, incomplete: str) -> Run:
+        assert self._blank is not None
+        return replace(
+            self._blank,
+            incomplete=incomplete,
+            selection=replace(self._blank.selection, picked=self._collected < self._planned),
+            engines=list(self._engines.values()),
+            cases=list(self._cases.values()),
+        )

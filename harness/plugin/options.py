@@ -1,0 +1,122 @@
+"""The options of `pytest` and `cgcheck run`, and the request that they add up to."""
+
+import argparse
+import os
+from pathlib import Path
+
+import pytest
+from msgspec import Struct
+
+from harness.errors import BadInput, choose
+from harness.matrix_file import CASES
+from harness.results.known import Known, read_known
+from harness.scenario import Scenario, short_form, slug_of
+from harness.scenario_file import read_scenarios
+from harness.selection import Selection, Shard
+from harness.spec import MODES
+
+_REPEATED = {
+    "--backend": ("NAME", "only this attention backend"),
+    "--mode": ("MODE", "only eager, piecewise or full"),
+    "--engine": ("NAME", "only engines whose id has these parts, such as llama/FULL"),
+    "--batch": ("SPEC", "run these comma-separated steps, such as 3q1s200,2q1s201_q30"),
+    "--scenarios": ("FILE", "run the scenarios of this TOML file"),
+    "--only": ("NAME", "only the scenario of this name"),
+}
+
+
+class Request(Struct, frozen=True):
+    """What the user asked for, with every file read, so that a worker needs none of them."""
+
+    selection: Selection
+    scenarios: tuple[Scenario, ...]
+    known: tuple[Known, ...]
+    strict: bool
+    emulate: bool
+    require_gpu: bool
+    hang_timeout: float
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("cgcheck", "cgcheck (pytest's --strict also fails hazards)").addoption
+    for option, (metavar, text) in _REPEATED.items():
+        add(option, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
+    add("--results", default="results/latest", metavar="DIR", help="default: results/latest")
+    add("--known-failures", metavar="FILE", help="use this file in place of cgcheck's own")
+    add("--require-gpu", action="store_true", help="stop if there is no GPU, and never emulate")
+    add("--emulate", action="store_true", help="emulate on the CPU even if there is a GPU")
+    add("--shard-id", type=int, metavar="N", help="run this shard, counted from 0")
+    add("--num-shards", type=int, metavar="N", help="split the engines into this many shards")
+    add(
+        "--hang-timeout",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="how long an engine may neither answer nor compile (default: 120)",
+    )
+
+
+def read_request(config: pytest.Config) -> Request:
+    options = config.option
+    if options.require_gpu and options.emulate:
+        raise BadInput("--require-gpu and --emulate exclude each other")
+    if not 0 < options.hang_timeout <= 86400:
+        raise BadInput("--hang-timeout must be above 0 and at most 86400 seconds")
+    _check_writable(results_folder(config))
+    scenarios = _scenarios(options)
+    modes = {choose("mode", mode, MODES) for mode in options.mode}
+    selection = Selection(
+        backends=tuple(options.backend),
+        modes=tuple(mode for mode in MODES if mode in modes),
+        engines=tuple(sorted({name.strip() for name in options.engine})),
+        only=tuple(sorted(set(map(slug_of, options.only)))),
+        files=tuple(Path(file).name for file in options.scenarios),
+        scenarios=tuple(scenario.slug for scenario in scenarios),
+        shard=_shard(options),
+    )
+    known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
+    flags = _strict(config), options.emulate, options.require_gpu
+    return Request(selection, scenarios, known, *flags, options.hang_timeout)
+
+
+def results_folder(config: pytest.Config) -> Path:
+    return config.invocation_params.dir / Path(config.option.results).expanduser()
+
+
+def _strict(config: pytest.Config) -> bool:
+    """The option is pytest's own. Since version 9 it sets the ini value of that name."""
+    if pytest.version_tuple[0] == 8:
+        return bool(config.getoption("strict"))
+    return bool(config.getini("strict"))
+
+
+def _scenarios(options: argparse.Namespace) -> tuple[Scenario, ...]:
+    found = [("--batch", short_form(None, spec.split(","))) for spec in options.batch]
+    for file in options.scenarios:
+        found += [(file, scenario) for scenario in read_scenarios(Path(file).expanduser())]
+    by_slug: dict[str, Scenario] = {}
+    for source, scenario in found:
+        first = by_slug.setdefault(scenario.slug, scenario)
+        if first.steps != scenario.steps:
+            raise BadInput(
+                f"{source}: the scenarios {first.name!r} and {scenario.name!r} would share the id "
+                f"{scenario.slug}; rename one"
+            )
+    return tuple(by_slug.values())
+
+
+def _shard(options: argparse.Namespace) -> Shard | None:
+    number, count = options.shard_id, options.num_shards
+    if number is None and count is None:
+        return None
+    if number is None or count is None:
+        raise BadInput("--shard-id and --num-shards go together")
+    if not 0 <= number < count:
+        raise BadInput(f"--shard-id is {number}, and must be from 0 to below --num-shards, {count}")
+    return Shard(number, count)
+
+
+def _check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise BadInput(f"--results {folder}: {nearest} is not a folder that can be written to")

@@ -1,0 +1,1 @@
+"""The result file, known failures, and what is done with both."""

@@ -1,0 +1,40 @@
+"""The folder of accepted runs, one for each device."""
+
+import re
+from pathlib import Path
+
+from harness.errors import BadInput
+from harness.results.run import EMULATED, FILE_NAME, Run, read_run, write_run
+
+
+def find_baseline(run: Run, baselines: Path) -> Path | None:
+    """The baseline of the run's device, or else that of another GPU."""
+    if (own := _folder(run, baselines) / FILE_NAME).is_file():
+        return own
+    others = sorted(baselines.glob(f"*/{FILE_NAME}"))
+    on_gpus = (file for file in others if file.parent.name != EMULATED)
+    return None if run.environment.emulated else next(on_gpus, None)
+
+
+def accept(run: Run, baselines: Path) -> Path:
+    if run.incomplete:
+        raise BadInput(f"an incomplete run cannot be a baseline: {run.incomplete}")
+    if errors := run.count()["error"]:
+        raise BadInput(f"a run with errors cannot be a baseline: {errors} cases could not run")
+    if run.selection.shard:
+        raise BadInput("one shard cannot be a baseline; join them with `cgcheck merge` first")
+    folder = _folder(run, baselines)
+    file = folder / FILE_NAME
+    if (part := run.selection.describe()) and file.exists():
+        if read_run(file).selection.describe() != part:
+            raise BadInput(
+                f"the run is a selection ({part}), and would replace {file}, which covers other "
+                "cases; delete that first if this is meant"
+            )
+    write_run(folder, run)
+    return file
+
+
+def _folder(run: Run, baselines: Path) -> Path:
+    name = re.sub(r"[^a-z0-9]+", "-", run.environment.device.lower()).strip("-")
+    return baselines / (name or "unknown")

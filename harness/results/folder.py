@@ -1,0 +1,73 @@
+"""A run's folder: results.json, pointers.jsonl and the engines' logs."""
+
+import re
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from harness.errors import BadInput
+from harness.evidence import Evidence, View
+from harness.results.run import Run, write_run
+
+POINTERS = "pointers.jsonl"
+LOGS = "engine-logs"
+
+
+class Folder:
+    def __init__(self, path: Path, run: Run) -> None:
+        """Replaces an earlier run's files, and leaves all others alone."""
+        self.path = path
+        write_run(path, run)
+        try:
+            (path / POINTERS).write_bytes(b"")
+            (path / LOGS).mkdir(exist_ok=True)
+            for log in (path / LOGS).glob("*.log"):
+                log.unlink()
+        except OSError as error:
+            raise BadInput(f"cannot write {error.filename}: {error.strerror}") from None
+
+    def add_pointers(self, lines: bytes) -> None:
+        with (self.path / POINTERS).open("ab") as file:
+            file.write(lines)
+
+    def add_log(self, engine: str, text: str) -> None:
+        name = re.sub(r"[^\w.-]", ".", engine)
+        with (self.path / LOGS / f"{name}.log").open("a", encoding="utf-8") as file:
+            file.write(text)
+
+    def add_files_of(self, other: Path) -> None:
+        """Takes over the addresses and logs of another run's folder, if it has them."""
+        if (other / POINTERS).is_file():
+            with (other / POINTERS).open("rb") as source, (self.path / POINTERS).open("ab") as file:
+                shutil.copyfileobj(source, file)
+        for log in (other / LOGS).glob("*.log"):
+            shutil.copyfile(log, self.path / LOGS / log.name)
+
+
+def pointer_lines(case: str, evidence: Evidence) -> bytes:
+    """A line for each tensor of each step, whether or not it moved."""
+    lines = []
+    for step in evidence.steps:
+        for field in step.fields:
+            view = field.live or field.captured
+            assert view is not None
+            lines.append(
+                {
+                    "case": case,
+                    "step": step.label,
+                    "layer": field.layer,
+                    "field": field.name,
+                    "captured": _address(field.captured),
+                    "replayed": _address(field.live),
+                    "shape": view.shape,
+                    "stride": view.stride,
+                    "dtype": view.dtype,
+                    "read": bool(field.read_by),
+                }
+            )
+    return msgspec.json.Encoder().encode_lines(lines)
+
+
+def _address(view: View | None) -> str | None:
+    return f"{view.address:#x}" if view else None

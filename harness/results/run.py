@@ -1,0 +1,134 @@
+"""results.json: one run's environment and the verdict of each case."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Literal, get_args
+
+import msgspec
+from msgspec import Struct
+
+from harness.documents import read_json, write_atomically
+from harness.errors import BadInput
+from harness.finding import Finding
+from harness.scenario import BatchKind
+from harness.selection import Selection
+from harness.spec import Claim, Mode
+
+FORMAT = 1
+FILE_NAME = "results.json"
+EMULATED = "emulated"
+Verdict = Literal["pass", "fail", "known", "unsupported", "error"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
+
+class Environment(Struct, frozen=True, forbid_unknown_fields=True):
+    device: str
+    vllm: str = ""
+    torch: str = ""
+    triton: str = ""
+    flashinfer: str = ""
+    transformers: str = ""
+    python: str = ""
+    driver: str = ""
+    cgcheck: str = ""
+
+    @property
+    def emulated(self) -> bool:
+        return self.device.strip().lower() == EMULATED
+
+    def changes_to(self, other: "Environment") -> list[str]:
+        pairs = {key: (getattr(self, key), getattr(other, key)) for key in self.__struct_fields__}
+        return [
+            f"{key}: {old or 'unknown'} -> {new or 'unknown'}"
+            for key, (old, new) in pairs.items()
+            if old.strip().lower() != new.strip().lower()
+        ]
+
+
+class StepErrors(Struct, frozen=True, forbid_unknown_fields=True):
+    """The worst error of each request in one step."""
+
+    step: str
+    requests: tuple[int, ...]
+    errors: tuple[float, ...]
+
+
+class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    id: str
+    backend: str
+    mode: Mode
+    batch: BatchKind
+    padded: bool | None
+    """None if the last step never ran."""
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+    reason: str = ""
+    error: float | None = None
+    """The largest row error of any step, against eager execution or the reference."""
+    repeat: tuple[str, ...] = ()
+    """The arguments of `cgcheck run` that repeat the case. Quoted only when they are shown."""
+    errors: tuple[StepErrors, ...] = ()
+
+    @property
+    def engine(self) -> str:
+        return self.id.strip().rpartition("/")[0]
+
+    @property
+    def scenario(self) -> str:
+        return self.id.strip().rpartition("/")[2]
+
+    @property
+    def key(self) -> str:
+        return self.id.strip().lower()
+
+
+class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
+    id: str
+    claim: Claim
+    resolved_graphs: str
+    noise: float
+    tolerance: float
+    stable: tuple[str, ...] = ()
+    """The metadata tensors that were at their captured address in every replay."""
+    moving: tuple[str, ...] = ()
+
+
+class Run(Struct, kw_only=True, forbid_unknown_fields=True):
+    format: int
+    environment: Environment
+    incomplete: str = ""
+    """Why not every selected case has a verdict."""
+    selection: Selection = Selection()
+    strict: bool = False
+    not_checked: tuple[str, ...] = ()
+    backends_not_run: dict[str, str] = {}
+    unused_known_failures: tuple[str, ...] = ()
+    engines: list[EngineRecord] = []
+    cases: list[Case]
+
+    def count(self) -> Counter[Verdict]:
+        return Counter(case.verdict for case in self.cases)
+
+
+def read_run(path: Path) -> Run:
+    """`path` is a result file, or the folder that holds it."""
+    file = path / FILE_NAME if path.is_dir() else path
+    run = read_json(file, Run, FORMAT)
+    seen: dict[str, int] = {}
+    for index, case in enumerate(run.cases):
+        if (first := seen.setdefault(case.key, index)) != index:
+            raise BadInput(f"{file}: `$.cases[{index}]` has the id of `$.cases[{first}]`")
+    return run
+
+
+def write_run(folder: Path, run: Run) -> None:
+    """A line for each case, in a fixed order, so that git can show what a baseline changed."""
+    members = []
+    for key, value in msgspec.structs.asdict(run).items():
+        if isinstance(value, list) and value:
+            items = sorted(value, key=lambda item: item.id)
+            text = b"[\n" + b",\n".join(map(msgspec.json.encode, items)) + b"\n]"
+        else:
+            text = msgspec.json.format(msgspec.json.encode(value), indent=1)
+        members.append(b'"%b": %b' % (key.encode(), text))
+    write_atomically(folder / FILE_NAME, b"{\n" + b",\n".join(members) + b"\n}\n")

@@ -1,0 +1,58 @@
+"""Which part of the matrix a run is about."""
+
+from msgspec import Struct
+
+from harness.spec import Mode
+
+
+class Shard(Struct, frozen=True, forbid_unknown_fields=True):
+    id: int
+    count: int
+    engines: tuple[str, ...] = ()
+
+
+class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """An empty field leaves nothing out."""
+
+    backends: tuple[str, ...] = ()
+    modes: tuple[Mode, ...] = ()
+    engines: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    """The names of the user's scenario files."""
+    scenarios: tuple[str, ...] = ()
+    """The user's scenarios, which take the place of the matrix's own."""
+    shard: Shard | None = None
+    picked: bool = False
+    """pytest's own options, such as -k, left cases out."""
+
+    def covers(self, backend: str, mode: Mode, engine: str, scenario: str) -> bool:
+        return (
+            _among(backend, self.backends)
+            and _among(mode, self.modes)
+            and _among(scenario, self.only)
+            and _among(scenario, self.scenarios)
+            and (not self.engines or any(names_engine(name, engine) for name in self.engines))
+            and (not self.shard or _among(engine, self.shard.engines))
+        )
+
+    def describe(self) -> str:
+        """Empty for the whole matrix."""
+        parts = [", ".join(n) for n in (self.backends, self.modes, self.engines, self.only) if n]
+        if self.scenarios:
+            parts.append(", ".join(self.files or self.scenarios)[:200])
+        if self.shard:
+            parts.append(f"shard {self.shard.id} of {self.shard.count}")
+        if self.picked:
+            parts.append("cases picked with pytest's options")
+        return "; ".join(parts)
+
+
+def names_engine(name: str, engine: str) -> bool:
+    """`llama`, `llama/FULL` and `TRITON_ATTN/llama/FULL` all name TRITON_ATTN/llama/FULL."""
+    parts = engine.lower().split("/")
+    return all(part.strip() in parts for part in name.lower().split("/"))
+
+
+def _among(name: str, names: tuple[str, ...]) -> bool:
+    return not names or name.lower() in (other.strip().lower() for other in names)

@@ -1,0 +1,13 @@
+"""Gives an editable install a pytest entry point. A wheel has none, and so changes no other run."""
+
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class CheckoutPlugin(BuildHookInterface[Any]):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if version == "editable":
+            self.metadata.core.entry_points["pytest11"] = {"cgcheck": "harness.checkout_plugin"}
+        else:
+            build_data["force_include"]["cases"] = "harness/_cases"
