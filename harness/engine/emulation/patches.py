@@ -1,6 +1,7 @@
 """Every patch of vLLM, PyTorch and Triton that emulation needs. They precede vLLM's import."""
 
 import contextlib
+import dataclasses
 import importlib
 from typing import Any
 
@@ -17,6 +18,7 @@ _torch: Any = torch
 def install() -> None:
     _index_with_scalars()
     _patch_the_language_once_a_launch()
+    _skip_unused_overflow_checks()
     _count_programs()
     _record_triton_launches()
     _use_the_emulated_platform()
@@ -52,6 +54,12 @@ def _patch_the_language_once_a_launch() -> None:
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _skip_unused_overflow_checks() -> None:
+    """They take a third of the interpreter's time, and assert nothing outside its debug mode."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def _count_programs() -> None:

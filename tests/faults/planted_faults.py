@@ -1,0 +1,165 @@
+"""Run-time patches of real vLLM, loaded as a vLLM plugin when this folder is on PYTHONPATH.
+
+PLANTED_FAULT names the patch. `@FILE` reads the name from a file as each engine starts.
+"""
+
+import ctypes
+import functools
+import os
+import time
+from pathlib import Path
+
+FAULTS = {}
+UNLUCKY_LENGTH = 13
+
+
+@functools.cache
+def plant():
+    name = os.environ.get("PLANTED_FAULT", "")
+    if name.startswith("@"):
+        name = Path(name[1:]).read_text()
+    if name:
+        FAULTS[name]()
+
+
+def fault(patch):
+    FAULTS[patch.__name__.replace("_", "-")] = patch
+    return patch
+
+
+def after(owner, name, change):
+    """`change(self, result)` runs after each call of the method."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(self, *args, **kwargs):
+        result = original(self, *args, **kwargs)
+        change(self, result)
+        return result
+
+    setattr(owner, name, patched)
+
+
+def triton_attn():
+    from vllm.v1.attention.backends import triton_attn
+
+    return triton_attn
+
+
+def after_triton_build(change):
+    after(triton_attn().TritonAttentionMetadataBuilder, "build", lambda _, built: change(built))
+
+
+def on_unlucky_decode(action):
+    def check(metadata):
+        if metadata.max_query_len == 1 and UNLUCKY_LENGTH in metadata.seq_lens.tolist():
+            action()
+
+    after_triton_build(check)
+
+
+def change_triton_launch(change):
+    module = triton_attn()
+    original = module.unified_attention
+    module.unified_attention = lambda **arguments: original(**arguments | change(arguments))
+
+
+@fault
+def flex_fresh_buffers():
+    """vllm#36298: the block mask and its tables are new tensors at every build."""
+    from vllm.v1.attention.backends import flex_attention
+
+    flex_attention.copy_to_persistent = lambda buffer, values: values
+
+
+@fault
+def cloned_seq_lens():
+    after_triton_build(lambda built: setattr(built, "seq_lens", built.seq_lens.clone()))
+
+
+@fault
+def repacked_block_table():
+    """Real steps pack the rows tightly into the same buffer, and captures do not."""
+
+    def repack(builder, built):
+        table = built.block_table
+        buffer = vars(builder).setdefault("own_table", table.new_zeros(1 << 18))
+        width = -(-int(built.seq_lens.max()) // 16) if vars(builder).get("serving") else None
+        rows = table[:, :width]
+        built.block_table = buffer[: rows.numel()].view(rows.shape).copy_(rows)
+
+    builder = triton_attn().TritonAttentionMetadataBuilder
+    after(builder, "build", repack)
+    original = builder.build_for_cudagraph_capture
+
+    def for_capture(self, common):
+        self.serving = False
+        built = original(self, common)
+        self.serving = True
+        return built
+
+    builder.build_for_cudagraph_capture = for_capture
+
+
+@fault
+def frozen_host_value():
+    """No address moves: forward bounds the lengths by a host value, which a capture freezes."""
+    change_triton_launch(lambda a: {"seqused_k": a["seqused_k"].clamp(max=a["max_seqlen_k"])})
+
+    def as_filled(builder, built):
+        built.max_seq_len = 1
+
+    after(triton_attn().TritonAttentionMetadataBuilder, "build_for_cudagraph_capture", as_filled)
+
+
+@fault
+def newest_key_dropped():
+    """Wrong in every mode, and by a single token: a decode does not see itself."""
+
+    def shorten(arguments):
+        lengths, decodes = arguments["seqused_k"], arguments["cu_seqlens_q"].diff() == 1
+        return {"seqused_k": lengths - (decodes & (lengths > 1)).to(lengths.dtype)}
+
+    change_triton_launch(shorten)
+
+
+@fault
+def scale_off_by_a_tenth():
+    change_triton_launch(lambda arguments: {"softmax_scale": arguments["softmax_scale"] * 1.1})
+
+
+@fault
+def graphs_never_dispatched():
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    def forget(manager, _):
+        manager._graphs_captured = False
+
+    after(CudaGraphManager, "capture", forget)
+
+
+@fault
+def sync_in_forward():
+    """vllm#40807: forward copies the query offsets to the host."""
+    change_triton_launch(lambda a: {"max_seqlen_q": int(a["cu_seqlens_q"].diff().max())})
+
+
+@fault
+def segfault_on_one_batch():
+    on_unlucky_decode(lambda: ctypes.string_at(0))
+
+
+@fault
+def exception_on_one_batch():
+    on_unlucky_decode(lambda: [][0])
+
+
+@fault
+def endless_wait_on_one_batch():
+    on_unlucky_decode(lambda: time.sleep(3600))
+
+
+@fault
+def harmless_unread_tensor():
+    """A tensor that moves at every step, and that no kernel reads."""
+    after_triton_build(lambda built: setattr(built, "spare", built.seq_lens.clone()))
