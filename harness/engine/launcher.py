@@ -45,7 +45,7 @@ class Launcher:
             os.write(notices, b"[cgcheck] importing vLLM\n")
         too_long = len(tempfile.gettempdir().encode()) > _LONGEST_SOCKET_FOLDER
         self.folder = Path(tempfile.mkdtemp(prefix="cgcheck-", dir="/tmp" if too_long else None))
-        # -P keeps the user's folder off the path, where a checkout of vLLM could shadow the real one.
+        # -P keeps the user's folder off the path, where a folder named vllm would be imported.
         bootstrap = (
             f"import sys; sys.path.append({str(Path(harness.__file__).parent.parent)!r}); "
             "from harness.engine.server import main; main()"
@@ -56,7 +56,15 @@ class Launcher:
             listener.listen(256)
             descriptors = (listener.fileno(), log.fileno() if notices is None else notices)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", bootstrap, device, self.folder, *map(str, descriptors)],
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    bootstrap,
+                    device,
+                    self.folder,
+                    *map(str, descriptors),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

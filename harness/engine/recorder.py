@@ -44,7 +44,9 @@ class Recorder:
             name: getattr(batch, name)
             for name in ("input_ids", "positions", "query_start_loc", "seq_lens")
         }
-        roots: dict[str, object] = {"the runner": SimpleNamespace(**inputs, block_tables=block_tables)}
+        roots: dict[str, object] = {
+            "the runner": SimpleNamespace(**inputs, block_tables=block_tables)
+        }
         slots: dict[str, object] = {}
         for groups in self.runner.attn_groups:
             for group in groups:

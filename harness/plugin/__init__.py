@@ -18,10 +18,11 @@ from harness.errors import BadInput, BrokenRun
 from harness.machine import engines_that_fit
 from harness.matrix import running_engines
 from harness.matrix_file import CASES
-from harness.plugin.collector import BROKEN, Collector
+from harness.plugin.collector import Collector
 from harness.plugin.options import Request, add_options, read_request, results_folder
 from harness.plugin.plan import Plan, Site, make_plan, open_site
 from harness.plugin.runner import Runner
+from harness.report.content import BROKEN
 from harness.report.summary import setting
 from harness.report.text import counted
 

@@ -9,11 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 from harness.plugin.parcel import ATTRIBUTE, Parcel, unpack
+from harness.report.content import BROKEN
 from harness.report.terminal import render_summary
 from harness.results.folder import Folder
 from harness.results.run import FILE_NAME, Case, EngineRecord, Run, write_run
 
-BROKEN = 3
 _SECONDS_BETWEEN_SAVES = 2
 _UNFINISHED = "the run is still going, or was killed"
 

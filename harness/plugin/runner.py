@@ -34,7 +34,9 @@ class Runner:
             return
         grouped = metafunc.config.pluginmanager.hasplugin("xdist")
         cases = [
-            pytest.param(c, id=c.id, marks=[pytest.mark.xdist_group(c.engine.id)] if grouped else [])
+            pytest.param(
+                c, id=c.id, marks=[pytest.mark.xdist_group(c.engine.id)] if grouped else []
+            )
             for c in self._plan.cases
         ]
         metafunc.parametrize("result", cases, indirect=True)

@@ -67,8 +67,11 @@ def notes(run: Run) -> list[str]:
         effect = "" if run.strict else "; --strict fails them"
         lines.append(f"Hazards in {counted(hazards, 'case')}{effect}.")
     lines += [f"Unused known failure: {flag}." for flag in run.unused_known_failures]
-    if run.backends_not_run:
+    if run.backends_not_run and run.environment.emulated:
         lines.append(f"Backends not run: {', '.join(run.backends_not_run)}.")
+    elif run.backends_not_run:
+        others = counted(len(run.backends_not_run), "other registered backend")
+        lines.append(f"Not run: {others}; results.json says why.")
     if run.not_checked:
         lines.append(f"Not checked: {'; '.join(run.not_checked)}.")
     return lines

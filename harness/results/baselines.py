@@ -25,12 +25,12 @@ def accept(run: Run, baselines: Path) -> Path:
         raise BadInput("one shard cannot be a baseline; join them with `cgcheck merge` first")
     folder = _folder(run, baselines)
     file = folder / FILE_NAME
-    if (part := run.selection.describe()) and file.exists():
-        if read_run(file).selection.describe() != part:
-            raise BadInput(
-                f"the run is a selection ({part}), and would replace {file}, which covers other "
-                "cases; delete that first if this is meant"
-            )
+    part = run.selection.describe()
+    if part and file.exists() and read_run(file).selection.describe() != part:
+        raise BadInput(
+            f"the run is a selection ({part}), and would replace {file}, which covers other "
+            "cases; delete that first if this is meant"
+        )
     write_run(folder, run)
     return file
 

@@ -8,19 +8,18 @@ from msgspec.structs import replace
 
 from harness.errors import BadInput
 from harness.results.folder import Folder
-from harness.results.run import Run, read_run
+from harness.results.run import FILE_NAME, Run, read_run, result_file
 
 
 def merge_folders(parts: Sequence[Path], target: Path) -> Run:
     run = merge([(str(part), read_run(part)) for part in parts])
-    folders = [part if part.is_dir() else part.parent for part in parts]
-    for part, folder in zip(parts, folders, strict=True):
-        own = part.is_dir() or part.name == "results.json"
-        if own and folder.resolve() == target.resolve():
+    for part in parts:
+        if result_file(part).resolve() == (target / FILE_NAME).resolve():
             raise BadInput(f"the merged run would overwrite its part {part}; choose another folder")
     merged = Folder(target, run)
-    for folder in {folder.resolve() for folder in folders} - {target.resolve()}:
-        merged.add_files_of(folder)
+    for file in map(result_file, parts):
+        if file.name == FILE_NAME:
+            merged.add_files_of(file.parent)
     return run
 
 

@@ -110,9 +110,13 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
         return Counter(case.verdict for case in self.cases)
 
 
-def read_run(path: Path) -> Run:
+def result_file(path: Path) -> Path:
     """`path` is a result file, or the folder that holds it."""
-    file = path / FILE_NAME if path.is_dir() else path
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def read_run(path: Path) -> Run:
+    file = result_file(path)
     run = read_json(file, Run, FORMAT)
     seen: dict[str, int] = {}
     for index, case in enumerate(run.cases):

@@ -1,0 +1,42 @@
+# ARGS goes to pytest or to the report: make check ARGS="--backend TRITON_ATTN"
+PYTHON ?= python3
+ARGS ?=
+
+RUN_NEEDS := vllm torch triton transformers pytest xdist msgspec pynvml psutil packaging jinja2
+TEST_NEEDS := $(RUN_NEEDS) ruff mypy hypothesis hatchling markdown_it playwright
+REPORT_NEEDS := msgspec jinja2
+
+# The active Python if it has these modules, and else the one in .venv, which is then set up.
+has = $(shell $(PYTHON) -c 'import sys, importlib.util as u; \
+	print("yes" * all(map(u.find_spec, sys.argv[1:])))' $(1))
+python_for = $(if $(call has,$(1)),$(PYTHON),.venv/bin/python)
+setup_for = $(if $(call has,$(1)),,.venv/ready)
+
+.PHONY: check test report baseline bench-report
+
+check: $(call setup_for,$(RUN_NEEDS))
+	$(call python_for,$(RUN_NEEDS)) -m pytest -n auto cases $(ARGS)
+
+test: $(call setup_for,$(TEST_NEEDS))
+	$(call python_for,$(TEST_NEEDS)) -m ruff check .
+	$(call python_for,$(TEST_NEEDS)) -m ruff format --check .
+	$(call python_for,$(TEST_NEEDS)) -m mypy
+	$(call python_for,$(TEST_NEEDS)) -m pytest -n 2 --dist loadfile tests $(ARGS)
+
+report: $(call setup_for,$(REPORT_NEEDS))
+	@$(call python_for,$(REPORT_NEEDS)) -m harness report \
+		--markdown results/latest/report.md --html results/latest/report.html $(ARGS)
+
+baseline: $(call setup_for,$(REPORT_NEEDS))
+	@$(call python_for,$(REPORT_NEEDS)) -m harness baseline $(ARGS)
+
+bench-report: $(call setup_for,$(REPORT_NEEDS))
+	@$(call python_for,$(REPORT_NEEDS)) -m benchmarks.report
+
+.venv/ready: requirements-dev.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cgcheck needs Python 3.11")'
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint requirements-dev.txt uv
+	.venv/bin/uv pip install --quiet --python .venv --requirement requirements-dev.txt
+	.venv/bin/uv pip install --quiet --python .venv --no-deps --no-build-isolation --editable .
+	touch $@
