@@ -22,6 +22,8 @@ from harness.survey import Survey
 _IMPORT_SECONDS = 900
 _LONGEST_PHASE_SECONDS = 3600
 _LOG_TAIL = 3000
+_STACK = "(most recent call first):"
+_FRAMES = 10
 
 
 class _Stopped(Exception):
@@ -92,8 +94,17 @@ class _Process:
 
     def _stopped(self, cause: str, kind: Any) -> _Stopped:
         log = Path(self._job.log) if self._pid else launcher_log(self._launcher)
-        tail = log.read_bytes()[-_LOG_TAIL:].decode(errors="replace") if log.exists() else ""
-        return _Stopped(Mishap(kind, self._phase.during, cause, tail))
+        text = log.read_text(errors="replace") if log.exists() else ""
+        return _Stopped(Mishap(kind, self._phase.during, cause, _excerpt(text)))
+
+
+def _excerpt(log: str) -> str:
+    """The end of the log, or the innermost frames of the stack that a signal left there."""
+    log = log.rpartition(messages.SCENARIO_MARK)[2]
+    _, found, stack = log.rpartition(_STACK)
+    if found:
+        return "\n".join([f"Stack {_STACK}", *stack.strip("\n").splitlines()[:_FRAMES]])
+    return log[-_LOG_TAIL:]
 
 
 def _describe_exit(code: int) -> str:

@@ -12,7 +12,7 @@ from harness.engine import patches
 from harness.engine.cache import Cache
 from harness.engine.channel import Channel
 from harness.engine.config import vllm_config
-from harness.engine.messages import Compared
+from harness.engine.messages import SCENARIO_MARK, Compared
 from harness.engine.models import model_folder
 from harness.engine.recorder import Recorder
 from harness.engine.reference import Reference, row_errors
@@ -46,7 +46,7 @@ class Driver:
         )
 
     def run(self, scenario: Scenario) -> None:
-        print(f"cgcheck: scenario {scenario.slug}")
+        print(f"{SCENARIO_MARK}scenario {scenario.slug}")
         self._channel.enter("running the reference model", "error")
         turns = schedule(scenario, self._spec.setup.limits)
         tokens = _draw_tokens(scenario, self._runner.vocab_size)

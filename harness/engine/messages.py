@@ -7,6 +7,8 @@ from msgspec import Struct
 from harness.evidence import RowError
 from harness.spec import EngineSpec, Setup
 
+SCENARIO_MARK = "cgcheck: "
+"""Begins the part of an engine's log that belongs to one scenario."""
 Blame = Literal["capture-failed", "crash", "error"]
 
 

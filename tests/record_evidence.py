@@ -1,0 +1,67 @@
+"""Records the evidence under tests/evidence/. Needs a GPU: python -m tests.record_evidence"""
+
+import gzip
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+
+from harness.engine.client import Engine
+from harness.engine.launcher import Launcher
+from harness.machine import visible_gpus
+from harness.matrix_file import read_matrix
+from harness.scenario import short_form
+from harness.spec import EngineSpec
+
+HERE = Path(__file__).parent
+STEPS = ["q1s30_q1s700_q1s300", "q1s31_q1s701_q1s301"]
+DEFAULT = "FULL_AND_PIECEWISE"
+RECORDINGS = {
+    "": [
+        ("FLEX_ATTENTION", "llama", DEFAULT),
+        ("FLASHINFER", "wrappers", DEFAULT),
+        ("FLASH_ATTN", "llama", "FULL"),
+        ("FLASHMLA", "mla", DEFAULT),
+    ],
+    "flex-fresh-buffers": [("FLEX_ATTENTION", "llama", DEFAULT)],
+    "cloned-seq-lens": [("TRITON_ATTN", "llama", DEFAULT), ("TRITON_ATTN", "llama", "PIECEWISE")],
+    "newest-key-dropped": [("TRITON_ATTN", "llama", "NONE")],
+    "scale-off-by-a-tenth": [("TRITON_ATTN", "llama", "NONE")],
+    "sync-in-forward": [("TRITON_ATTN", "llama", "FULL")],
+}
+
+
+def record(folder, launcher, fault, backend, setup, graphs):
+    setups = {row.setup.name: row.setup for row in read_matrix(emulated=False).rows}
+    spec = EngineSpec(backend, setups[setup], graphs)
+    scenario = short_form(None, STEPS)
+    gpu = visible_gpus()[0]
+    engine = Engine(launcher.folder, spec, gpu.id, patience=120)
+    evidence = engine.run(scenario)
+    engine.close()
+    if evidence.mishap:
+        evidence.mishap = msgspec.structs.replace(evidence.mishap, log="")
+    recording = {"device": gpu.name, "engine": spec, "scenario": scenario, "evidence": evidence}
+    name = f"{fault or 'healthy'}.{backend}.{graphs}.json.gz"
+    (folder / name).write_bytes(gzip.compress(msgspec.json.encode(recording), mtime=0))
+
+
+def main(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ["PYTHONPATH"] = f"{HERE / 'faults'}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
+    launchers, jobs = [], []
+    with ThreadPoolExecutor(16) as pool:
+        for fault, engines in RECORDINGS.items():
+            os.environ["PLANTED_FAULT"] = fault
+            launchers.append(Launcher(emulated=False))
+            jobs += [pool.submit(record, folder, launchers[-1], fault, *e) for e in engines]
+    for launcher in launchers:
+        launcher.close()
+    for job in jobs:
+        job.result()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]) if sys.argv[1:] else HERE / "evidence")

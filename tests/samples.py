@@ -1,0 +1,60 @@
+"""Small made-up inputs for the parts of the harness that are pure functions."""
+
+from msgspec.structs import replace
+
+from harness.evidence import EngineFacts, Evidence, RowError, StepEvidence, View
+from harness.finding import Finding
+from harness.matrix import PlannedCase
+from harness.results.run import Case, Environment, Run, write_run
+from harness.scenario import short_form
+from harness.spec import EngineSpec, Limits, Setup
+
+LIMITS = Limits(8, 64, 128, 512, (1, 2, 4, 8, 16))
+FACTS = EngineFacts("ALWAYS", "FULL", noise=0.01)
+MOVED = Finding(
+    "moved-pointer",
+    "seq_lens of layer 0 moved.",
+    "step 1 of 1: 3q1s9",
+    field="seq_lens of layer 0",
+    captured="0x1000",
+    replayed="0x2000",
+)
+
+
+def engine(graphs="FULL", backend="ANY"):
+    return EngineSpec(backend, Setup("llama", {}, "bfloat16", LIMITS, {}), graphs)
+
+
+def planned(batch="3q1s9", graphs="FULL"):
+    return PlannedCase(engine(graphs), short_form(None, batch.split(",")), None)
+
+
+def view(address=0x1000, shape=(4,), stride=(1,), dtype="int32"):
+    return View(address, shape, stride, dtype)
+
+
+def step(batch="3q1s9", **changes):
+    rows = (RowError(0, 8, 0.004),)
+    subject = short_form(None, [batch]).steps[0]
+    healthy = StepEvidence("step 1 of 1", subject, "full", ("full",), 4, 4, (), rows, rows)
+    return replace(healthy, **changes)
+
+
+def evidence(**changes):
+    return Evidence(FACTS, [step(**changes)])
+
+
+def case(name="a", verdict="pass", backend="ANY", mode="full", **changes):
+    findings = (MOVED,) if verdict in ("fail", "known") else ()
+    made = Case(f"{backend}/llama/{mode}/{name}", backend, mode, "decode", True, verdict, findings)
+    return replace(made, **changes)
+
+
+def run(*cases, device="NVIDIA H100", **changes):
+    environment = Environment(device, vllm="0.35.0", torch="2.11.0")
+    return replace(Run(format=1, environment=environment, cases=list(cases)), **changes)
+
+
+def saved(folder, result):
+    write_run(folder, result)
+    return folder

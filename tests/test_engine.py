@@ -1,0 +1,113 @@
+"""Planted faults in real vLLM, through the emulated engine."""
+
+import os
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from harness.engine.client import Engine
+from harness.engine.launcher import Launcher
+from harness.matrix import PlannedCase
+from harness.matrix_file import read_matrix
+from harness.results.verdict import decide, engine_record
+from harness.scenario import short_form
+from harness.spec import EngineSpec, Limits
+
+SETUP = replace(read_matrix(emulated=True).rows[0].setup, limits=Limits(4, 64, 256, 1024, (2, 4)))
+DECODES = "q1s5_q1s20_q1s9"
+UNLUCKY = "q1s13"
+
+
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory):
+    choice = tmp_path_factory.mktemp("fault") / "name"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
+        patch.setenv("PLANTED_FAULT", f"@{choice}")
+        started = Launcher(emulated=True)
+    yield started.folder, choice
+    started.close()
+
+
+@pytest.fixture
+def start(launcher):
+    folder, choice = launcher
+    engines = []
+
+    def call(fault, graphs, patience=120):
+        choice.write_text(fault)
+        engine = Engine(folder, EngineSpec("TRITON_ATTN", SETUP, graphs), None, patience)
+        engines.append(engine)
+
+        def run(batch):
+            scenario = short_form(None, batch.split(","))
+            run.evidence = engine.run(scenario)
+            return decide(PlannedCase(engine.spec, scenario, None), run.evidence)
+
+        return run
+
+    yield call
+    for engine in engines:
+        engine.close()
+
+
+def kinds(case):
+    return [finding.kind for finding in case.findings]
+
+
+def test_healthy_vllm_passes_and_each_step_runs_in_its_own_mode(start):
+    run = start("", "FULL_AND_PIECEWISE")
+    case = run("q1s6_q2,q9_q1s7,idle,q1s3_q1s10_q1s8")
+    assert (case.verdict, case.padded, case.findings) == ("pass", True, ())
+    modes = [step.dispatched for step in run.evidence.steps[1:]]
+    assert modes == ["piecewise", "eager", "full", "full"]
+    read = {field.name for field in run.evidence.steps[-1].fields if field.read_by}
+    assert {"seq_lens", "block_table", "query_start_loc", "forward_slot_mapping"} <= read
+    assert run("q1s4_q1s2").padded is False
+
+
+def test_a_cloned_seq_lens_fails_full_mode_and_passes_piecewise(start):
+    case = start("cloned-seq-lens", "FULL_AND_PIECEWISE")(DECODES)
+    assert kinds(case) == ["moved-pointer", "output-mismatch", "reference-mismatch"]
+    assert case.findings[0].field.startswith("seq_lens of ")
+    assert start("cloned-seq-lens", "PIECEWISE")(DECODES).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("fault", "graphs", "expected"),
+    [
+        ("repacked-block-table", "FULL", ["changed-layout", "output-mismatch"]),
+        ("frozen-host-value", "FULL", ["output-mismatch", "reference-mismatch"]),
+        ("newest-key-dropped", "FULL", ["reference-mismatch"]),
+        ("scale-off-by-a-tenth", "NONE", ["reference-mismatch"]),
+        ("graphs-never-dispatched", "FULL", ["wrong-mode"]),
+        ("sync-in-forward", "FULL", ["capture-failed"]),
+    ],
+)
+def test_a_planted_fault_is_found_as_its_kind(start, fault, graphs, expected):
+    case = start(fault, graphs)(DECODES)
+    assert case.verdict == "fail" and kinds(case)[:2] == expected
+
+
+def test_a_moving_tensor_that_no_graph_reads_is_logged_and_passes(start):
+    run = start("harmless-unread-tensor", "FULL")
+    assert run(DECODES).verdict == "pass"
+    (moving,) = engine_record("", run.evidence).moving
+    assert moving.startswith("spare of ")
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "cause"),
+    [
+        ("segfault-on-one-batch", "crash", "SIGSEGV"),
+        ("exception-on-one-batch", "crash", "IndexError"),
+        ("endless-wait-on-one-batch", "hang", "no progress"),
+    ],
+)
+def test_a_dead_engine_costs_one_case(start, fault, kind, cause):
+    run = start(fault, "NONE", patience=20)
+    (finding,) = run(UNLUCKY).findings
+    assert (finding.kind, finding.step) == (kind, f"step 1 of 1: {UNLUCKY}")
+    assert cause in finding.message and "planted_faults.py" in finding.log
+    assert run(DECODES).verdict == "pass"
