@@ -80,14 +80,14 @@ def _run(arguments: list[str]) -> int:
 
     workers = [] if any(a.startswith(("--tx", "no:xdist")) for a in arguments) else ["-n", "auto"]
     # The settings and conftest.py of the user's folder are not meant for this run.
+    # Each path is attached to its option, because xdist sends no bare path through a gateway.
     isolated = [
-        *("-p", "harness.plugin", "-c", os.devnull, "--import-mode=importlib", "--assert=plain"),
-        *(f"--rootdir={CASES}", f"--confcutdir={CASES}"),
+        *("-p", "harness.plugin", "--cgcheck-run", f"--config-file={os.devnull}"),
+        *(f"--rootdir={CASES}", f"--confcutdir={CASES}", "--noconftest"),
+        *("--import-mode=importlib", "--assert=plain"),
         *("-o", f"cache_dir={Path('.pytest_cache').resolve()}"),
     ]
-    return pytest.main(
-        [*isolated, *workers, str(CASES / "test_matrix.py"), *attach_paths(arguments)]
-    )
+    return pytest.main([*isolated, *workers, *attach_paths(arguments)])
 
 
 def _report(options: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """Talks to an engine's process, and turns its death or its silence into evidence."""
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
@@ -137,7 +138,8 @@ class Engine:
         self.spec = spec
         self._log = _new_log(launcher)
         self._log_read = 0
-        self._launch = lambda: _Process(launcher, messages.Job(spec, str(self._log), gpu), patience)
+        job = messages.Job(spec, str(self._log), gpu)
+        self._launch = functools.partial(_Process, launcher, job, patience)
         self._process: _Process | None = None
         self._facts: EngineFacts | None = None
         self._failed_start: Mishap | None = None

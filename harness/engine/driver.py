@@ -40,7 +40,7 @@ class Driver:
         self._cache = Cache(runner.kv_caches)
         self._reference = Reference(model_folder(spec.setup.model), runner.device)
         self.facts = EngineFacts(
-            claim=get_attn_cg_support(runner.attn_groups, config).min_cg_support.name,  # type: ignore[arg-type]
+            claim=get_attn_cg_support(runner.attn_groups, config).min_cg_support.name,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
             noise=self._reference.noise(config.model_config.dtype),
         )

@@ -50,7 +50,7 @@ def _require_cuda() -> None:
             "install CUDA builds, or pass --emulate"
         )
     # Otherwise FlashInfer starts CUDA on import, to ask for this.
-    major, minor = current_platform.get_device_capability()  # type: ignore[misc]
+    major, minor = current_platform.get_device_capability()
     os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{major}.{minor}")
 
 
@@ -121,7 +121,8 @@ def _ask(
         return Backend(member.name, reason=cause if asked else passed_over)
     if offers and wanted:
         return Backend(member.name, offers, declared=declared)
-    reason = "; ".join(min(objections.values(), key=len, default=[])) or passed_over
+    fewest: list[str] = min(objections.values(), key=len, default=[])
+    reason = "; ".join(fewest) or passed_over
     return Backend(member.name, offers, reason, declared)
 
 

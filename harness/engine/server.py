@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import select
@@ -49,7 +50,7 @@ def main() -> None:
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         connection, _ = listener.accept()
         with connection:
-            _fork(lambda: (listener.close(), _watch(connection.fileno(), run_engine)))  # noqa: B023
+            _fork(functools.partial(_watch, listener, connection.fileno(), run_engine))
     listener.close()
     with contextlib.suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this waits for all of them.
@@ -76,11 +77,12 @@ def _fork(work: Callable[[], object]) -> int:
     os._exit(0)
 
 
-def _watch(descriptor: int, run_engine: Callable[[int], None]) -> None:
+def _watch(listener: socket.socket, descriptor: int, run_engine: Callable[[int], None]) -> None:
     """Reports how the engine ends, and kills it and its compilers once nobody listens.
 
     This takes a process of its own, because a hung engine notices nothing.
     """
+    listener.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def engine() -> None:

@@ -21,7 +21,7 @@ class ReadableGraph(torch.cuda.CUDAGraph):
         return super().__new__(cls, True)
 
     def __init__(self, keep_graph: bool = True) -> None:
-        super().__init__(True)
+        super().__init__(True)  # type: ignore[call-arg]
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
         scrub_stack()

@@ -26,6 +26,7 @@ from harness.report.content import BROKEN
 from harness.report.summary import setting
 from harness.report.text import counted
 
+_MATRIX = CASES / "test_matrix.py"
 _REQUEST = pytest.StashKey[Request]()
 _PLAN = pytest.StashKey[Plan]()
 _NUMBERS = pytest.StashKey[Iterator[int]]()
@@ -39,6 +40,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     """Plans first, because the number of workers depends on the engines."""
+    if getattr(config.option, "cgcheck_run", False):
+        config.args = [str(_MATRIX), *getattr(config.option, "file_or_dir", [])]
     if _runs_matrix(config) and not hasattr(config, "workerinput"):
         _interrupt_on_sigterm(config)
         with _plain_errors():
@@ -122,9 +125,8 @@ def _runs_matrix(config: pytest.Config) -> bool:
     options = config.option
     if options.help or options.version or options.markers or options.showfixtures:
         return False
-    matrix = CASES / "test_matrix.py"
     paths = (config.invocation_params.dir / argument.split("::")[0] for argument in config.args)
-    return any(matrix.is_relative_to(path.resolve()) for path in paths)
+    return any(_MATRIX.is_relative_to(path.resolve()) for path in paths)
 
 
 def _gateways(config: pytest.Config) -> list[str]:

@@ -47,6 +47,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--emulate", action="store_true", help="emulate on the CPU even if there is a GPU")
     add("--shard-id", type=int, metavar="N", help="run this shard, counted from 0")
     add("--num-shards", type=int, metavar="N", help="split the engines into this many shards")
+    add("--cgcheck-run", action="store_true", help=argparse.SUPPRESS)
     add(
         "--hang-timeout",
         type=float,

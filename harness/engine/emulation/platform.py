@@ -15,7 +15,7 @@ def _answer(value: Any) -> Any:
     return classmethod(lambda cls, *args, **kwargs: value)
 
 
-class EmulatedPlatform(Platform):
+class EmulatedPlatform(Platform):  # type: ignore[misc]
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"
     dispatch_key = "CPU"

@@ -8,7 +8,7 @@ import torch
 from vllm.v1.worker import gpu_worker
 
 
-class EmulatedWorker(gpu_worker.Worker):
+class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(

@@ -1,0 +1,60 @@
+"""Starts cgcheck as a user does."""
+
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+CGCHECK = [sys.executable, "-m", "harness"]
+PYTEST = [sys.executable, "-m", "pytest"]
+
+
+def environment(fault="", **more):
+    """Hides any GPU, and marks every process that the run starts."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    paths = [CHECKOUT, CHECKOUT / "tests/faults", *filter(None, [os.environ.get("PYTHONPATH")])]
+    return inherited | {
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PLANTED_FAULT": fault,
+        "RUN_MARK": uuid.uuid4().hex,
+        **more,
+    }
+
+
+def start(command, folder, env=None):
+    return subprocess.Popen(
+        list(map(str, command)),
+        cwd=folder,
+        env=env or environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process):
+    try:
+        output, _ = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def call(command, folder, env=None):
+    return finish(start(command, folder, env))
+
+
+def marked(env):
+    """The living processes of the run that was started with `env`."""
+    return [
+        process
+        for process in psutil.process_iter(["environ", "status"])
+        if (process.info["environ"] or {}).get("RUN_MARK") == env["RUN_MARK"]
+        and process.info["status"] != psutil.STATUS_ZOMBIE
+    ]
