@@ -44,7 +44,9 @@ def serve(descriptor: int, notices: int, emulated: bool) -> None:
                 channel.send(messages.Done())
         else:
             channel.enter("asking vLLM for its backends", "error")
-            channel.send(survey(task, emulated))
+            answer = survey(task, emulated)
+            print(f"The survey has started CUDA: {torch.cuda.is_initialized()}")
+            channel.send(answer)
     except EOFError:
         pass
     except Exception as error:

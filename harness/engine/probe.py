@@ -49,9 +49,10 @@ def _require_cuda() -> None:
             "a GPU is present, but this build of PyTorch or vLLM cannot use it; "
             "install CUDA builds, or pass --emulate"
         )
-    # Otherwise FlashInfer starts CUDA on import, to ask for this.
+    # Backends ask PyTorch for these on import, which would start CUDA. vLLM asks NVML.
     major, minor = current_platform.get_device_capability()
     os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{major}.{minor}")
+    torch.cuda.get_device_capability = lambda device=None: (major, minor)
 
 
 class _Question:

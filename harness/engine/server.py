@@ -28,7 +28,7 @@ def main() -> None:
         importlib.import_module("harness.engine.emulation.patches").install()
     from harness.engine import child
 
-    forkable = emulated or not _cuda_started()
+    forkable = emulated or not (_cuda_started() or os.environ.get("CGCHECK_FORK") == "0")
     listener = socket.socket(fileno=int(listener_fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
@@ -59,9 +59,9 @@ def main() -> None:
 
 
 def _cuda_started() -> bool:
-    from cuda.bindings import driver
-
-    return bool(driver.cuCtxGetCurrent()[0] != driver.CUresult.CUDA_ERROR_NOT_INITIALIZED)
+    """Starting CUDA opens this device. The driver is not asked: that too can spoil a fork."""
+    descriptors = Path("/proc/self/fd").iterdir()
+    return any(descriptor.resolve().name == "nvidia-uvm" for descriptor in descriptors)
 
 
 def _fork(work: Callable[[], object]) -> int:
