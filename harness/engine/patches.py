@@ -18,6 +18,7 @@ def install(recorder: Recorder, channel: Channel, emulated: bool) -> None:
     _watch_slot_mappings(recorder)
     _watch_metadata(recorder, channel, emulated)
     _watch_capture(channel)
+    _skip_sampler_warm_up()
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -111,3 +112,8 @@ def _watch_capture(channel: Channel) -> None:
         result = original(*args, **kwargs)
         channel.enter("warming up", "crash")
         return result
+
+
+def _skip_sampler_warm_up() -> None:
+    """Nothing is sampled, and its kernels are slow to compile and crash Triton's interpreter."""
+    _around(model_runner.GPUModelRunner, "_dummy_sampler_run")(lambda *args, **kwargs: None)

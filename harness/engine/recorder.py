@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from harness.engine.snapshot import Key, Snapshot, compare, readers, take_snapshot
+from harness.errors import BrokenRun
 from harness.evidence import StepEvidence
 from harness.scenario import Step
 from harness.spec import Mode
@@ -80,6 +81,10 @@ class Recorder:
             for number, captured in (snapshots or {0: {}}).items()
             for field in compare(captured, read_by[number], self._built)
         ]
+        if self._replayed and not any(field.read_by for field in fields):
+            raise BrokenRun(
+                "the graphs seem to read no input, so their addresses cannot be checked"
+            )
         return StepEvidence(
             label,
             step,

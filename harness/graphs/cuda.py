@@ -1,8 +1,10 @@
 """A CUDA graph that can say which addresses its kernels and copies hold."""
 
 import ctypes
+import itertools
 import re
 import struct
+import warnings
 from typing import Any, Self
 
 import torch
@@ -12,6 +14,7 @@ from harness.graphs import Launch
 
 _NODE = driver.CUgraphNodeType
 _LAUNCH_PARAM_END, _LAUNCH_PARAM_BUFFER_POINTER, _LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
+_MOST_EXTRA_WORDS = 16
 
 
 class ReadableGraph(torch.cuda.CUDAGraph):
@@ -92,16 +95,22 @@ def _kernel(node: Any) -> Launch:
     elif extra := int(node.extra):
         arguments.append(_packed_arguments(extra))
     words = {word for data in arguments for word in struct.unpack_from(f"{len(data) // 8}Q", data)}
-    return Launch(kernel_name(_call(name_of, handle).decode()), frozenset(words), False)
+    name = kernel_name(_call(name_of, handle).decode())
+    if not any(arguments):
+        warnings.warn(f"cgcheck found no arguments of the kernel {name}", stacklevel=1)
+    return Launch(name, frozenset(words), False)
 
 
 def _packed_arguments(extra: int) -> bytes:
     """cuBLAS hands over its arguments as one buffer, described by pairs of key and value."""
-    settings: dict[int, int] = {}
-    while (key := _word(extra, 2 * len(settings))) != _LAUNCH_PARAM_END:
-        settings[key] = _word(extra, 2 * len(settings) + 1)
-    size = _word(settings[_LAUNCH_PARAM_BUFFER_SIZE], 0)
-    return ctypes.string_at(settings[_LAUNCH_PARAM_BUFFER_POINTER], size)
+    pairs = ((_word(extra, index), index + 1) for index in range(0, _MOST_EXTRA_WORDS, 2))
+    given = itertools.takewhile(lambda pair: pair[0] != _LAUNCH_PARAM_END, pairs)
+    settings = {key: _word(extra, index) for key, index in given}
+    buffer, size = (
+        settings.get(_LAUNCH_PARAM_BUFFER_POINTER),
+        settings.get(_LAUNCH_PARAM_BUFFER_SIZE),
+    )
+    return ctypes.string_at(buffer, _word(size, 0)) if buffer and size else b""
 
 
 def _word(table: int, index: int) -> int:

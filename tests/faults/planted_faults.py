@@ -69,7 +69,13 @@ def flex_fresh_buffers():
     """vllm#36298: the block mask and its tables are new tensors at every build."""
     from vllm.v1.attention.backends import flex_attention
 
-    flex_attention.copy_to_persistent = lambda buffer, values: values
+    fill = flex_attention.copy_to_persistent
+
+    def fresh(buffer, values):
+        fill(buffer, values)
+        return values
+
+    flex_attention.copy_to_persistent = fresh
 
 
 @fault

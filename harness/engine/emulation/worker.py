@@ -16,9 +16,6 @@ class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
         )
         self.init_snapshot: Any = SimpleNamespace(free_memory=0)
         self._init_workspace_and_model_runner()
-        runner: Any = self.model_runner
-        # The top-k and top-p kernels crash Triton's interpreter, and nothing is sampled anyway.
-        runner._dummy_sampler_run = lambda *args, **kwargs: None
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         return contextlib.nullcontext()
