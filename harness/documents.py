@@ -53,7 +53,7 @@ def _read(
     parse: Callable[[str], Any],
 ) -> T:
     try:
-        data = parse(_text(path, max_bytes))
+        data = _parsed(_text(path, max_bytes), parse)
         _check_format(data, newest_format)
         try:
             return msgspec.convert(data, schema)
@@ -65,6 +65,19 @@ def _read(
         raise BadInput(f"{path}: nested too deeply") from None
     except ValueError as error:
         raise BadInput(f"{path}: not valid {language}, or cut short: {error}") from None
+
+
+def _parsed(text: str, parse: Callable[[str], Any]) -> Any:
+    try:
+        data = parse(text)
+    except ValueError:
+        # Text that was copied from a web page has these between its words.
+        if "\N{NO-BREAK SPACE}" not in text:
+            raise
+        data = parse(text.replace("\N{NO-BREAK SPACE}", " "))
+    if re.search(r"\\u[dD]", text):
+        msgspec.json.encode(data)  # Refuses half of a surrogate pair, which no report could hold.
+    return data
 
 
 def _text(path: Path, max_bytes: int) -> str:

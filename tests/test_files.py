@@ -64,9 +64,10 @@ def shouted(text):
         lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", " \r\n"),
         lambda text: "\n\n" + text.rstrip(),
+        lambda text: text.replace(" = ", " =\xa0").replace(": ", ":\xa0"),
         shouted,
     ],
-    ids=["bom", "utf-16", "crlf", "blank lines", "letter case"],
+    ids=["bom", "utf-16", "crlf", "blank lines", "no-break spaces", "letter case"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(load, read, text, save):
     assert load(read, save(text)) == load(read, text)
@@ -104,6 +105,7 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(load, read, text, d
         (read_run, RESULTS.replace('"format": 1', '"format": 9'), "`format` is 9.*upgrade"),
         (read_run, RESULTS.replace('"fail"', '"ok"'), r"cases\[0\].verdict.*Choices: .*pass"),
         (read_run, RESULTS.replace('"padded"', '"paded"'), r"cases\[0\].*'paded'"),
+        (read_run, RESULTS.replace("...", "\\ud800"), "surrogates"),
         (read_run, "[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",

@@ -46,7 +46,7 @@ class Driver:
         )
 
     def run(self, scenario: Scenario) -> None:
-        print(f"{SCENARIO_MARK}scenario {scenario.slug}")
+        print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
         self._channel.enter("running the reference model", "error")
         turns = schedule(scenario, self._spec.setup.limits)
         tokens = _draw_tokens(scenario, self._runner.vocab_size)
