@@ -46,7 +46,7 @@ def test_backends_says_which_can_run_and_what_each_declares(tmp_path):
     status, output = call([*CGCHECK, "backends"], tmp_path)
     assert status == 0
     assert re.search(r"^TRITON_ATTN +ALWAYS +yes$", output, re.MULTILINE)
-    assert re.search(r"^TRITON_MLA +UNIFORM_\w+ +no: needs a GPU$", output, re.MULTILINE)
+    assert re.search(r"^TRITON_MLA +UNIFORM_\w+ +no: cannot be emulated$", output, re.MULTILINE)
 
 
 def test_the_plugin_leaves_the_harness_s_own_tests_alone():

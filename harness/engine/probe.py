@@ -101,7 +101,7 @@ def _ask(
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [q for q in questions if from_plugin or member in q.candidates]
     passed_over = (
-        "needs a GPU" if emulated else "vLLM does not pick it for these models on this GPU"
+        "cannot be emulated" if emulated else "vLLM does not pick it for these models on this GPU"
     )
     asked = questions if named and not emulated and not wanted else wanted
     if not (asked or ask_all):
