@@ -19,9 +19,8 @@ from harness.spec import EngineSpec
 _LONGEST_CAUSE = 600
 
 
-def serve(descriptor: int, notices: int, emulated: bool) -> None:
+def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> None:
     connection = Connection(descriptor)
-    job: messages.Job = connection.recv()
     log = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -44,9 +43,7 @@ def serve(descriptor: int, notices: int, emulated: bool) -> None:
                 channel.send(messages.Done())
         else:
             channel.enter("asking vLLM for its backends", "error")
-            answer = survey(task, emulated)
-            print(f"The survey has started CUDA: {torch.cuda.is_initialized()}")
-            channel.send(answer)
+            channel.send(survey(task, emulated))
     except EOFError:
         pass
     except Exception as error:

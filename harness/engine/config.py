@@ -27,6 +27,8 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens,
+        # With a stated size, vLLM does not measure free memory, which other engines would upset.
+        "kv_cache_memory_bytes": 1,
         "gpu_memory_utilization": 0.01,
         "enable_prefix_caching": False,
         "async_scheduling": False,
@@ -47,7 +49,6 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
         nested = isinstance(value, dict)
         arguments[name] = {**arguments.get(name, {}), **value} if nested else value
     config = EngineArgs(**arguments).create_engine_config()
-    # A stated size spares the profiling of memory, which other engines would upset.
     tokens = limits.cache_tokens + (limits.max_num_seqs + 1) * _LARGEST_BLOCK
     config.cache_config.kv_cache_memory_bytes = tokens * _bytes_per_token(config)
     return config

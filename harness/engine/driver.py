@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
@@ -36,11 +37,13 @@ class Driver:
         self._core = EngineCore(config, Executor.get_class(config), False)
         self._runner = runner = self._recorder.runner
         self._synchronize()
+        with set_current_vllm_config(config):
+            claim = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
         channel.enter("loading the reference model", "error")
         self._cache = Cache(runner.kv_caches)
         self._reference = Reference(model_folder(spec.setup.model), runner.device)
         self.facts = EngineFacts(
-            claim=get_attn_cg_support(runner.attn_groups, config).min_cg_support.name,
+            claim=claim,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
             noise=self._reference.noise(config.model_config.dtype),
         )

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib
 import os
+import pickle
 import select
 import shutil
 import signal
@@ -16,9 +17,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from harness.engine.launcher import ready_path
-from harness.engine.messages import Exited
+from harness.engine.messages import Exited, Job, SurveyTask
 
 _PR_SET_PDEATHSIG = 1
+_SECONDS_FOR_A_TRIAL = 120
 
 
 def main() -> None:
@@ -28,29 +30,20 @@ def main() -> None:
         importlib.import_module("harness.engine.emulation.patches").install()
     from harness.engine import child
 
-    forkable = emulated or not (_cuda_started() or os.environ.get("CGCHECK_FORK") == "0")
     listener = socket.socket(fileno=int(listener_fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-
-    def run_engine(descriptor: int) -> None:
-        if forkable:
-            child.serve(descriptor, int(notices), emulated)
-        else:
-            # Some import has started CUDA, which does not survive a fork.
-            os.set_inheritable(descriptor, True)
-            code = (
-                f"import sys; sys.path[:] = {sys.path!r}; from harness.engine.child import serve; "
-                f"serve({descriptor}, {notices}, False)"
-            )
-            os.execv(sys.executable, [sys.executable, "-c", code])
-
-    print(f"vLLM is imported; engines are {'forked' if forkable else 'started afresh'}")
     ready_path(Path(folder)).touch()
     # Standard input closes when the run ends, however it ends.
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
-        connection, _ = listener.accept()
-        with connection:
-            _fork(functools.partial(_watch, listener, connection.fileno(), run_engine))
+        with Connection(listener.accept()[0].detach()) as connection:
+            try:
+                job: Job = connection.recv()
+            except (EOFError, OSError):
+                continue
+            arguments = (job, connection.fileno(), int(notices), emulated)
+            forked = emulated or isinstance(job.task, SurveyTask) or _cuda_survives_a_fork(job.gpu)
+            run = functools.partial(child.serve if forked else _serve_afresh, *arguments)
+            _fork(functools.partial(_watch, listener, connection.fileno(), run))
     listener.close()
     with contextlib.suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this waits for all of them.
@@ -58,10 +51,32 @@ def main() -> None:
     os._exit(0)
 
 
-def _cuda_started() -> bool:
-    """Starting CUDA opens this device. The driver is not asked: that too can spoil a fork."""
-    descriptors = Path("/proc/self/fd").iterdir()
-    return any(descriptor.resolve().name == "nvidia-uvm" for descriptor in descriptors)
+@functools.cache
+def _cuda_survives_a_fork(gpu: str) -> bool:
+    """It does not if an import has started CUDA. Asking the driver could itself spoil a fork."""
+    reading, writing = os.pipe()
+
+    def trial() -> None:
+        signal.alarm(_SECONDS_FOR_A_TRIAL)
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        importlib.import_module("torch").zeros(1, device="cuda").item()
+        os.write(writing, b"yes")
+
+    _fork(trial)
+    os.close(writing)
+    with open(reading, "rb", buffering=0) as answer:
+        survives = bool(answer.read(1))
+    print(f"Engines on GPU {gpu} are {'forked' if survives else 'started afresh'}")
+    return survives
+
+
+def _serve_afresh(job: Job, descriptor: int, notices: int, emulated: bool) -> None:
+    os.set_inheritable(descriptor, True)
+    code = (
+        f"import pickle, sys; sys.path[:] = {sys.path!r}; from harness.engine.child import serve; "
+        f"serve(pickle.loads({pickle.dumps(job)!r}), {descriptor}, {notices}, {emulated})"
+    )
+    os.execv(sys.executable, [sys.executable, "-P", "-c", code])
 
 
 def _fork(work: Callable[[], object]) -> int:
@@ -77,7 +92,7 @@ def _fork(work: Callable[[], object]) -> int:
     os._exit(0)
 
 
-def _watch(listener: socket.socket, descriptor: int, run_engine: Callable[[int], None]) -> None:
+def _watch(listener: socket.socket, descriptor: int, run_engine: Callable[[], None]) -> None:
     """Reports how the engine ends, and kills it and its compilers once nobody listens.
 
     This takes a process of its own, because a hung engine notices nothing.
@@ -88,7 +103,7 @@ def _watch(listener: socket.socket, descriptor: int, run_engine: Callable[[int],
     def engine() -> None:
         os.setpgid(0, 0)
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        run_engine(descriptor)
+        run_engine()
 
     pid = _fork(engine)
     hang_up = select.poll()
