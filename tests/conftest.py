@@ -1,10 +1,4 @@
 import pytest
-from hypothesis import settings
-
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=200
-)
-settings.load_profile("seeded")
 
 
 @pytest.fixture

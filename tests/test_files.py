@@ -4,7 +4,6 @@ import json
 
 import msgspec
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.documents import MAX_JSON_BYTES, write_atomically
@@ -14,6 +13,7 @@ from harness.results.known import read_known
 from harness.results.run import read_run
 from harness.scenario_file import read_scenarios
 from tests.samples import case, run, saved
+from tests.seeded import given
 
 SCENARIOS = """[[scenario]]
 name = "wide then narrow"

@@ -1,5 +1,4 @@
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.batch import Shape, format_batch, parse_batch
@@ -8,6 +7,7 @@ from harness.matrix_file import read_matrix
 from harness.scenario import short_form
 from harness.schedule import check_limits, schedule
 from tests.samples import LIMITS
+from tests.seeded import given
 
 shapes = st.builds(lambda q, context: Shape(q, q + context), st.integers(1, 4), st.integers(0, 6))
 batches = st.lists(shapes, min_size=1, max_size=6)
