@@ -1,6 +1,7 @@
 """Starts cgcheck as a user does."""
 
 import os
+import signal
 import subprocess
 import sys
 import uuid
@@ -35,6 +36,8 @@ def start(command, folder, env=None):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and its children would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
