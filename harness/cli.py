@@ -144,7 +144,8 @@ def _backends(options: argparse.Namespace) -> int:
     from harness.report.terminal import render_backends
 
     gpus = () if options.emulate else visible_gpus()
-    task = SurveyTask(tuple(row.setup for row in read_matrix(not gpus).rows), (), ask_all=True)
+    rows = read_matrix(not gpus, "nightly").rows
+    task = SurveyTask(tuple(row.setup for row in rows), (), ask_all=True)
     launcher = Launcher(emulated=not gpus, notices=sys.stderr.fileno())
     try:
         survey = take_survey(launcher.folder, task, next(iter(places(gpus)), None))

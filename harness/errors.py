@@ -2,6 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TypeVar
+
+Choice = TypeVar("Choice", bound=str)
 
 
 class BadInput(Exception):
@@ -20,7 +23,7 @@ def unknown(what: str, given: str, choices: Iterable[str]) -> BadInput:
     return BadInput(f"unknown {what} {given!r}.{hint} Choices: {', '.join(by_lower.values())}")
 
 
-def choose(what: str, given: str, choices: Iterable[str]) -> str:
+def choose(what: str, given: str, choices: Iterable[Choice]) -> Choice:
     """The choice that `given` names, whatever its letter case and surrounding spaces."""
     choices = list(choices)
     for choice in choices:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from harness.promise import Role
 from harness.scenario import Step
 from harness.spec import Claim, Mode
 
@@ -54,6 +55,7 @@ class StepEvidence(Struct, omit_defaults=True):
     fields: tuple[Field, ...] = ()
     against_eager: tuple[RowError, ...] = ()
     against_reference: tuple[RowError, ...] = ()
+    role: Role = "target"
 
     @property
     def padded(self) -> bool:

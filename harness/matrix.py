@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from harness.errors import BadInput, choose, unknown
 from harness.matrix_file import Row
+from harness.promise import unclaimed
 from harness.scenario import Scenario
 from harness.selection import Selection, Shard, names_engine
-from harness.spec import Claim, EngineSpec, unclaimed
+from harness.spec import Claim, EngineSpec
 from harness.survey import Survey
 
 _START_IN_CASES = 30
@@ -27,19 +28,17 @@ class PlannedCase(Struct, frozen=True):
         return f"{self.engine.id}/{self.scenario.slug}"
 
 
-def cross(
-    rows: Iterable[Row], scenarios: Iterable[Scenario], survey: Survey, named: Iterable[str]
-) -> list[PlannedCase]:
+def cross(rows: Iterable[Row], survey: Survey, named: Iterable[str]) -> list[PlannedCase]:
     """Every case of the backends that vLLM would pick here, and of those that are `named`."""
     by_setup = {row.setup.name: row for row in rows}
     cases: list[PlannedCase] = []
     for backend in survey.backends:
         for offer in backend.offers:
-            row = by_setup[offer.setup]
-            if row.takes(backend.name) and (offer.by_default or backend.name in named):
+            row = by_setup.get(offer.setup)
+            if row and row.takes(backend.name) and (offer.by_default or backend.name in named):
                 for graphs in row.graphs:
                     engine = EngineSpec(backend.name, row.setup, graphs)
-                    cases += _cases_of(engine, offer.claim, scenarios)
+                    cases += _cases_of(engine, offer.claim, row.scenarios)
     return cases
 
 
@@ -48,10 +47,10 @@ def _cases_of(
 ) -> Iterator[PlannedCase]:
     for scenario in scenarios:
         last = scenario.steps[-1]
-        uniform = last.kind == "decode"
-        # Both FULL engines have a say in `full`: vLLM's default one about decodes, and the other
-        # about the rest, and about decodes too where one graph serves both.
-        if engine.graphs == "FULL_AND_PIECEWISE" and not uniform:
+        uniform = last.uniform == 1 + engine.setup.drafts
+        # Engines with decode graphs have a say about decodes. FULL has one about the rest, and
+        # about decodes too where one graph serves both.
+        if engine.graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and not uniform:
             continue
         if engine.graphs == "FULL" and uniform and claim != "ALWAYS":
             continue

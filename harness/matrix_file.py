@@ -1,14 +1,16 @@
 """The files under cases/ that say which engines and scenarios make up the matrix."""
 
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
+from msgspec.structs import asdict
 
 from harness.documents import read_toml
 from harness.scenario import Scenario
 from harness.scenario_file import read_scenarios
-from harness.spec import GraphConfig, Limits, Setup
+from harness.selection import Profile
+from harness.spec import Compiler, GraphConfig, Limits, Setup
 
 _PACKAGE = Path(__file__).resolve().parent
 CASES = _PACKAGE / "_cases" if (_PACKAGE / "_cases").is_dir() else _PACKAGE.parent / "cases"
@@ -22,6 +24,7 @@ class Row(Struct, frozen=True):
     graphs: tuple[GraphConfig, ...]
     only: tuple[str, ...] = ()
     excepted: tuple[str, ...] = ()
+    scenarios: tuple[Scenario, ...] = ()
 
     def takes(self, backend: str) -> bool:
         return backend not in self.excepted and (not self.only or backend in self.only)
@@ -36,10 +39,20 @@ class _Entry(Struct, forbid_unknown_fields=True):
     name: str
     model: str
     dtype: str = "bfloat16"
-    graphs: tuple[GraphConfig, ...] = get_args(GraphConfig)
+    gate: tuple[GraphConfig, ...] = ()
+    nightly: tuple[GraphConfig, ...] = ()
+    """Beyond those of the gate."""
     only: tuple[str, ...] = ()
     excepted: tuple[str, ...] = field(default=(), name="except")
+    gate_except: tuple[str, ...] = ()
+    limits: dict[str, Any] = {}
     options: dict[str, Any] = {}
+    drafts: int = 0
+    drafter: str | None = None
+    compiler: Compiler = "none"
+    own_scheduler: bool = False
+    recurrent: str | None = None
+    sinks: bool = False
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -47,15 +60,42 @@ class _File(Struct, forbid_unknown_fields=True):
     limits: Limits
     model: dict[str, dict[str, Any]]
     setup: list[_Entry]
+    nightly_scenarios: list[str] = []
 
 
-def read_matrix(emulated: bool) -> Matrix:
+def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
+    """The rows have no scenarios yet."""
     file = read_toml(CASES / ("emulated.toml" if emulated else "gpu.toml"), _File, 1)
+    nightly = profile == "nightly"
     rows = []
     for entry in file.setup:
-        # TOML has no null.
-        model = {k: None if v == "none" else v for k, v in file.model[entry.model].items()}
-        setup = Setup(entry.name, model, entry.dtype, file.limits, entry.options)
-        rows.append(Row(setup, entry.graphs, entry.only, entry.excepted))
-    scenarios = [scenario for name in file.scenarios for scenario in read_scenarios(CASES / name)]
+        if graphs := entry.gate + (entry.nightly if nightly else ()):
+            only = (entry.recurrent,) if entry.recurrent else entry.only
+            excepted = entry.excepted + (() if nightly else entry.gate_except)
+            rows.append(Row(_setup(entry, file), graphs, only, excepted))
+    names = file.scenarios + (file.nightly_scenarios if nightly else [])
+    scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
     return Matrix(tuple(rows), tuple(scenarios))
+
+
+def _setup(entry: _Entry, file: _File) -> Setup:
+    return Setup(
+        entry.name,
+        _model(entry.model, file),
+        entry.dtype,
+        convert(asdict(file.limits) | entry.limits, Limits),
+        entry.options,
+        entry.drafts,
+        _model(entry.drafter, file) if entry.drafter else None,
+        entry.compiler,
+        entry.own_scheduler,
+        entry.recurrent,
+        entry.sinks,
+    )
+
+
+def _model(name: str, file: _File) -> dict[str, Any]:
+    """`like` names a model whose values it starts from. TOML has no null, so "none" is that."""
+    values = dict(file.model[name])
+    base = _model(values.pop("like"), file) if "like" in values else {}
+    return base | {key: None if value == "none" else value for key, value in values.items()}

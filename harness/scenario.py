@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -16,23 +16,35 @@ IDLE = "idle"
 MAX_STEPS = 1000
 
 
-class Query(Struct, frozen=True):
-    """What one request computes in one step: a decode or a chunk of its prompt."""
+class Query(Struct, frozen=True, omit_defaults=True):
+    """What one request computes in one step: a decode with its drafts, or a chunk of its prompt."""
 
     request: int
     start: int
     count: int
     decode: bool
+    rejected: int = 0
 
     @property
     def end(self) -> int:
         return self.start + self.count
 
+    @property
+    def kept(self) -> int:
+        """The request's length once the rejected drafts are gone."""
+        return self.end - self.rejected
 
-class Step(Struct, frozen=True):
+    @property
+    def drafts(self) -> int:
+        return self.count - 1 if self.decode else 0
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
     """A batch. Without queries it is `idle`, vLLM's dummy run."""
 
     queries: tuple[Query, ...]
+    preempted: tuple[int, ...] = ()
+    """The requests that lose their blocks just before this step."""
 
     @property
     def text(self) -> str:
@@ -43,21 +55,66 @@ class Step(Struct, frozen=True):
         return sum(query.count for query in self.queries)
 
     @property
+    def uniform(self) -> int | None:
+        """The query length, if this is a uniform decode. So is one prompt token on a context."""
+        counts = {query.count for query in self.queries}
+        decodes = all(q.decode or (q.count == 1 and q.start > 0) for q in self.queries)
+        return counts.pop() if decodes and len(counts) == 1 else None
+
+    @property
     def kind(self) -> BatchKind:
         decodes = [query.decode for query in self.queries]
-        if all(decodes):
-            return "decode"
+        if all(decodes) and self.uniform:
+            return "decode" if self.uniform == 1 else "speculative"
         return "mixed" if any(decodes) else "prefill"
 
 
-class Scenario(Struct, frozen=True):
+class Share(Struct, frozen=True):
+    """A request that begins with the tokens of another, and finds them in the prefix cache."""
+
+    request: int
+    source: int
+    tokens: int
+
+
+class OwnEngine(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a scenario changes about the engines that run it."""
+
+    setup: str | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_model_len: int | None = None
+    cache_tokens: int | None = None
+    capture_sizes: tuple[int, ...] | None = None
+    drafts: int | None = None
+    options: dict[str, Any] = {}
+
+
+class Scenario(Struct, frozen=True, omit_defaults=True):
     name: str
     steps: tuple[Step, ...]
     about: str = ""
+    shares: tuple[Share, ...] = ()
+    engine: OwnEngine | None = None
+    file: str = ""
+    """The user's file that it came from."""
 
     @property
     def text(self) -> str:
         return ",".join(step.text for step in self.steps)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether `text` says all that there is to say about it."""
+        try:
+            spelt = short_form(None, self.text.split(","))
+        except BadInput:
+            return False
+        return spelt.steps == self.steps and not (self.shares or self.engine)
+
+    @property
+    def drafts(self) -> int:
+        return max(query.drafts for step in self.steps for query in step.queries)
 
     @property
     def slug(self) -> str:
@@ -88,8 +145,7 @@ def slug_of(name: str) -> str:
 
 def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scenario:
     """A request continues the oldest one whose length is its `s - q`, or else is new."""
-    if not 1 <= len(texts) <= MAX_STEPS:
-        raise BadInput(f"a scenario has 1 to {MAX_STEPS} steps, not {len(texts)}")
+    check_step_count(len(texts))
     by_length: defaultdict[int, list[int]] = defaultdict(list)
     requests = 0
     steps = []
@@ -109,6 +165,15 @@ def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scena
         if requests > MAX_REQUESTS:
             raise BadInput(f"a scenario has at most {MAX_REQUESTS} requests")
         steps.append(Step(tuple(queries)))
-    if not steps[-1].queries:
-        raise BadInput("the last step is what a case is about, so it must be a batch, not idle")
+    check_last_step(steps[-1])
     return Scenario(name or ",".join(step.text for step in steps), tuple(steps), about)
+
+
+def check_step_count(count: int) -> None:
+    if not 1 <= count <= MAX_STEPS:
+        raise BadInput(f"a scenario has 1 to {MAX_STEPS} steps, not {count}")
+
+
+def check_last_step(step: Step) -> None:
+    if not step.queries:
+        raise BadInput("the last step is what a case is about, so it must be a batch, not idle")

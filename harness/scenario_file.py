@@ -3,10 +3,13 @@
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.documents import read_toml
 from harness.errors import BadInput
-from harness.scenario import Scenario, short_form
+from harness.long_form import Requests, long_form
+from harness.own_engine import check_own_engine
+from harness.scenario import OwnEngine, Scenario, short_form
 
 FORMAT = 1
 MAX_SCENARIOS = 5000
@@ -15,8 +18,10 @@ MAX_NAME = 200
 
 class _Entry(Struct, forbid_unknown_fields=True):
     name: str
-    steps: list[str]
+    steps: list[str | dict[str, str]]
     about: str = ""
+    requests: Requests | None = None
+    engine: OwnEngine | None = None
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -36,7 +41,20 @@ def read_scenarios(path: Path) -> list[Scenario]:
         try:
             if not 1 <= len(name) <= MAX_NAME:
                 raise BadInput(f"a name has 1 to {MAX_NAME} characters")
-            scenarios.append(short_form(name, entry.steps, entry.about.strip()))
+            scenarios.append(_scenario(name, entry))
         except BadInput as error:
             raise BadInput(f"{path}: scenario {number} ({name[:MAX_NAME]!r}): {error}") from None
     return scenarios
+
+
+def _scenario(name: str, entry: _Entry) -> Scenario:
+    texts = [step for step in entry.steps if isinstance(step, str)]
+    if entry.requests is not None:
+        scenario = long_form(name, entry.requests, entry.steps)
+    elif len(texts) == len(entry.steps):
+        scenario = short_form(name, texts)
+    else:
+        raise BadInput("a step that names requests needs a `requests` table beside `steps`")
+    if entry.engine:
+        check_own_engine(entry.engine)
+    return replace(scenario, about=entry.about.strip(), engine=entry.engine)

@@ -1,8 +1,9 @@
 """Lays a scenario out for one engine: the contexts first, and requests leaving when done."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
-from harness.errors import BadInput
 from harness.scenario import Query, Scenario, Step
 from harness.spec import Limits
 
@@ -32,40 +33,52 @@ def schedule(scenario: Scenario, limits: Limits) -> list[Turn]:
             else:
                 prompts[query.request] = prompt_ends.setdefault(query.request, query.end)
         leaving = tuple(query.request for query in step.queries if query.request not in later)
-        later.update(leaving)
+        later.update(leaving, step.preempted)
+        for request in step.preempted:
+            prompt_ends.pop(request, None)
         turns.append(Turn(label, step, prompts, leaving))
     return turns[::-1]
 
 
-def check_limits(scenario: Scenario, limits: Limits) -> None:
-    """Refuses a scenario that an engine with these limits cannot run."""
-
-    def within(amount: int, what: str, limit: str, where: str) -> None:
+def beyond_limits(scenario: Scenario, limits: Limits) -> str | None:
+    """Why an engine with these limits cannot run the scenario, if it cannot."""
+    for amount, what, limit, where in _demands(scenario, limits):
         if amount > getattr(limits, limit):
-            raise BadInput(
-                f"scenario {scenario.name[:200]!r}, {where}: {amount} {what}, "
-                f"and the engine's {limit} is {getattr(limits, limit)}"
-            )
+            return f"{where}: {amount} {what}, and the engine's {limit} is {getattr(limits, limit)}"
+    return None
 
+
+def _demands(scenario: Scenario, limits: Limits) -> Iterator[tuple[int, str, str, str]]:
+    """Lengths come first, because an absurd one would take long to lay out."""
     for number, step in enumerate(scenario.steps, 1):
         longest = max((query.end for query in step.queries), default=0)
-        within(len(step.queries), "requests", "max_num_seqs", f"step {number}")
-        within(longest, "tokens in one request", "max_model_len", f"step {number}")
-        within(step.tokens, "new tokens", "max_num_batched_tokens", f"step {number}")
+        yield len(step.queries), "requests", "max_num_seqs", f"step {number}"
+        yield longest, "tokens in one request", "max_model_len", f"step {number}"
+        yield step.tokens, "new tokens", "max_num_batched_tokens", f"step {number}"
     live: dict[int, int] = {}
     for turn in schedule(scenario, limits):
+        for request in turn.step.preempted:
+            del live[request]
         live.update((query.request, query.end) for query in turn.step.queries)
-        within(len(live), "live requests, with those that wait", "max_num_seqs", turn.label)
-        within(sum(live.values()), "tokens in the cache", "cache_tokens", turn.label)
+        yield len(live), "live requests, with those that wait", "max_num_seqs", turn.label
+        yield sum(live.values()), "tokens in the cache", "cache_tokens", turn.label
         for request in turn.leaving:
             del live[request]
 
 
 def _context_steps(scenario: Scenario, budget: int) -> list[Step]:
+    """A shared prefix is computed in a step before those that find it in the cache."""
+    shared = {share.request: share.tokens for share in scenario.shares}
+    contexts = scenario.contexts.items()
+    own = [(request, 0, length) for request, length in contexts if request not in shared]
+    rest = [(request, shared[request], length) for request, length in contexts if request in shared]
+    return _prefills(own, budget) + _prefills(rest, budget)
+
+
+def _prefills(spans: list[tuple[int, int, int]], budget: int) -> list[Step]:
     batches: list[list[Query]] = []
     room = 0
-    for request, length in scenario.contexts.items():
-        start = 0
+    for request, start, length in spans:
         while start < length:
             if room == 0:
                 batches.append([])

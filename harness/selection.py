@@ -1,8 +1,14 @@
 """Which part of the matrix a run is about."""
 
+import re
+from typing import Literal
+
 from msgspec import Struct
 
 from harness.spec import Mode
+
+Profile = Literal["gate", "nightly"]
+PROFILES: tuple[Profile, ...] = ("gate", "nightly")
 
 
 class Shard(Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,6 +31,7 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     shard: Shard | None = None
     picked: bool = False
     """pytest's own options, such as -k, left cases out."""
+    profile: Profile = "gate"
 
     def covers(self, backend: str, mode: Mode, engine: str, scenario: str) -> bool:
         return (
@@ -37,8 +44,10 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         )
 
     def describe(self) -> str:
-        """Empty for the whole matrix."""
+        """Empty for the whole gate."""
         parts = [", ".join(n) for n in (self.backends, self.modes, self.engines, self.only) if n]
+        if self.profile != "gate":
+            parts.insert(0, f"the {self.profile} profile")
         if self.scenarios:
             parts.append(", ".join(self.files or self.scenarios)[:200])
         if self.shard:
@@ -50,7 +59,7 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
 
 def names_engine(name: str, engine: str) -> bool:
     """`llama`, `llama/FULL` and `TRITON_ATTN/llama/FULL` all name TRITON_ATTN/llama/FULL."""
-    parts = engine.lower().split("/")
+    parts = [*engine.lower().split("/"), *re.split("[/+]", engine.lower())]
     return all(part.strip() in parts for part in name.lower().split("/"))
 
 

@@ -1,13 +1,12 @@
-"""What an engine is made from, and which mode vLLM promises for each of its steps."""
+"""What an engine is made from."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from harness.scenario import Step
-
 Mode = Literal["eager", "piecewise", "full"]
-GraphConfig = Literal["NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL"]
+GraphConfig = Literal["NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL"]
+Compiler = Literal["none", "eager", "inductor"]
 Claim = Literal["NEVER", "UNIFORM_SINGLE_TOKEN_DECODE", "UNIFORM_BATCH", "ALWAYS"]
 MODES: tuple[Mode, ...] = ("eager", "piecewise", "full")
 
@@ -28,6 +27,16 @@ class Setup(Struct, frozen=True):
     dtype: str
     limits: Limits
     options: dict[str, Any]
+    drafts: int = 0
+    drafter: dict[str, Any] | None = None
+    """The model that proposes the drafts. Without one, vLLM looks for n-grams."""
+    compiler: Compiler = "none"
+    """The backend of torch.compile. Without one, piecewise graphs are breakable graphs."""
+    own_scheduler: bool = False
+    """vLLM's scheduler picks the batches, and a scenario only says when requests arrive."""
+    recurrent: str | None = None
+    """The backend under test, where the model's layers dictate it."""
+    sinks: bool = False
 
 
 class EngineSpec(Struct, frozen=True):
@@ -45,27 +54,3 @@ class EngineSpec(Struct, frozen=True):
         if self.graphs == "NONE":
             return "eager"
         return "piecewise" if self.graphs == "PIECEWISE" else "full"
-
-
-def promised_mode(engine: EngineSpec, claim: Claim, step: Step) -> Mode:
-    """Worked out from the configuration alone, so that a faulty dispatcher cannot bend it."""
-    if engine.graphs == "NONE" or step.tokens > max(engine.setup.limits.capture_sizes):
-        return "eager"
-    if engine.graphs == "PIECEWISE":
-        return "piecewise"
-    if claim == "NEVER":
-        # Breakable graphs are not compiled piecewise, so vLLM has nothing to fall back on.
-        return "eager"
-    if step.kind == "decode" or (engine.graphs == "FULL" and claim == "ALWAYS"):
-        return "full"
-    return "piecewise" if engine.graphs == "FULL_AND_PIECEWISE" else "eager"
-
-
-def unclaimed(engine: EngineSpec, claim: Claim, step: Step) -> str | None:
-    """Why `step` is not promised the mode of the engine's cases, if it is not."""
-    if promised_mode(engine, claim, step) == engine.mode:
-        return None
-    largest = max(engine.setup.limits.capture_sizes)
-    if step.tokens > largest:
-        return f"the last step has {step.tokens} tokens, and the largest graph takes {largest}"
-    return f"no FULL graph for a {step.kind} batch: the builder declares AttentionCGSupport.{claim}"

@@ -26,3 +26,5 @@ class Survey(Struct, frozen=True):
     device: str
     versions: dict[str, str]
     backends: tuple[Backend, ...]
+    refusals: dict[str, str] = {}
+    """The setups that vLLM or Transformers cannot configure, with the cause."""

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from harness.checks.witness import describe
 from harness.evidence import EngineFacts, StepEvidence
 from harness.finding import Finding
-from harness.spec import EngineSpec, promised_mode
+from harness.promise import promised_mode
+from harness.spec import EngineSpec
 
 
 def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """The dispatcher's word is not enough: a graph of that mode must have been replayed."""
-    promised = promised_mode(engine, facts.claim, step.step)
+    promised = promised_mode(engine, facts.claim, step.step, step.role)
     ran = " and ".join(step.replayed) or "eager"
     if ran == step.dispatched == promised:
         return

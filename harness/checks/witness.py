@@ -6,6 +6,8 @@ from harness.evidence import StepEvidence
 def describe(step: StepEvidence) -> str:
     text = step.step.text
     text = f"{step.label}: {text if len(text) <= 100 else text[:97] + '...'}"
+    if step.role == "target" and any(query.drafts for query in step.step.queries):
+        text += " with drafts"
     if not step.step.queries or not step.padded:
         return text
     if step.padded_requests == step.padded_tokens:

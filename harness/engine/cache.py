@@ -1,21 +1,52 @@
 """Puts the KV cache into a known state that no request has a use for."""
 
+import random
+from typing import Any
+
 import torch
+
+from harness.errors import BrokenRun
 
 
 class Cache:
-    def __init__(self, layers: list[torch.Tensor]) -> None:
-        self._layers = layers
-        self._null_blocks = [layer[0].clone() for layer in layers]
+    def __init__(self, layers: list[torch.Tensor], manager: Any, dtype: torch.dtype) -> None:
+        self._layers = [_as_floats(layer, dtype) for layer in layers]
+        self._null_blocks = [layer[0].clone() for layer in self._layers]
+        self._manager = manager
+
+    def reset(self, seed: int) -> None:
+        """The outcome depends on the seed alone, not on the scenarios that came before."""
+        self._scramble(seed)
+        self._scatter(seed)
 
     @torch.inference_mode()
-    def scramble(self, seed: int) -> None:
+    def _scramble(self, seed: int) -> None:
         """Fills it as long-gone requests would have.
 
         Zeros would hide a read beyond a request's end, and the last pass's keys a missing write.
         The null block gets back what the start left there, so no case inherits another's fault.
         """
         seeded = torch.Generator(self._layers[0].device).manual_seed(seed)
+        for layer in self._layers:
+            if layer.element_size() == 1:
+                layer.copy_(torch.empty_like(layer, dtype=torch.float16).normal_(generator=seeded))
+            else:
+                layer.normal_(generator=seeded)
+        # The layers of different cache groups share their memory.
         for layer, null_block in zip(self._layers, self._null_blocks, strict=True):
-            layer.normal_(generator=seeded)
             layer[0] = null_block
+
+    def _scatter(self, seed: int) -> None:
+        if self._manager.enable_caching and not self._manager.reset_prefix_cache():
+            raise BrokenRun("the last scenario has left blocks in use")
+        queue = self._manager.block_pool.free_block_queue
+        blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=lambda block: block.block_id)
+        random.Random(seed).shuffle(blocks)
+        queue.append_n(blocks)
+
+
+def _as_floats(layer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """vLLM keeps fp8 in unsigned bytes, and recurrent state in signed ones."""
+    if layer.is_floating_point():
+        return layer
+    return layer.view(torch.float8_e4m3fn if layer.dtype == torch.uint8 else dtype)

@@ -181,7 +181,9 @@ class Engine:
 def _add(evidence: Evidence, message: StepEvidence | messages.Compared) -> None:
     if isinstance(message, StepEvidence):
         evidence.steps.append(message)
-    elif message.truth == "eager":
-        evidence.steps[message.step].against_eager = message.errors
+        return
+    step = next(step for step in evidence.steps if step.label == message.label)
+    if message.truth == "eager":
+        step.against_eager = message.errors
     else:
-        evidence.steps[message.step].against_reference = message.errors
+        step.against_reference = message.errors

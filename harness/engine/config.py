@@ -8,32 +8,33 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import ModelRegistry
 
 from harness.engine.models import model_folder
+from harness.own_engine import merged
 from harness.spec import GraphConfig, Setup
 
-_LARGEST_BLOCK = 128
+_VLLM_COMPILE = 3
 
 
 def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool) -> Any:
-    folder = model_folder(setup.model)
-    _import_model(json.loads((folder / "config.json").read_text())["architectures"][0])
+    compiled = setup.compiler != "none"
     # vLLM overwrites the config field of this name with the variable.
-    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
+    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
     limits = setup.limits
+    # A draft model reads one more token for each request.
+    drafter_room = limits.max_num_seqs if setup.drafter else 0
     arguments: dict[str, Any] = {
-        "model": str(folder),
+        "model": _prepared(setup.model),
         "dtype": setup.dtype,
         "attention_backend": backend,
         "skip_tokenizer_init": True,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
-        "max_num_batched_tokens": limits.max_num_batched_tokens,
+        "max_num_batched_tokens": limits.max_num_batched_tokens + drafter_room,
         # With a stated size, vLLM does not measure free memory, which other engines would upset.
+        # The real one is set in blocks, once vLLM has laid the cache out.
         "kv_cache_memory_bytes": 1,
         "gpu_memory_utilization": 0.01,
-        "enable_prefix_caching": False,
-        "async_scheduling": False,
         "compilation_config": {
-            "mode": 0,
+            **({"mode": _VLLM_COMPILE, "backend": setup.compiler} if compiled else {"mode": 0}),
             "cudagraph_mode": graphs,
             "cudagraph_capture_sizes": list(limits.capture_sizes),
             **({"custom_ops": ["none"]} if emulated else {}),
@@ -45,23 +46,24 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
             "enable_jit_warmup": False,
         },
     }
-    for name, value in setup.options.items():
-        nested = isinstance(value, dict)
-        arguments[name] = {**arguments.get(name, {}), **value} if nested else value
-    config = EngineArgs(**arguments).create_engine_config()
-    tokens = limits.cache_tokens + (limits.max_num_seqs + 1) * _LARGEST_BLOCK
-    config.cache_config.kv_cache_memory_bytes = tokens * _bytes_per_token(config)
-    return config
+    if not setup.own_scheduler:
+        arguments |= {"enable_prefix_caching": False, "async_scheduling": False}
+    if setup.drafts:
+        arguments["speculative_config"] = _speculation(setup, backend)
+    return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
 
 
-def _import_model(architecture: str) -> None:
-    """vLLM would inspect the class in a new interpreter, which takes half a minute."""
+def _speculation(setup: Setup, backend: str | None) -> dict[str, Any]:
+    method: dict[str, Any] = {"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 3}
+    if setup.drafter:
+        model = _prepared(setup.drafter)
+        method = {"method": "draft_model", "model": model, "attention_backend": backend}
+    return method | {"num_speculative_tokens": setup.drafts}
+
+
+def _prepared(model: dict[str, Any]) -> str:
+    """vLLM would inspect the model's class in a new interpreter, which takes half a minute."""
+    folder = model_folder(model)
+    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
     ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
-
-
-def _bytes_per_token(config: Any) -> int:
-    model, parallel = config.model_config, config.parallel_config
-    vectors = model.get_num_kv_heads(parallel) * (1 if model.use_mla else 2)
-    return int(
-        model.get_num_layers(parallel) * vectors * model.get_head_size() * model.dtype.itemsize
-    )
+    return str(folder)

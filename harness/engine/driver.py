@@ -1,127 +1,88 @@
-"""Runs scenarios on vLLM's real engine, and records the evidence."""
+"""Runs scenarios on vLLM's real engine, and compares their outputs."""
 
-import random
 from collections.abc import Iterator
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.executor import Executor
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 
-from harness.engine import patches
 from harness.engine.cache import Cache
 from harness.engine.channel import Channel
-from harness.engine.config import vllm_config
+from harness.engine.exact_player import play_exactly
 from harness.engine.messages import SCENARIO_MARK, Compared
 from harness.engine.models import model_folder
-from harness.engine.recorder import Recorder
-from harness.engine.reference import Reference, row_errors
-from harness.engine.scheduler import ExactScheduler
+from harness.engine.reference import Reference, Truth, row_errors
+from harness.engine.served_player import play_served
+from harness.engine.stage import Output, Stage
+from harness.engine.tokens import Tokens
+from harness.errors import BrokenRun
 from harness.evidence import EngineFacts, RowError
-from harness.scenario import Scenario, Step
-from harness.schedule import Turn, schedule
+from harness.scenario import Scenario
 from harness.spec import EngineSpec
-
-Tokens = dict[int, list[int]]
 
 
 class Driver:
     def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
         self._spec = spec
         self._channel = channel
-        self._recorder = Recorder()
         channel.enter("loading the model", "error")
-        patches.install(self._recorder, channel, emulated)
-        config = vllm_config(spec.setup, spec.backend, spec.graphs, emulated)
-        self._core = EngineCore(config, Executor.get_class(config), False)
-        self._runner = runner = self._recorder.runner
-        self._synchronize()
+        self._stage = stage = Stage(spec, channel, emulated)
+        runner, config = stage.runner, stage.config
         with set_current_vllm_config(config):
             claim = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
         channel.enter("loading the reference model", "error")
-        self._cache = Cache(runner.kv_caches)
-        self._reference = Reference(model_folder(spec.setup.model), runner.device)
+        self._check_recurrent_backend()
+        dtype = config.model_config.dtype
+        self._cache = Cache(runner.kv_caches, stage.core.scheduler.kv_cache_manager, dtype)
+        models = filter(None, (spec.setup.model, spec.setup.drafter))
+        self._references = [Reference(model_folder(model), runner.device) for model in models]
+        cache_dtype = config.cache_config.cache_dtype
         self.facts = EngineFacts(
             claim=claim,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
-            noise=self._reference.noise(config.model_config.dtype),
+            noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
         )
 
     def run(self, scenario: Scenario) -> None:
         print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
         self._channel.enter("running the reference model", "error")
-        turns = schedule(scenario, self._spec.setup.limits)
-        tokens = _draw_tokens(scenario, self._runner.vocab_size)
-        truth = {r: self._reference.hidden_states(row[:-1]) for r, row in tokens.items()}
-        self._synchronize()
-        outputs = {}
-        for index, rows in self._play(turns, tokens, scenario.seed, eagerly=False):
-            step = turns[index].step
-            outputs[index] = rows
-            expected = torch.cat([truth[q.request][q.start : q.end] for q in step.queries])
-            self._channel.send(Compared(index, "reference", _worst_rows(step, rows, expected)))
+        tokens = Tokens(scenario, self._stage.runner.vocab_size, 1 + self._spec.setup.drafts)
+        truths = [Truth(self._references[0], tokens, scenario.steps)]
+        truths += [Truth(drafter, tokens, ()) for drafter in self._references[1:]]
+        torch.accelerator.synchronize()
+        outputs = []
+        for output in self._play(scenario, tokens, eagerly=False):
+            outputs.append(output)
+            errors = _worst_rows(output, truths[output.of_drafter].rows(output.spans))
+            self._channel.send(Compared(output.label, "reference", errors))
         if self._spec.graphs == "NONE":
             return
         # Graphs came first: an eager pass could leave the right values in a stale buffer.
-        for index, rows in self._play(turns, tokens, scenario.seed + 1, eagerly=True):
-            errors = _worst_rows(turns[index].step, outputs[index], rows)
-            self._channel.send(Compared(index, "eager", errors))
+        repeated = self._play(scenario, tokens, eagerly=True)
+        for eager, output in zip(repeated, outputs, strict=True):
+            if list(eager.spans) != list(output.spans):
+                raise BrokenRun("the eager repeat was given other batches")
+            self._channel.send(Compared(output.label, "eager", _worst_rows(output, eager.rows)))
 
-    def _play(
-        self, turns: list[Turn], tokens: Tokens, seed: int, eagerly: bool
-    ) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields the hidden states of each batch's real tokens, in the order of its queries."""
-        executor = self._core.model_executor
-        scheduler = ExactScheduler(self._core.scheduler, tokens, seed)
-        self._runner.sample = scheduler.sample
-        self._recorder.eager_only = eagerly
-        self._cache.scramble(seed)
-        for index, turn in enumerate(turns):
-            during = f"{turn.label}: {turn.step.text[:100]}"
-            self._channel.enter(during + (", repeated eagerly" if eagerly else ""), "crash")
-            if turn.step.queries:
-                executor.execute_model(scheduler.schedule(turn))
-            else:
-                executor.execute_model(scheduler.farewell())
-                executor.execute_dummy_batch()
-            if not eagerly:
-                # Sent before the GPU is waited for, so that it can explain a crash.
-                self._channel.send(self._recorder.evidence(turn.label, turn.step))
-            if turn.step.queries:
-                rows = self._real_rows(turn.step)
-                executor.sample_tokens(None)
-                scheduler.finish(turn)
-                yield index, rows
-            self._synchronize()
-        executor.execute_model(scheduler.farewell())
+    def _play(self, scenario: Scenario, tokens: Tokens, eagerly: bool) -> Iterator[Output]:
+        self._stage.recorder.eager_only = eagerly
+        self._cache.reset(scenario.seed + eagerly)
+        play = play_served if self._spec.setup.own_scheduler else play_exactly
+        return play(self._stage, scenario, tokens)
 
-    def _real_rows(self, step: Step) -> torch.Tensor:
-        state = self._runner.execute_model_state
-        counts = {str(query.request): query.count for query in step.queries}
-        order = state.input_batch.req_ids
-        parts = state.hidden_states[: step.tokens].split([counts[name] for name in order])
-        by_request = dict(zip(order, parts, strict=True))
-        return torch.cat([by_request[name] for name in counts])
-
-    def _synchronize(self) -> None:
-        torch.accelerator.synchronize()
+    def _check_recurrent_backend(self) -> None:
+        """The model picks it, so a pass would otherwise say nothing about the backend named."""
+        if name := self._spec.setup.recurrent:
+            wanted = MambaAttentionBackendEnum[name].get_class()
+            groups = (group for groups in self._stage.runner.attn_groups for group in groups)
+            if not any(issubclass(group.backend, wanted) for group in groups):
+                raise BrokenRun(f"no layer of the setup's model uses {name}")
 
 
-def _draw_tokens(scenario: Scenario, vocabulary: int) -> Tokens:
-    """One more than each request computes, for its last sample. No two requests begin alike."""
-    lengths = {query.request: query.end for step in scenario.steps for query in step.queries}
-    seeded = random.Random(scenario.seed)
-    firsts = seeded.sample(range(vocabulary), vocabulary)
-    return {
-        request: [firsts[request % vocabulary], *seeded.choices(range(vocabulary), k=length)]
-        for request, length in lengths.items()
-    }
-
-
-def _worst_rows(step: Step, rows: torch.Tensor, truth: torch.Tensor) -> tuple[RowError, ...]:
-    errors = row_errors(rows, truth).cpu().split([query.count for query in step.queries])
+def _worst_rows(output: Output, truth: torch.Tensor) -> tuple[RowError, ...]:
+    errors = row_errors(output.rows, truth).cpu().split([span.count for span in output.spans])
     return tuple(
-        RowError(query.request, query.start + int(part.argmax()), float(part.max()))
-        for query, part in zip(step.queries, errors, strict=True)
+        RowError(span.request, span.start + int(part.argmax()), float(part.max()))
+        for span, part in zip(output.spans, errors, strict=True)
     )

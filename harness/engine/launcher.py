@@ -23,6 +23,10 @@ _ENVIRONMENT = {
     "VLLM_HAS_FLASHINFER_CUBIN": "1",
     # Nothing is sampled, and this sampler would have to be compiled first.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # Tuning compiles every variant of a kernel, and picks by timings that differ from run to run.
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
+    # A cached model would hide a change to the code under test.
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
     # The workers already take a core each, and thread pools do not survive a fork.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",

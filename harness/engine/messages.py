@@ -43,7 +43,7 @@ class Pulse(Struct):
 
 
 class Compared(Struct):
-    step: int
+    label: str
     truth: Literal["eager", "reference"]
     errors: tuple[RowError, ...]
 

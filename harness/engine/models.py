@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -16,6 +17,10 @@ _SCORE_SPREAD = 2.0
 _OWN_SCORE = 8.0
 """What every fourth head scores for the token itself, which then outweighs thousands of others."""
 _HEADS_PER_MIRROR = 4
+_SINK_SCORE = 5.0
+"""About what a hundred keys add up to, so a sink takes a large share of the attention."""
+_FORGETTING = (0.003, 0.3)
+"""The range of recurrent heads' decay rates. Some then remember hundreds of tokens."""
 
 
 def model_folder(config: dict[str, Any]) -> Path:
@@ -45,8 +50,17 @@ def _generate(config: dict[str, Any]) -> Any:
             # A quiet feed-forward layer leaves attention the larger share of the hidden state.
             gain = 0.5 if name.endswith("down_proj") else 1.0
             module.weight.normal_(0, gain * module.in_features**-0.5)
-    model.get_input_embeddings().weight.normal_(0, 0.5)
+        elif isinstance(module, torch.nn.Conv1d):
+            module.weight.normal_(0, module.kernel_size[0] ** -0.5)
+    embeddings = model.get_input_embeddings()
+    embeddings.weight.normal_(0, 0.5 / float(getattr(embeddings, "embed_scale", 1)))
     for module in model.modules():
+        if hasattr(module, "A_log"):
+            slowest, fastest = map(math.log, _FORGETTING)
+            module.A_log.copy_(torch.linspace(slowest, fastest, len(module.A_log)))
+            module.dt_bias.zero_()
+        if isinstance(getattr(module, "sinks", None), torch.Tensor):
+            module.sinks.normal_(_SINK_SCORE, 1)
         if hasattr(module, "q_proj"):
             _sharpen(module, model.config.num_attention_heads)
     return model.to(torch.bfloat16)
@@ -58,11 +72,13 @@ def _sharpen(attention: Any, heads: int) -> None:
     if hasattr(attention, "kv_a_proj_with_mqa"):
         # Of a latent-attention key, only the rotary part is a plain projection.
         keys = attention.kv_a_proj_with_mqa.weight[None, attention.kv_lora_rank :]
+        part = slice(-keys.shape[1], None)
     else:
         keys = attention.k_proj.weight.unflatten(0, (-1, attention.head_dim))
+        part = slice(attention.head_dim)  # A gate may follow each head's query.
     queries *= _SCORE_SPREAD
     width = keys.shape[1]
     for head in range(0, heads, _HEADS_PER_MIRROR):
         queries[head] = 0
         key = keys[head * len(keys) // heads]
-        queries[head, -width:] = key * _OWN_SCORE / (attention.scaling * width)
+        queries[head, part] = key * _OWN_SCORE / (attention.scaling * width)

@@ -1,24 +1,58 @@
 """Every patch of vLLM and PyTorch that an engine needs on any device."""
 
 import functools
+import importlib
+import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.v1.engine import core
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
 from harness.engine.channel import Channel
 from harness.engine.recorder import Recorder
 from harness.errors import BrokenRun
+from harness.promise import Role
+from harness.spec import Setup
 
 
-def install(recorder: Recorder, channel: Channel, emulated: bool) -> None:
+def install(setup: Setup, recorder: Recorder, channel: Channel, emulated: bool) -> None:
+    _size_the_cache(setup)
     _watch_graphs(recorder, emulated)
-    _watch_dispatch(recorder)
-    _watch_slot_mappings(recorder)
+    _watch_dispatch(recorder, model_runner, "target")
+    _watch_slot_mappings(recorder, model_runner)
+    _watch_slot_mappings(recorder, cudagraph_utils)
     _watch_metadata(recorder, channel, emulated)
     _watch_capture(channel)
     _skip_sampler_warm_up()
+
+
+def watch_drafter(recorder: Recorder, adopt: Callable[[Any], None]) -> None:
+    """A draft model has dispatches and metadata of its own. `adopt` gets it before the capture."""
+    kinds: dict[str, Role] = {"standalone_ar": "first draft", "autoregressive": "later drafts"}
+    for kind, role in kinds.items():
+        module = importlib.import_module(f"vllm.v1.worker.gpu.spec_decode.{kind}.speculator")
+        _watch_dispatch(recorder, module, role)
+        _watch_slot_mappings(recorder, module)
+
+    @_around(model_runner.GPUModelRunner, "initialize_kv_cache")
+    def initialize(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+        adopt(speculator := runner.speculator)
+
+        @_around(speculator, "_build_attn_metadata")
+        def build(original: Any, *args: Any, **kwargs: Any) -> Any:
+            by_layer = original(*args, **kwargs)
+            recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
+            return by_layer
+
+        return original(runner, *args, **kwargs)
+
+
+def _drafter_inputs(runner: Any) -> object:
+    buffers, tables = runner.speculator.input_buffers, runner.block_tables.input_block_tables
+    return SimpleNamespace(drafter=buffers, drafter_block_tables=tables)
 
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -36,6 +70,18 @@ def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, patched)
 
     return replace
+
+
+def _size_the_cache(setup: Setup) -> None:
+    """Only now is it known how many cache groups there are, and how large their blocks."""
+
+    @_around(core, "get_kv_cache_configs")
+    def configure(original: Any, config: Any, layers: Any, memory: Any, groups: Any) -> Any:
+        # A request has a partial block or a state, room to draft, and a state for each draft.
+        spare = setup.limits.max_num_seqs * (2 + setup.drafts)
+        blocks = (math.ceil(setup.limits.cache_tokens / g.block_size) + spare for g in groups)
+        config.cache_config.num_gpu_blocks_override = 1 + sum(blocks)
+        return original(config, layers, memory, groups)
 
 
 def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
@@ -61,25 +107,24 @@ def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
     torch.cuda.CUDAGraph = WatchedGraph  # type: ignore[misc]
 
 
-def _watch_dispatch(recorder: Recorder) -> None:
+def _watch_dispatch(recorder: Recorder, module: Any, role: Role) -> None:
     """Learns the mode and the padding, and lets a graph engine repeat its steps eagerly."""
 
-    @_around(model_runner, "dispatch_cg_and_sync_dp")
+    @_around(module, "dispatch_cg_and_sync_dp")
     def dispatch(original: Any, *args: Any, need_eager: bool = False, **kwargs: Any) -> Any:
         result = original(*args, need_eager=need_eager or recorder.eager_only, **kwargs)
-        recorder.dispatched(result[0])
+        recorder.dispatched(role, args[0], result[0])
         return result
 
 
-def _watch_slot_mappings(recorder: Recorder) -> None:
+def _watch_slot_mappings(recorder: Recorder, module: Any) -> None:
     """The cache is written through these, which reach a layer beside its metadata."""
-    for module in (model_runner, cudagraph_utils):
 
-        @_around(module, "build_slot_mappings_by_layer")
-        def build(original: Any, *args: Any, **kwargs: Any) -> Any:
-            by_layer = original(*args, **kwargs)
-            recorder.slots_mapped(by_layer)
-            return by_layer
+    @_around(module, "build_slot_mappings_by_layer")
+    def build(original: Any, *args: Any, **kwargs: Any) -> Any:
+        by_layer = original(*args, **kwargs)
+        recorder.slots_mapped(by_layer)
+        return by_layer
 
 
 def _watch_metadata(recorder: Recorder, channel: Channel, emulated: bool) -> None:
@@ -90,9 +135,16 @@ def _watch_metadata(recorder: Recorder, channel: Channel, emulated: bool) -> Non
         recorder.runner = runner
 
         @_around(runner.model_state, "prepare_attn")
-        def prepare(original: Any, batch: Any, mode: Any, tables: Any, *a: Any, **k: Any) -> Any:
-            by_layer = original(batch, mode, tables, *a, **k)
-            recorder.metadata_built(batch, tables, by_layer)
+        def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
+            by_layer = original(*args, **kwargs)
+            batch, _mode, tables, _slots, groups, *_ = args
+            names = ("input_ids", "positions", "query_start_loc", "seq_lens")
+            inputs: object = SimpleNamespace(
+                **{name: getattr(batch, name) for name in names}, block_tables=tables
+            )
+            if groups is getattr(runner.speculator, "attn_groups", None):
+                inputs = _drafter_inputs(runner)
+            recorder.metadata_built(inputs, groups, by_layer)
             if not emulated:
                 from harness.graphs.cuda import scrub_stack
 

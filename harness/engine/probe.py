@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from harness.engine.config import vllm_config
 from harness.engine.messages import SurveyTask
 from harness.errors import BrokenRun
-from harness.spec import Claim
+from harness.spec import Claim, Setup
 from harness.survey import Backend, Offer, Survey
 
 _PACKAGES = {
@@ -30,17 +30,30 @@ _PACKAGES = {
 def survey(task: SurveyTask, emulated: bool) -> Survey:
     if not emulated:
         _require_cuda()
-    questions = [
-        _Question(setup.name, vllm_config(setup, None, "NONE", emulated)) for setup in task.setups
-    ]
+    questions, refusals = [], {}
+    for setup in task.setups:
+        try:
+            questions.append(_Question(setup, vllm_config(setup, None, "NONE", emulated)))
+        except Exception as error:
+            # The first setup is the plainest, so its failure is not about one model or option.
+            if setup is task.setups[0]:
+                raise
+            refusals[setup.name] = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
     named = {name.upper() for name in task.named}
     backends = [
         _ask(member, questions, member.name.upper() in named, task.ask_all, emulated)
         for member in AttentionBackendEnum
         if member.value or member.is_overridden()
     ]
+    taken = {backend.name for backend in backends}
+    backends += [
+        _ask_recurrent(member, questions, refusals)
+        for member in MambaAttentionBackendEnum
+        if (member.value or member.is_overridden()) and member.name not in taken
+    ]
+    backends.sort(key=lambda backend: backend.name)
     device = "emulated" if emulated else current_platform.get_device_name()
-    return Survey(device, _versions(), tuple(sorted(backends, key=lambda backend: backend.name)))
+    return Survey(device, _versions(), tuple(backends), refusals)
 
 
 def _require_cuda() -> None:
@@ -58,17 +71,20 @@ def _require_cuda() -> None:
 class _Question:
     """One setup, in the terms that vLLM's validation uses."""
 
-    def __init__(self, setup: str, config: Any) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, config: Any) -> None:
+        self.setup = setup.name
+        self.recurrent = setup.recurrent
         self._config = config
-        model = config.model_config
+        model, cache = config.model_config, config.cache_config
         self._capability = current_platform.get_device_capability()
         self._selector = AttentionSelectorConfig(
             head_size=model.get_head_size(),
             dtype=model.dtype,
-            kv_cache_dtype=config.cache_config.cache_dtype,
-            block_size=None,
+            kv_cache_dtype=cache.cache_dtype,
+            block_size=cache.block_size if cache.user_specified_block_size else None,
             use_mla=model.use_mla,
+            has_sink=setup.sinks,
+            has_sliding_window=bool(model.get_sliding_window()),
         )
         with set_current_vllm_config(config):
             valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
@@ -98,6 +114,7 @@ class _Question:
 def _ask(
     member: Any, questions: list[_Question], named: bool, ask_all: bool, emulated: bool
 ) -> Backend:
+    questions = [question for question in questions if not question.recurrent]
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [q for q in questions if from_plugin or member in q.candidates]
     passed_over = (
@@ -125,6 +142,16 @@ def _ask(
     fewest: list[str] = min(objections.values(), key=len, default=[])
     reason = "; ".join(fewest) or passed_over
     return Backend(member.name, offers, reason, declared)
+
+
+def _ask_recurrent(member: Any, questions: list[_Question], refusals: dict[str, str]) -> Backend:
+    """There is nothing to validate: a model's layers dictate such a backend."""
+    asked = [question for question in questions if question.recurrent == member.name]
+    if not asked:
+        reason = "no setup of this profile has a model with its layers"
+        return Backend(member.name, reason=f"{reason} that vLLM takes" if refusals else reason)
+    offers = (Offer(q.setup, q.claim(member.get_class()), by_default=True) for q in asked)
+    return Backend(member.name, tuple(offers))
 
 
 def _declared(backend: Any, question: _Question) -> Claim | None:

@@ -1,12 +1,14 @@
 """Follows one engine: what each graph was captured with, and what each step built and replayed."""
 
+import dataclasses
 from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from harness.engine.snapshot import Key, Snapshot, compare, readers, take_snapshot
 from harness.errors import BrokenRun
-from harness.evidence import StepEvidence
+from harness.evidence import Field, StepEvidence
+from harness.promise import Role
 from harness.scenario import Step
 from harness.spec import Mode
 
@@ -18,6 +20,25 @@ class _Capture(NamedTuple):
     read_by: dict[Key, list[str]]
 
 
+@dataclasses.dataclass
+class _Pass:
+    """One dispatch, of the model or of its drafter."""
+
+    manager: Any = None
+    descriptor: Any = None
+    replayed: list[Any] = dataclasses.field(default_factory=list)
+    metadata: Snapshot = dataclasses.field(default_factory=dict)
+    layers: list[str] = dataclasses.field(default_factory=list)
+    slot_mappings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def built(self) -> Snapshot:
+        slots = {
+            layer: SimpleNamespace(forward_slot_mapping=self.slot_mappings.get(layer))
+            for layer in self.layers
+        }
+        return self.metadata | take_snapshot(slots)
+
+
 class Recorder:
     """`patches` calls the methods that are named for events."""
 
@@ -25,72 +46,70 @@ class Recorder:
         self.runner: Any = None
         self.eager_only = False
         self._captures: dict[Any, _Capture] = {}
-        self._slot_mappings: dict[str, Any] = {}
-        self._built: Snapshot = {}
-        self._descriptor: Any = None
-        self._replayed: list[Any] = []
+        self._passes: dict[Role, _Pass] = {}
+        self._current = _Pass()
+        self._for_capture: Snapshot | None = None
 
-    def dispatched(self, descriptor: Any) -> None:
-        self._descriptor = descriptor
-        self._replayed = []
+    def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None:
+        if role == "target":
+            self._passes = {}
+        self._current = self._passes[role] = _Pass(manager, descriptor)
 
     def slots_mapped(self, by_layer: dict[str, Any]) -> None:
-        self._slot_mappings = by_layer
+        self._current.slot_mappings = by_layer
 
-    def metadata_built(self, batch: Any, block_tables: Any, by_layer: dict[str, Any]) -> None:
+    def metadata_built(self, inputs: object, groups: Any, by_layer: dict[str, Any]) -> None:
         """Comes before any forward, which may change the metadata."""
         if self.eager_only:
             return
-        inputs = {
-            name: getattr(batch, name)
-            for name in ("input_ids", "positions", "query_start_loc", "seq_lens")
-        }
-        roots: dict[str, object] = {
-            "the runner": SimpleNamespace(**inputs, block_tables=block_tables)
-        }
-        slots: dict[str, object] = {}
-        for groups in self.runner.attn_groups:
-            for group in groups:
-                layer = group.layer_names[0]
-                roots[layer] = by_layer.get(layer)
-                slots[layer] = SimpleNamespace(forward_slot_mapping=self._slot_mappings.get(layer))
-        self._built = take_snapshot(roots) | take_snapshot(slots)
+        layers = [group.layer_names[0] for of_a_cache in groups for group in of_a_cache]
+        roots = {"the runner": inputs} | {layer: by_layer.get(layer) for layer in layers}
+        self._current.metadata, self._current.layers = take_snapshot(roots), layers
+        self._for_capture = None
 
     def graph_captured(self, graph: Any) -> None:
-        self._captures[graph] = _Capture(self._built, readers(self._built, graph.launches()))
+        """The pieces of one piecewise graph share one snapshot."""
+        built = self._for_capture = self._for_capture or self._current.built()
+        self._captures[graph] = _Capture(built, readers(built, graph.launches()))
 
     def graph_replayed(self, graph: Any) -> None:
-        self._replayed.append(graph)
+        self._current.replayed.append(graph)
 
-    def evidence(self, label: str, step: Step) -> StepEvidence:
+    def evidence(self, label: str, step: Step, role: Role = "target") -> StepEvidence:
         """About the step that has just been launched."""
-        full_graphs = set(self.runner.cudagraph_manager.graphs.values())
-        kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in self._replayed}
-        # The pieces of one piecewise graph were captured with the same metadata.
-        snapshots: dict[int, Snapshot] = {}
-        read_by: defaultdict[int, defaultdict[Key, list[str]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        for graph in self._replayed:
-            capture = self._captures[graph]
-            snapshots[id(capture.snapshot)] = capture.snapshot
-            for key, names in capture.read_by.items():
-                read_by[id(capture.snapshot)][key] += names
-        fields = [
-            field
-            for number, captured in (snapshots or {0: {}}).items()
-            for field in compare(captured, read_by[number], self._built)
-        ]
-        if self._replayed and not any(field.read_by for field in fields):
+        seen = self._passes[role]
+        full_graphs = set(seen.manager.graphs.values())
+        kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
+        # A graph of all the later drafts builds its own metadata, so the step has none.
+        fields = self._fields(seen) if seen.metadata else []
+        if role == "target" and seen.replayed and not any(field.read_by for field in fields):
             raise BrokenRun(
                 "the graphs seem to read no input, so their addresses cannot be checked"
             )
         return StepEvidence(
             label,
             step,
-            dispatched=_MODES[self._descriptor.cg_mode.name],
+            dispatched=_MODES[seen.descriptor.cg_mode.name],
             replayed=tuple(sorted(kinds)),
-            padded_requests=self._descriptor.num_reqs or len(step.queries),
-            padded_tokens=self._descriptor.num_tokens,
+            padded_requests=seen.descriptor.num_reqs or len(step.queries),
+            padded_tokens=seen.descriptor.num_tokens,
             fields=tuple(fields),
+            role=role,
         )
+
+    def _fields(self, seen: _Pass) -> list[Field]:
+        snapshots: dict[int, Snapshot] = {}
+        read_by: defaultdict[int, defaultdict[Key, list[str]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for graph in seen.replayed:
+            capture = self._captures[graph]
+            snapshots[id(capture.snapshot)] = capture.snapshot
+            for key, names in capture.read_by.items():
+                read_by[id(capture.snapshot)][key] += names
+        built = seen.built()
+        return [
+            field
+            for number, captured in (snapshots or {0: {}}).items()
+            for field in compare(captured, read_by[number], built)
+        ]

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,25 @@ import torch
 import transformers
 from transformers.masking_utils import eager_mask
 
+from harness.engine.tokens import Tokens
+from harness.errors import BrokenRun
 from harness.evidence import NOT_FINITE
+from harness.scenario import Query, Step
 
 _IMPLEMENTATION = "cgcheck_reference"
 _QUERIES_AT_ONCE = 512
+_TOKENS_AT_ONCE = 4096
+_SHORTEST_COUNTED = 64
+"""Recurrent layers pad a sequence to their chunk, so a shorter one takes no less memory."""
 _CALIBRATION_SHAPE = (4, 256)
+_CACHE_DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "auto": None,
+}
 
 
 class Reference:
@@ -26,21 +41,52 @@ class Reference:
         self._model = model.base_model.to(device).eval()
         self._device = device
 
-    def hidden_states(self, tokens: list[int]) -> torch.Tensor:
-        return _forward(self._model, torch.tensor([tokens], device=self._device))
+    def hidden_states(self, sequences: Sequence[list[int]]) -> list[torch.Tensor]:
+        """In batches that are padded on the right, where a causal model does not look."""
+        waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+        done: dict[int, torch.Tensor] = {}
+        while waiting:
+            longest = len(sequences[waiting[0]])
+            count = max(1, _TOKENS_AT_ONCE // max(longest, _SHORTEST_COUNTED))
+            batch, waiting = waiting[:count], waiting[count:]
+            padded = [sequences[i] + [0] * (longest - len(sequences[i])) for i in batch]
+            hidden = _forward(self._model, torch.tensor(padded, device=self._device))
+            done.update(zip(batch, hidden, strict=True))
+        return [done[index] for index in range(len(sequences))]
 
-    def noise(self, dtype: torch.dtype) -> float:
-        """The largest row error of this model in `dtype`. No code of vLLM has a say in it."""
+    def noise(self, dtype: torch.dtype, cache_dtype: str) -> float:
+        """The largest row error of this model in these types. No code of vLLM has a say in it."""
+        if cache_dtype not in _CACHE_DTYPES:
+            known = ", ".join(_CACHE_DTYPES)
+            raise BrokenRun(f"cgcheck has a tolerance for a cache of {known}, not {cache_dtype}")
         if dtype == torch.float32:
             # float32 kernels may multiply in TF32, which has the mantissa of float16.
             dtype = torch.float16
         rounded = copy.deepcopy(self._model)
         for weight in rounded.parameters():
             weight.data = weight.data.to(dtype)
+        for module in rounded.modules():
+            module.cgcheck_cache_dtype = _CACHE_DTYPES[cache_dtype]
         seeded = torch.Generator().manual_seed(0)
         tokens = torch.randint(self._model.config.vocab_size, _CALIBRATION_SHAPE, generator=seeded)
         tokens = tokens.to(self._device)
         return float(row_errors(_forward(rounded, tokens), _forward(self._model, tokens)).max())
+
+
+class Truth:
+    """What one model must compute for one scenario."""
+
+    def __init__(self, reference: Reference, tokens: Tokens, steps: Iterable[Step]) -> None:
+        # Rejected drafts lead off the request's own sequence, and need one of theirs.
+        astray = [query for step in steps for query in step.queries if query.rejected]
+        sequences = [*tokens.of.values(), *map(tokens.through, astray)]
+        keys: list[int | Query] = [*tokens.of, *astray]
+        self._rows = dict(zip(keys, reference.hidden_states(sequences), strict=True))
+
+    def rows(self, spans: Iterable[Query]) -> torch.Tensor:
+        return torch.cat(
+            [self._rows[q if q.rejected else q.request][q.start : q.end] for q in spans]
+        )
 
 
 def row_errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
@@ -52,7 +98,7 @@ def row_errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
 @torch.inference_mode()
 def _forward(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     hidden: torch.Tensor = model(input_ids=tokens, use_cache=False).last_hidden_state
-    return hidden.flatten(0, 1)
+    return hidden
 
 
 def _attention(
@@ -60,7 +106,10 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     """The model's own attention, in slices to bound memory, and in float32 as kernels sum it."""
     attend = sys.modules[type(module).__module__].eager_attention_forward
-    key, value = key.float(), value.float()
+    dtype = query.dtype
+    # Kernels round the queries to the type of the cache as well.
+    stored = getattr(module, "cgcheck_cache_dtype", None) or dtype
+    query, key, value = (tensor.to(stored).float() for tensor in (query, key, value))
     slices = zip(query.split(_QUERIES_AT_ONCE, 2), mask.split(_QUERIES_AT_ONCE, 2), strict=True)
-    outputs = [attend(module, q.float(), key, value, m.float(), **options)[0] for q, m in slices]
-    return torch.cat(outputs, dim=1).to(query.dtype), None
+    outputs = [attend(module, q, key, value, m.float(), **options)[0] for q, m in slices]
+    return torch.cat(outputs, dim=1).to(dtype), None

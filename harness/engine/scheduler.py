@@ -1,14 +1,13 @@
 """Schedules exactly the batches of a scenario, with blocks from vLLM's own cache manager."""
 
-import random
 from typing import Any
 
 import torch
-from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.request import Request, RequestStatus
-from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.request import RequestStatus
 
+from harness.engine.sampler import forced_samples, new_request
+from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
 from harness.scenario import Query
 from harness.schedule import Turn
@@ -17,43 +16,47 @@ from harness.schedule import Turn
 class ExactScheduler:
     """Serves one pass through one scenario."""
 
-    def __init__(self, vllm_scheduler: Any, tokens: dict[int, list[int]], seed: int) -> None:
-        self._vllm = vllm_scheduler
-        self._cache = vllm_scheduler.kv_cache_manager
+    def __init__(self, core: Any, runner: Any, tokens: Tokens) -> None:
+        self._core = core
+        self._vllm = core.scheduler
+        self._cache = core.scheduler.kv_cache_manager
+        self._runner = runner
         self._tokens = tokens
         self._requests: dict[int, Any] = {}
         self._finished: set[str] = set()
-        self._sampled: dict[str, list[int]] = {}
-        self._scatter_blocks(seed)
+        self.sampled: dict[str, list[int]] = {}
+        """What each request of the step samples: nothing, in the middle of its prompt."""
+        self._rejected: dict[str, int] = {}
 
     def schedule(self, turn: Turn) -> Any:
         self._cache.new_step_starts()
         output = self.farewell()
-        self._sampled = {}
+        output.preempted_req_ids = set(map(self._free, turn.step.preempted))
+        self.sampled, self._rejected = {}, {}
         for query in turn.step.queries:
             self._add(output, query, turn.prompt_lengths.get(query.request))
+        self._plant_drafts(output.scheduled_spec_decode_tokens)
         output.total_num_scheduled_tokens = turn.step.tokens
+        output.num_spec_tokens_to_schedule = self._vllm.num_spec_tokens
         output.new_block_ids_to_zero = self._vllm._get_new_block_ids_to_zero()
+        copies, held = self._cache.take_kv_cache_block_copies()
+        output.kv_cache_block_copies = copies or None
+        self._cache.block_pool.free_blocks(held)
         return output
 
     def sample(self, hidden_states: torch.Tensor, batch: Any, grammar: Any) -> Any:
-        """Takes the place of the runner's sampler, so that every mode sees the same tokens."""
-        rows = [self._sampled[request_id] for request_id in batch.req_ids]
-        device = hidden_states.device
-        tokens = torch.tensor([row or [0] for row in rows], device=device)
-        sampled = torch.tensor([len(row) for row in rows], dtype=torch.int32, device=device)
-        rejected = torch.zeros_like(sampled)
-        return SamplerOutput(tokens, None, None, sampled, rejected), sampled, rejected
+        rows = [self.sampled[name] for name in batch.req_ids]
+        rejected = [self._rejected[name] for name in batch.req_ids]
+        return forced_samples(rows, rejected, hidden_states.device)
 
     def finish(self, turn: Turn) -> None:
         for query in turn.step.queries:
             request = self._requests[query.request]
-            request.num_computed_tokens = query.end
-            request.append_output_token_ids(self._sampled[request.request_id])
-        for number in turn.leaving:
-            request = self._requests.pop(number)
-            self._cache.free(request)
-            self._finished.add(request.request_id)
+            request.num_computed_tokens = query.kept
+            request.append_output_token_ids(self.sampled[request.request_id])
+            if query.drafts:
+                self._cache.cache_blocks(request, query.kept)
+        self._finished.update(map(self._free, turn.leaving))
 
     def farewell(self) -> Any:
         """An empty step that tells the runner which requests have finished."""
@@ -61,38 +64,58 @@ class ExactScheduler:
         output.finished_req_ids, self._finished = self._finished, set()
         return output
 
+    def _free(self, number: int) -> str:
+        self._cache.free(self._requests.pop(number))
+        return str(number)
+
     def _add(self, output: Any, query: Query, prompt_length: int | None) -> None:
-        request = self._requests.get(query.request)
-        tokens = self._tokens[query.request]
+        name, tokens = str(query.request), self._tokens.of[query.request]
+        earlier = request = self._requests.get(query.request)
         # A prompt that goes on after decodes is sent again, as vLLM does for streaming input.
-        is_new = request is None or prompt_length not in (None, request.num_prompt_tokens)
+        is_new = earlier is None or prompt_length not in (None, earlier.num_prompt_tokens)
         if is_new:
-            parameters = SamplingParams(temperature=0, max_tokens=len(tokens), detokenize=False)
-            request = Request(str(query.request), tokens[:prompt_length], parameters, None)
-            request.num_computed_tokens = query.start
+            request = new_request(self._core, name, tokens[:prompt_length], len(tokens))
+            request.num_computed_tokens = query.start if earlier else 0
             self._requests[query.request] = request
         assert request is not None
-        blocks = self._cache.allocate_slots(request, query.count)
-        if blocks is None:
-            raise BrokenRun("the cache has no free block for this scenario")
+        blocks = self._allocate(request, query)
         request.status = RequestStatus.RUNNING
+        request.num_computed_tokens = query.start
         if is_new:
-            block_ids = self._cache.get_block_ids(request.request_id)
+            block_ids = self._cache.get_block_ids(name)
             data = NewRequestData.from_request(request, block_ids, list(request.all_token_ids))
             output.scheduled_new_reqs.append(data)
         else:
             running = output.scheduled_cached_reqs
-            running.req_ids.append(request.request_id)
+            running.req_ids.append(name)
             running.new_block_ids.append(blocks.get_block_ids(allow_none=True))
             running.num_computed_tokens.append(query.start)
             running.num_output_tokens.append(request.num_output_tokens)
-        output.num_scheduled_tokens[request.request_id] = query.count
+        output.num_scheduled_tokens[name] = query.count
+        if query.drafts:
+            output.scheduled_spec_decode_tokens[name] = self._tokens.through(query)[-query.drafts :]
         samples = query.end >= request.num_tokens
-        self._sampled[request.request_id] = [tokens[query.end]] if samples else []
+        self.sampled[name] = tokens[query.end - query.drafts : query.kept + 1] if samples else []
+        self._rejected[name] = query.rejected
 
-    def _scatter_blocks(self, seed: int) -> None:
-        """The order depends on the seed alone, not on the scenarios that came before."""
-        queue = self._cache.block_pool.free_block_queue
-        blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=lambda block: block.block_id)
-        random.Random(seed).shuffle(blocks)
-        queue.append_n(blocks)
+    def _allocate(self, request: Any, query: Query) -> Any:
+        """What a new request has not computed by itself comes from the prefix cache."""
+        shared, cached = query.start - request.num_computed_tokens, None
+        if shared:
+            cached, found, *_ = self._cache.get_computed_blocks(request, shared)
+            if found != shared:
+                raise BrokenRun(f"vLLM's prefix cache has {found} of the {shared} shared tokens")
+        blocks = self._cache.allocate_slots(
+            request, query.count, shared, cached, self._vllm.num_lookahead_tokens
+        )
+        if blocks is None:
+            raise BrokenRun("the cache has no free block for this scenario")
+        return blocks
+
+    @torch.inference_mode()
+    def _plant_drafts(self, drafts: dict[str, list[int]]) -> None:
+        """The runner reads them where its drafter left its own."""
+        states = self._runner.req_states
+        for name, tokens in drafts.items():
+            row = states.draft_tokens[states.req_id_to_index[name]]
+            row[: len(tokens)] = torch.tensor(tokens)

@@ -33,6 +33,7 @@ class Collector:
     def introduce(self, blank: Run, planned: int) -> None:
         if self._blank is None:
             self._blank, self._planned = blank, planned
+            self._troubles += filter(None, [blank.incomplete])
         elif changes := self._blank.environment.changes_to(blank.environment):
             self._troubles.append(f"the workers differ in environment: {'; '.join(changes)}")
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.errors import BadInput, choose
 from harness.matrix_file import CASES
 from harness.results.known import Known, read_known
 from harness.scenario import Scenario, short_form, slug_of
 from harness.scenario_file import read_scenarios
-from harness.selection import Selection, Shard
+from harness.selection import PROFILES, Selection, Shard
 from harness.spec import MODES
 
 _REPEATED = {
@@ -41,6 +42,7 @@ def add_options(parser: pytest.Parser) -> None:
     add = parser.getgroup("cgcheck", "cgcheck (pytest's --strict also fails hazards)").addoption
     for option, (metavar, text) in _REPEATED.items():
         add(option, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
+    add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
     add("--results", default="results/latest", metavar="DIR", help="default: results/latest")
     add("--known-failures", metavar="FILE", help="use this file in place of cgcheck's own")
     add("--require-gpu", action="store_true", help="stop if there is no GPU, and never emulate")
@@ -74,6 +76,7 @@ def read_request(config: pytest.Config) -> Request:
         files=tuple(Path(file).name for file in options.scenarios),
         scenarios=tuple(scenario.slug for scenario in scenarios),
         shard=_shard(options),
+        profile=choose("profile", options.profile, PROFILES),
     )
     known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
     flags = _strict(config), options.emulate, options.require_gpu
@@ -94,11 +97,12 @@ def _strict(config: pytest.Config) -> bool:
 def _scenarios(options: argparse.Namespace) -> tuple[Scenario, ...]:
     found = [("--batch", short_form(None, spec.split(","))) for spec in options.batch]
     for file in options.scenarios:
-        found += [(file, scenario) for scenario in read_scenarios(Path(file).expanduser())]
+        path = Path(file).expanduser()
+        found += [(file, replace(each, file=str(path))) for each in read_scenarios(path)]
     by_slug: dict[str, Scenario] = {}
     for source, scenario in found:
         first = by_slug.setdefault(scenario.slug, scenario)
-        if first.steps != scenario.steps:
+        if replace(scenario, name=first.name, about=first.about, file=first.file) != first:
             raise BadInput(
                 f"{source}: the scenarios {first.name!r} and {scenario.name!r} would share the id "
                 f"{scenario.slug}; rename one"

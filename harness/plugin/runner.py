@@ -15,6 +15,7 @@ from harness.report.failure import describe_failure
 from harness.results.folder import pointer_lines
 from harness.results.run import Case
 from harness.results.verdict import decide, engine_record
+from harness.scenario import Scenario
 
 _PARCEL = pytest.StashKey[Parcel]()
 
@@ -99,11 +100,19 @@ class Runner:
         request, engine = self._plan.request, planned.engine
         version = self._plan.blank.environment.vllm
         known = [entry for entry in request.known if entry.holds_for(version)]
+        profile = request.selection.profile
         repeat = (
             *("--backend", engine.backend, "--mode", engine.mode),
             *("--engine", f"{engine.setup.name}/{engine.graphs}"),
-            *("--batch", planned.scenario.text),
+            *_scenario_options(planned.scenario),
+            *([] if profile == "gate" else ["--profile", profile]),
             *(["--strict"] if request.strict else []),
             *([] if self._plan.site.gpus else ["--emulate"]),
         )
         return decide(planned, evidence, known, request.strict, repeat)
+
+
+def _scenario_options(scenario: Scenario) -> tuple[str, ...]:
+    if scenario.is_short:
+        return "--batch", scenario.text
+    return *([f"--scenarios={scenario.file}"] if scenario.file else []), "--only", scenario.slug

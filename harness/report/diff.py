@@ -114,7 +114,7 @@ def _growth(old: Case, new: Case, noise: float) -> Iterator[Change]:
 
 def _selected(old: Selection, new: Selection) -> Callable[[Case], bool]:
     """Which of the old cases the new run should have."""
-    if new.picked:
+    if new.picked or (old.profile, new.profile) == ("nightly", "gate"):
         return lambda case: False
     if new.files and new.files == old.files:
         # A scenario that was taken out of the same files has vanished.

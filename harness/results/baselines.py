@@ -1,4 +1,4 @@
-"""The folder of accepted runs, one for each device."""
+"""The folder of accepted runs, one for each device and profile."""
 
 import re
 from pathlib import Path
@@ -11,8 +11,8 @@ def find_baseline(run: Run, baselines: Path) -> Path | None:
     """The baseline of the run's device, or else that of another GPU."""
     if (own := _folder(run, baselines) / FILE_NAME).is_file():
         return own
-    others = sorted(baselines.glob(f"*/{FILE_NAME}"))
-    on_gpus = (file for file in others if file.parent.name != EMULATED)
+    others = sorted(baselines.glob(f"*/{_within_device(run) / FILE_NAME}"))
+    on_gpus = (file for file in others if file.relative_to(baselines).parts[0] != EMULATED)
     return None if run.environment.emulated else next(on_gpus, None)
 
 
@@ -37,4 +37,8 @@ def accept(run: Run, baselines: Path) -> Path:
 
 def _folder(run: Run, baselines: Path) -> Path:
     name = re.sub(r"[^a-z0-9]+", "-", run.environment.device.lower()).strip("-")
-    return baselines / (name or "unknown")
+    return baselines / (name or "unknown") / _within_device(run)
+
+
+def _within_device(run: Run) -> Path:
+    return Path("" if run.selection.profile == "gate" else run.selection.profile)

@@ -1,5 +1,6 @@
 """Gives a case its verdict, from its findings and the known failures."""
 
+import re
 from collections.abc import Iterable
 
 from harness.checks import judge
@@ -7,9 +8,9 @@ from harness.checks.outputs import tolerance
 from harness.evidence import Evidence, StepEvidence
 from harness.finding import Finding
 from harness.matrix import PlannedCase
+from harness.promise import unclaimed
 from harness.results.known import Known
 from harness.results.run import Case, EngineRecord, StepErrors, Verdict
-from harness.spec import unclaimed
 
 _PICTURED_STEPS = 64
 
@@ -22,7 +23,7 @@ def decide(
     repeat: tuple[str, ...] = (),
 ) -> Case:
     findings = tuple(judge(planned.engine, evidence))
-    last = _last_step(planned, evidence)
+    last = _last_step(evidence)
     padded = last.padded if last else None
     faults = [finding for finding in findings if strict or not finding.hazard]
     entries = [entry for entry in known if entry.matches(planned, padded)]
@@ -57,7 +58,7 @@ def _verdict(
         return "error", f"{mishap.during}: {mishap.cause}"
     if faults:
         return "known", excuses
-    last = _last_step(planned, evidence)
+    last = _last_step(evidence)
     if not (evidence.facts and last and last.against_reference):
         return "error", "the last step was never compared"
     # The started engine has the last word on what its builders claim.
@@ -68,10 +69,8 @@ def _verdict(
     return "pass", ""
 
 
-def _last_step(planned: PlannedCase, evidence: Evidence) -> StepEvidence | None:
-    count = len(planned.scenario.steps)
-    reached = evidence.steps and evidence.steps[-1].label == f"step {count} of {count}"
-    return evidence.steps[-1] if reached else None
+def _last_step(evidence: Evidence) -> StepEvidence | None:
+    return next((s for s in evidence.steps if re.fullmatch(r"step (\d+) of \1", s.label)), None)
 
 
 def _step_errors(step: StepEvidence) -> StepErrors:

@@ -78,10 +78,11 @@ def _record_triton_launches() -> None:
     original = interpreter.InterpretedFunction.run
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if Tape.recording is None or warmup:
-            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        # The interpreter would let a grid function change the kernel's arguments.
         if callable(grid):
             grid = grid({**dict(zip(kernel.arg_names, args, strict=False)), **kwargs})
+        if Tape.recording is None or warmup:
+            return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         kwargs |= {"grid": tuple(map(int, grid)), "warmup": False}
         Tape.recording.record(kernel.fn.__name__, original, (kernel, *args), kwargs)
         return None

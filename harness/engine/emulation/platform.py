@@ -44,7 +44,7 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:
-        return str(selected_backend.get_path())
+        return str((selected_backend or AttentionBackendEnum.TRITON_ATTN).get_path())
 
     @classmethod
     def is_current_stream_capturing(cls) -> bool:

@@ -1,0 +1,27 @@
+"""Stands in for the runner's sampler, so that every mode sees the same tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.request import Request
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+
+def new_request(core: Any, name: str, prompt: list[int], max_tokens: int) -> Any:
+    parameters = SamplingParams(
+        temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
+    )
+    return Request(name, prompt, parameters, None, block_hasher=core.request_block_hasher)
+
+
+def forced_samples(rows: Sequence[list[int]], rejected: list[int], device: torch.device) -> Any:
+    """What `runner.sample` returns. It does not wait for the GPU, and neither does vLLM's."""
+    width = max(1, *map(len, rows))
+    padded = [row + [-1] * (width - len(row)) if row else [0] * width for row in rows]
+    tokens = async_tensor_h2d(padded, device, torch.int64)
+    sampled = async_tensor_h2d([len(row) for row in rows], device, torch.int32)
+    refused = async_tensor_h2d(rejected, device, torch.int32)
+    return SamplerOutput(tokens, None, None, sampled, refused), sampled, refused

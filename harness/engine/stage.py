@@ -1,0 +1,58 @@
+"""A started engine, as the players of scenarios see it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+
+from harness.engine import patches
+from harness.engine.channel import Channel
+from harness.engine.config import vllm_config
+from harness.engine.drafter import Drafter
+from harness.engine.recorder import Recorder
+from harness.evidence import StepEvidence
+from harness.promise import Role
+from harness.scenario import Query, Step
+from harness.spec import EngineSpec
+
+
+class Output(NamedTuple):
+    """The hidden states of real tokens, in the order of `spans`."""
+
+    label: str
+    spans: Sequence[Query]
+    rows: torch.Tensor
+    of_drafter: bool = False
+
+
+class Stage:
+    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
+        self.channel = channel
+        self.limits = spec.setup.limits
+        self.recorder = Recorder()
+        self.drafter: Drafter | None = None
+        patches.install(spec.setup, self.recorder, channel, emulated)
+        if spec.setup.drafter:
+            patches.watch_drafter(self.recorder, self._adopt_drafter)
+        backend = None if spec.setup.recurrent else spec.backend
+        self.config = vllm_config(spec.setup, backend, spec.graphs, emulated)
+        self.core: Any = EngineCore(self.config, Executor.get_class(self.config), False)
+        self.runner: Any = self.recorder.runner
+        torch.accelerator.synchronize()
+
+    def enter(self, during: str) -> None:
+        again = ", repeated eagerly" if self.recorder.eager_only else ""
+        self.channel.enter(during + again, "crash")
+
+    def evidence(self, label: str, step: Step, role: Role = "target") -> StepEvidence | None:
+        """An eager repeat leaves none."""
+        return None if self.recorder.eager_only else self.recorder.evidence(label, step, role)
+
+    def testify(self, label: str, step: Step, role: Role = "target") -> None:
+        if evidence := self.evidence(label, step, role):
+            self.channel.send(evidence)
+
+    def _adopt_drafter(self, speculator: Any) -> None:
+        self.drafter = Drafter(speculator)

@@ -1,0 +1,60 @@
+"""Which mode vLLM promises for a step.
+
+It is worked out from the configuration alone, so that a faulty dispatcher cannot bend it.
+"""
+
+import math
+from typing import Literal
+
+from harness.scenario import Step
+from harness.spec import Claim, EngineSpec, GraphConfig, Mode, Setup
+
+Role = Literal["target", "first draft", "later drafts"]
+"""A drafter reads the step's tokens and one more, and then decodes a token at a time."""
+
+
+def promised_mode(engine: EngineSpec, claim: Claim, step: Step, role: Role = "target") -> Mode:
+    graphs, setup = _lowered(engine, claim), engine.setup
+    largest = max(setup.limits.capture_sizes)
+    if role == "later drafts":
+        return "full" if "FULL" in graphs and step.tokens <= largest else "eager"
+    length = 1 + setup.drafts + (role == "first draft")
+    # An idle step is one uniform decode.
+    requests, tokens = len(step.queries) or 1, step.tokens or length
+    uniform = step.uniform == length or not step.queries
+    if graphs == "NONE" or tokens > largest:
+        return "eager"
+    if graphs in ("PIECEWISE", "FULL"):
+        return "piecewise" if graphs == "PIECEWISE" else "full"
+    if uniform and requests <= _widest_decode(setup):
+        return "full"
+    return "piecewise" if graphs == "FULL_AND_PIECEWISE" else "eager"
+
+
+def unclaimed(engine: EngineSpec, claim: Claim, step: Step) -> str | None:
+    """Why `step` is not promised the mode of the engine's cases, if it is not."""
+    if promised_mode(engine, claim, step) == engine.mode:
+        return None
+    largest = max(engine.setup.limits.capture_sizes)
+    if promised_mode(engine, "ALWAYS", step) != engine.mode:
+        return f"the last step has {step.tokens} tokens, and the largest graph takes {largest}"
+    return f"no FULL graph for a {step.kind} batch: the builder declares AttentionCGSupport.{claim}"
+
+
+def _lowered(engine: EngineSpec, claim: Claim) -> GraphConfig:
+    """Only a compiled model has piecewise graphs to fall back on."""
+    compiled = engine.setup.compiler != "none"
+    if "FULL" not in engine.graphs:
+        return engine.graphs
+    if claim == "NEVER" or (claim == "UNIFORM_SINGLE_TOKEN_DECODE" and engine.setup.drafts):
+        return "PIECEWISE" if compiled else "NONE"
+    if engine.graphs == "FULL" and claim != "ALWAYS":
+        return "FULL_AND_PIECEWISE" if compiled else "FULL_DECODE_ONLY"
+    return engine.graphs
+
+
+def _widest_decode(setup: Setup) -> int:
+    """Each captured size is rounded up to whole requests, and dropped if it outgrows the rest."""
+    length, sizes = 1 + setup.drafts, setup.limits.capture_sizes
+    widths = (math.ceil(size / length) for size in sizes)
+    return max((width for width in widths if width * length <= max(sizes)), default=0)
