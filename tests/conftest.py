@@ -1,5 +1,7 @@
 import pytest
 
+from tests.engines import launcher, start  # noqa: F401
+
 
 @pytest.fixture
 def cgcheck(capsys):

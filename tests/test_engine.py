@@ -1,59 +1,12 @@
 """Planted faults in real vLLM, through the emulated engine."""
 
-import os
-from pathlib import Path
-
 import pytest
-from msgspec.structs import replace
 
-from harness.engine.client import Engine
-from harness.engine.launcher import Launcher
-from harness.matrix import PlannedCase
-from harness.matrix_file import read_matrix
-from harness.results.verdict import decide, engine_record
-from harness.scenario import short_form
-from harness.spec import EngineSpec, Limits
+from harness.results.verdict import engine_record
+from tests.engines import kinds
 
-SETUP = replace(read_matrix(emulated=True).rows[0].setup, limits=Limits(4, 64, 256, 1024, (2, 4)))
 DECODES = "q1s5_q1s20_q1s9"
 UNLUCKY = "q1s13"
-
-
-@pytest.fixture(scope="module")
-def launcher(tmp_path_factory):
-    choice = tmp_path_factory.mktemp("fault") / "name"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
-        patch.setenv("PLANTED_FAULT", f"@{choice}")
-        started = Launcher(emulated=True)
-    yield started.folder, choice
-    started.close()
-
-
-@pytest.fixture
-def start(launcher):
-    folder, choice = launcher
-    engines = []
-
-    def call(fault, graphs, patience=120):
-        choice.write_text(fault)
-        engine = Engine(folder, EngineSpec("TRITON_ATTN", SETUP, graphs), None, patience)
-        engines.append(engine)
-
-        def run(batch):
-            scenario = short_form(None, batch.split(","))
-            run.evidence = engine.run(scenario)
-            return decide(PlannedCase(engine.spec, scenario, None), run.evidence)
-
-        return run
-
-    yield call
-    for engine in engines:
-        engine.close()
-
-
-def kinds(case):
-    return [finding.kind for finding in case.findings]
 
 
 def test_healthy_vllm_passes_and_each_step_runs_in_its_own_mode(start):

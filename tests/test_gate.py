@@ -93,3 +93,14 @@ def test_parts_that_are_not_one_run_are_refused(merge, tmp_path, parts, cause):
 def test_an_incomplete_shard_makes_the_merged_run_incomplete(merge, cgcheck, tmp_path):
     assert merge(shard(0), shard(1, incomplete="interrupted"))[0] == 3
     assert cgcheck("report", tmp_path / "all", tmp_path / "all")[0] == 3
+
+
+def test_each_profile_has_a_baseline_of_its_own(tmp_path, cgcheck):
+    gate = saved(tmp_path / "gate", run(case("a")))
+    more = run(case("a"), case("b"), selection=Selection(profile="nightly"))
+    nightly, baselines = saved(tmp_path / "nightly", more), ("--baselines", tmp_path / "accepted")
+    for folder in (gate, nightly):
+        assert cgcheck("baseline", folder, *baselines)[0] == 0
+    for folder in (gate, nightly):
+        assert cgcheck("report", folder, *baselines)[1].startswith("cgcheck: No change")
+    assert cgcheck("report", nightly, gate)[0] == 0

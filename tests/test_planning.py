@@ -2,12 +2,17 @@ from collections import Counter
 
 import pynvml
 import pytest
+from msgspec.structs import replace
 
 from harness import machine
 from harness.errors import BadInput, BrokenRun
 from harness.machine import GIB, Gpu
 from harness.matrix import backend_names, cross, select
 from harness.matrix_file import Row, read_matrix
+from harness.placement import place
+from harness.plugin.options import Request
+from harness.plugin.plan import Site, make_plan
+from harness.scenario import short_form
 from harness.selection import Selection, Shard
 from harness.survey import Backend, Offer, Survey
 from tests.samples import engine
@@ -22,8 +27,11 @@ SURVEY = Survey(
         Backend("ELSEWHERE", reason="compute capability not supported"),
     ),
 )
-ROWS = [Row(engine().setup, ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL"))]
-CASES = cross(ROWS, read_matrix(emulated=True).scenarios, SURVEY, ())
+ROWS = place(
+    [Row(engine().setup, ("NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL"))],
+    [short_form(None, [batch]) for batch in ("q1s4", "3q1s9", "q1s3_q7", "q1s8_q1", "q3")],
+)
+CASES = cross(ROWS, SURVEY, ())
 
 
 def test_a_batch_kind_that_a_backend_does_not_claim_is_listed_as_unsupported():
@@ -33,9 +41,8 @@ def test_a_batch_kind_that_a_backend_does_not_claim_is_listed_as_unsupported():
 
 
 def test_a_backend_that_vllm_would_not_pick_runs_only_when_named():
-    scenarios = [CASES[0].scenario]
     assert "RARE" not in {case.engine.backend for case in CASES}
-    assert "RARE" in {case.engine.backend for case in cross(ROWS, scenarios, SURVEY, ["RARE"])}
+    assert "RARE" in {case.engine.backend for case in cross(ROWS, SURVEY, ["RARE"])}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +59,7 @@ def test_a_backend_that_cannot_run_is_refused_with_those_that_can(name, cause):
     [
         (Selection(modes=("eager",), engines=("FULL",)), "no case matches"),
         (Selection(engines=("lama",)), "unknown engine"),
-        (Selection(("DECODES",), ("full",), only=("mixed-8",)), "no selected case can run"),
+        (Selection(("DECODES",), ("full",), only=("q1s3_q7",)), "no selected case can run"),
         (Selection(modes=("eager",), shard=Shard(0, 3)), "only 2 engines"),
     ],
 )
@@ -100,3 +107,22 @@ def test_a_gpu_with_a_broken_driver_is_an_error_and_no_reason_to_emulate(no_driv
 def test_a_machine_without_a_gpu_has_none(no_driver, monkeypatch):
     monkeypatch.setattr(machine, "_sign_of_a_gpu", lambda: None)
     assert machine.visible_gpus() == ()
+
+
+def test_a_setup_that_vllm_cannot_configure_leaves_the_run_incomplete():
+    survey = replace(SURVEY, versions={"vllm": "0.35.0"}, refusals={"drafts": "no such method"})
+    request = Request(Selection(), (), (), False, True, False, 120)
+    plan = make_plan(request, Site("", (), survey))
+    assert plan.cases and "drafts cannot be configured: no such method" in plan.blank.incomplete
+
+
+def test_nightly_has_every_engine_of_the_gate_and_more():
+    gate, nightly = (
+        {
+            (row.setup.name, graphs)
+            for row in read_matrix(False, profile).rows
+            for graphs in row.graphs
+        }
+        for profile in ("gate", "nightly")
+    )
+    assert gate < nightly

@@ -85,6 +85,21 @@ def test_the_printed_command_repeats_the_failure_and_a_known_entry_excuses_it(ho
     assert again.error == read_run(home / "faulty").cases[0].error
 
 
+def test_a_long_form_scenario_runs_on_its_own_engine_and_is_repeated_from_its_file(home):
+    (home / "own.toml").write_text("""[[scenario]]
+        name = "Two drafts"
+        requests.all = [5, 2]
+        steps = [{ all = "draft 2 accept 1" }]
+        engine = { setup = "llama", drafts = 2, max_num_seqs = 3, capture_sizes = [9] }""")
+    options = ["--scenarios", "own.toml", "--engine", "FULL_AND_PIECEWISE", "--results", "own"]
+    status, output = call([*CGCHECK, "run", *options], home, environment("cloned-seq-lens"))
+    (case,) = read_run(home / "own").cases
+    assert (status, case.batch, case.padded) == (1, "speculative", True), output
+    assert "padded to 3 requests and 9 tokens" in output
+    command = [*CGCHECK, "run", *case.repeat, "--collect-only"]
+    assert f"[{case.id}]" in call(command, home)[1]
+
+
 def test_two_merged_shards_give_the_verdicts_of_one_run(home, faulty, cgcheck):
     options = [*TWO_ENGINES, "--scenarios", "mine.toml", "--num-shards", "2"]
     shards = [
@@ -124,6 +139,7 @@ def test_a_worker_behind_a_gateway_needs_none_of_the_controller_s_files(home, fa
     ("options", "status", "cause"),
     [
         (["--mode", "ful"], 4, "Did you mean full? Choices: eager, piecewise, full"),
+        (["--profile", "night"], 4, "Choices: gate, nightly"),
         (["--batch", "3q"], 4, "malformed batch '3q'"),
         (["--batch", "q1s9k"], 4, "max_model_len is 8192"),
         (["--scenarios", "absent.toml"], 4, "absent.toml: cannot be read"),

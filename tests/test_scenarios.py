@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 from harness.batch import Shape, format_batch, parse_batch
 from harness.errors import BadInput
 from harness.matrix_file import read_matrix
+from harness.placement import place
 from harness.scenario import short_form
-from harness.schedule import check_limits, schedule
+from harness.schedule import beyond_limits, schedule
 from tests.samples import LIMITS
 from tests.seeded import given
 
@@ -89,18 +90,21 @@ def test_a_schedule_computes_each_token_once_and_nothing_between_the_steps(steps
     ],
 )
 def test_a_scenario_beyond_a_limit_is_refused_by_the_name_of_that_limit(text, limit):
-    with pytest.raises(BadInput, match=limit):
-        check_limits(scenario(text), LIMITS)
+    assert limit in beyond_limits(scenario(text), LIMITS)
 
 
+@pytest.mark.parametrize("profile", ["gate", "nightly"])
 @pytest.mark.parametrize("emulated", [False, True])
-def test_the_matrix_s_scenarios_fit_its_engines_and_end_in_a_graph(emulated):
-    matrix = read_matrix(emulated)
+def test_the_matrix_s_scenarios_fit_its_engines_and_end_in_a_graph(emulated, profile):
+    matrix = read_matrix(emulated, profile)
     assert len({s.slug for s in matrix.scenarios}) == len(matrix.scenarios)
-    for limits in {row.setup.limits for row in matrix.rows}:
-        for each in matrix.scenarios:
-            check_limits(each, limits)
-            assert each.steps[-1].tokens <= max(limits.capture_sizes), each.name
+    in_a_graph = {
+        each.name
+        for row in place(matrix.rows, matrix.scenarios)
+        for each in row.scenarios
+        if each.steps[-1].tokens <= max(row.setup.limits.capture_sizes)
+    }
+    assert in_a_graph == {each.name for each in matrix.scenarios}
 
 
 def test_the_gpu_matrix_has_batches_under_at_and_above_each_captured_size():
@@ -109,6 +113,6 @@ def test_the_gpu_matrix_has_batches_under_at_and_above_each_captured_size():
     last = [each.steps[-1] for each in matrix.scenarios]
     around = {size + shift for size in limits.capture_sizes for shift in (-1, 0, 1)} - {0}
     decodes = {step.tokens for step in last if step.kind == "decode"}
-    others = {step.tokens for step in last if step.kind != "decode"}
+    others = {step.tokens for step in last if step.kind in ("mixed", "prefill")}
     assert {n for n in around if n <= limits.max_num_seqs} | set(range(1, 10)) <= decodes
     assert {n for n in around if n <= max(limits.capture_sizes)} <= others

@@ -56,14 +56,23 @@ def _generate(config: dict[str, Any]) -> Any:
     embeddings.weight.normal_(0, 0.5 / float(getattr(embeddings, "embed_scale", 1)))
     for module in model.modules():
         if hasattr(module, "A_log"):
-            slowest, fastest = map(math.log, _FORGETTING)
-            module.A_log.copy_(torch.linspace(slowest, fastest, len(module.A_log)))
-            module.dt_bias.zero_()
+            _lengthen_memory(module)
         if isinstance(getattr(module, "sinks", None), torch.Tensor):
             module.sinks.normal_(_SINK_SCORE, 1)
         if hasattr(module, "q_proj"):
             _sharpen(module, model.config.num_attention_heads)
     return model.to(torch.bfloat16)
+
+
+def _lengthen_memory(mixer: Any) -> None:
+    """As initialised, a recurrent layer forgets at once, and a wrong state would hardly show."""
+    slowest, fastest = map(math.log, _FORGETTING)
+    mixer.A_log.copy_(torch.linspace(slowest, fastest, len(mixer.A_log)))
+    mixer.dt_bias.zero_()
+    if hasattr(mixer, "D"):
+        # With B and C mostly positive, no head's output cancels out. The norm that follows would
+        # blow the rounding error of such a row up.
+        mixer.conv1d.bias[mixer.intermediate_size :] = 1
 
 
 def _sharpen(attention: Any, heads: int) -> None:

@@ -31,12 +31,13 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     if not emulated:
         _require_cuda()
     questions, refusals = [], {}
-    for setup in task.setups:
+    attending = [setup for setup in task.setups if not setup.recurrent]
+    for setup in attending:
         try:
             questions.append(_Question(setup, vllm_config(setup, None, "NONE", emulated)))
         except Exception as error:
             # The first setup is the plainest, so its failure is not about one model or option.
-            if setup is task.setups[0]:
+            if setup is attending[0]:
                 raise
             refusals[setup.name] = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
     named = {name.upper() for name in task.named}
@@ -47,7 +48,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     ]
     taken = {backend.name for backend in backends}
     backends += [
-        _ask_recurrent(member, questions, refusals)
+        _ask_recurrent(member, task.setups, questions[0])
         for member in MambaAttentionBackendEnum
         if (member.value or member.is_overridden()) and member.name not in taken
     ]
@@ -73,7 +74,6 @@ class _Question:
 
     def __init__(self, setup: Setup, config: Any) -> None:
         self.setup = setup.name
-        self.recurrent = setup.recurrent
         self._config = config
         model, cache = config.model_config, config.cache_config
         self._capability = current_platform.get_device_capability()
@@ -114,7 +114,6 @@ class _Question:
 def _ask(
     member: Any, questions: list[_Question], named: bool, ask_all: bool, emulated: bool
 ) -> Backend:
-    questions = [question for question in questions if not question.recurrent]
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [q for q in questions if from_plugin or member in q.candidates]
     passed_over = (
@@ -144,14 +143,16 @@ def _ask(
     return Backend(member.name, offers, reason, declared)
 
 
-def _ask_recurrent(member: Any, questions: list[_Question], refusals: dict[str, str]) -> Backend:
-    """There is nothing to validate: a model's layers dictate such a backend."""
-    asked = [question for question in questions if question.recurrent == member.name]
-    if not asked:
-        reason = "no setup of this profile has a model with its layers"
-        return Backend(member.name, reason=f"{reason} that vLLM takes" if refusals else reason)
-    offers = (Offer(q.setup, q.claim(member.get_class()), by_default=True) for q in asked)
-    return Backend(member.name, tuple(offers))
+def _ask_recurrent(member: Any, setups: tuple[Setup, ...], question: _Question) -> Backend:
+    """There is nothing to validate, since a model's layers dictate such a backend.
+
+    Its models are not configured here: importing their kernels could start CUDA.
+    """
+    names = [setup.name for setup in setups if setup.recurrent == member.name]
+    if not names:
+        return Backend(member.name, reason="no setup of this profile has a model with its layers")
+    claim = question.claim(member.get_class())
+    return Backend(member.name, tuple(Offer(name, claim, by_default=True) for name in names))
 
 
 def _declared(backend: Any, question: _Question) -> Claim | None:

@@ -169,3 +169,82 @@ def endless_wait_on_one_batch():
 def harmless_unread_tensor():
     """A tensor that moves at every step, and that no kernel reads."""
     after_triton_build(lambda built: setattr(built, "spare", built.seq_lens.clone()))
+
+
+@fault
+def stale_padding_states():
+    """vllm#49757: a padding row keeps the state index of the request that was there before."""
+    from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder as Builder
+
+    original = Builder._update_metadata_for_cudagraph_capture
+
+    def update(builder, metadata):
+        before = builder.state_indices_tensor_d.clone()
+        built = original(builder, metadata)
+        indices = built.state_indices_tensor_d
+        if indices is not None and indices.data_ptr() == builder.state_indices_tensor_d.data_ptr():
+            indices.copy_(indices.where(indices > 0, before[: len(indices)]))
+        return built
+
+    Builder._update_metadata_for_cudagraph_capture = update
+    after(Builder, "__init__", lambda builder, _: builder.state_indices_tensor_d.zero_())
+
+
+def capturing():
+    import torch
+
+    return torch.cuda.is_current_stream_capturing()
+
+
+@fault
+def graphs_take_one_token_a_request():
+    """vllm#47144: the captured launch treats each row as a decode, so drafts see later drafts."""
+    change_triton_launch(lambda a: {"causal": not capturing()})
+
+
+@fault
+def window_lost_in_capture():
+    """vllm#45232: the window is worked out from capture-time lengths, which fit inside it."""
+    change_triton_launch(lambda arguments: {"window_size": (-1, -1)} if capturing() else {})
+
+
+@fault
+def fresh_fp8_schedule():
+    """vllm#35175: FlashMLA's tile schedule for fp8 is not copied into its fixed buffers."""
+    from vllm.v1.attention.backends.mla.flashmla import FlashMLAMetadataBuilder
+
+    def renew(builder, built):
+        if builder.is_fp8_kvcache:
+            schedule = built.scheduler_metadata
+            schedule.tile_scheduler_metadata = schedule.tile_scheduler_metadata.clone()
+            schedule.num_splits = schedule.num_splits.clone()
+
+    after(FlashMLAMetadataBuilder, "_build_decode", renew)
+
+
+@fault
+def drafter_clones_seq_lens():
+    """The model's own metadata is healthy."""
+    from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+    def clone(_, by_layer):
+        for built in by_layer.values():
+            built.seq_lens = built.seq_lens.clone()
+
+    after(DraftModelSpeculator, "_build_attn_metadata", clone)
+
+
+@fault
+def cached_blocks_misplaced():
+    """A request that finds a prefix in the cache gets its blocks in the wrong order."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    original = GPUModelRunner.add_requests
+
+    def add(runner, output):
+        for new in output.scheduled_new_reqs:
+            if new.num_computed_tokens:
+                new.block_ids = tuple(blocks[::-1] for blocks in new.block_ids)
+        original(runner, output)
+
+    GPUModelRunner.add_requests = add
