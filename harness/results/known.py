@@ -1,5 +1,6 @@
 """Known failures: real bugs that the gate lets through, for as long as they last."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,6 +31,8 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
     padded: bool | None = None
     engine: str | None = None
     scenario: str | None = None
+    decodes_within: int | None = None
+    """Some step is a uniform decode, and none of its requests is longer than this."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -51,7 +54,13 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
             and (padded is None or self.padded in (None, padded))
             and (self.engine is None or names_engine(self.engine, case.engine.id))
             and (self.scenario is None or slug_of(self.scenario) == case.scenario.slug)
+            and (self.decodes_within is None or _shortest_decode(case) <= self.decodes_within)
         )
+
+
+def _shortest_decode(case: PlannedCase) -> float:
+    uniform = (step for step in case.scenario.steps if step.uniform)
+    return min((max(query.end for query in step.queries) for step in uniform), default=math.inf)
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -74,6 +83,8 @@ def _problem(entry: Known) -> str | None:
         return "`reason` is empty"
     if not entry.kinds:
         return "`finding` is empty"
+    if entry.decodes_within is not None and entry.decodes_within < 2:
+        return "`decodes_within` must be at least 2, the length of the shortest decode"
     if not re.fullmatch(r"https?://\S+", entry.link.strip(), re.IGNORECASE):
         return f"`link` is {entry.link!r}, and must be the http(s) address of a report"
     try:

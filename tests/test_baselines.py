@@ -1,0 +1,37 @@
+"""The committed GPU baseline, which CI cannot renew, against today's matrix."""
+
+from pathlib import Path
+
+from harness.matrix import cross
+from harness.matrix_file import CASES, read_matrix
+from harness.placement import place
+from harness.results.known import read_known
+from harness.results.run import read_run
+from harness.survey import Backend, Offer, Survey
+
+RUN = read_run(Path(__file__).parent.parent / "results/baselines/nvidia-h200")
+
+
+def planned_cases():
+    offers = {}
+    for engine in RUN.engines:
+        backend, setup, _ = engine.id.split("/")
+        offers.setdefault(backend, {})[setup] = Offer(setup, engine.claim, True)
+    backends = tuple(Backend(name, tuple(of.values())) for name, of in offers.items())
+    matrix = read_matrix(emulated=False)
+    rows = place(matrix.rows, matrix.scenarios)
+    return {case.id: case for case in cross(rows, Survey("", {}, backends), ())}
+
+
+def test_the_gate_still_has_every_case_of_the_baseline_and_at_most_64_engines():
+    planned = planned_cases()
+    assert {case.id for case in RUN.cases} <= set(planned)
+    assert len({case.engine.id for case in planned.values() if not case.unsupported}) <= 64
+
+
+def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu():
+    planned, known = planned_cases(), read_known(CASES / "known-failures.toml")
+    for case in RUN.cases:
+        entries = [entry for entry in known if entry.matches(planned[case.id], case.padded)]
+        faults = {finding.kind for finding in case.findings if not finding.hazard}
+        assert faults == {kind for entry in entries for kind in entry.kinds}, case.id
