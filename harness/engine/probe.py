@@ -48,7 +48,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     ]
     taken = {backend.name for backend in backends}
     backends += [
-        _ask_recurrent(member, task.setups, questions[0])
+        _ask_recurrent(member, task, questions[0])
         for member in MambaAttentionBackendEnum
         if (member.value or member.is_overridden()) and member.name not in taken
     ]
@@ -143,14 +143,17 @@ def _ask(
     return Backend(member.name, offers, reason, declared)
 
 
-def _ask_recurrent(member: Any, setups: tuple[Setup, ...], question: _Question) -> Backend:
+def _ask_recurrent(member: Any, task: SurveyTask, question: _Question) -> Backend:
     """There is nothing to validate, since a model's layers dictate such a backend.
 
     Its models are not configured here: importing their kernels could start CUDA.
     """
-    names = [setup.name for setup in setups if setup.recurrent == member.name]
+    names = [setup.name for setup in task.setups if setup.recurrent == member.name]
     if not names:
-        return Backend(member.name, reason="no setup of this profile has a model with its layers")
+        declared = _declared(member.get_class(), question) if task.ask_all else None
+        return Backend(
+            member.name, (), "no setup of this profile has a model with its layers", declared
+        )
     claim = question.claim(member.get_class())
     return Backend(member.name, tuple(Offer(name, claim, by_default=True) for name in names))
 
