@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -137,7 +138,7 @@ class Scenario(Struct, frozen=True, omit_defaults=True):
 
 def slug_of(name: str) -> str:
     """A scenario's part of a case id."""
-    slug = re.sub(r"[^\w,]+", "-", name.lower()).strip("-")
+    slug = re.sub(r"[^\w,]+", "-", unicodedata.normalize("NFC", name).lower()).strip("-")
     if 0 < len(slug) <= 80:
         return slug
     return f"{slug[:70]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")

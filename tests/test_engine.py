@@ -62,5 +62,5 @@ def test_a_dead_engine_costs_one_case(start, fault, kind, cause):
     run = start(fault, "NONE", patience=20)
     (finding,) = run(UNLUCKY).findings
     assert (finding.kind, finding.step) == (kind, f"step 1 of 1: {UNLUCKY}")
-    assert cause in finding.message and "planted_faults.py" in finding.log
+    assert cause in finding.message and "planted_faults" in finding.log
     assert run(DECODES).verdict == "pass"

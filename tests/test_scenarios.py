@@ -5,7 +5,7 @@ from harness.batch import Shape, format_batch, parse_batch
 from harness.errors import BadInput
 from harness.matrix_file import read_matrix
 from harness.placement import place
-from harness.scenario import short_form
+from harness.scenario import short_form, slug_of
 from harness.schedule import beyond_limits, schedule
 from tests.samples import LIMITS
 from tests.seeded import given
@@ -50,6 +50,10 @@ def test_any_text_is_a_valid_batch_or_is_refused(text):
 def test_a_bad_batch_is_refused_with_its_cause(text, cause):
     with pytest.raises(BadInput, match=cause):
         scenario(text)
+
+
+def test_a_name_has_one_id_however_its_accents_are_encoded():
+    assert slug_of("Goe\N{COMBINING DIAERESIS}l") == slug_of("Go\xebl") == "go\xebl"
 
 
 def test_a_request_continues_the_oldest_one_of_its_length():

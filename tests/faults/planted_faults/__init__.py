@@ -1,0 +1,20 @@
+"""Run-time patches of real vLLM, loaded as a vLLM plugin when this folder is on PYTHONPATH.
+
+PLANTED_FAULT names the patch. `@FILE` reads the name from a file as each engine starts.
+"""
+
+import functools
+import os
+from pathlib import Path
+
+from . import builders, harmless, launches, mishaps, runner  # noqa: F401
+from .catalogue import PATCHES
+
+
+@functools.cache
+def plant():
+    name = os.environ.get("PLANTED_FAULT", "")
+    if name.startswith("@"):
+        name = Path(name[1:]).read_text()
+    if name:
+        PATCHES[name]()

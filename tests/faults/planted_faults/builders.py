@@ -1,0 +1,106 @@
+"""Faults in metadata builders."""
+
+from .catalogue import fault
+from .tools import after, after_triton_build, triton_attn
+
+
+@fault("FLEX_ATTENTION", "moved-pointer")
+def flex_fresh_buffers():
+    """vllm#36298: the block mask and its tables are new tensors at every build."""
+    from vllm.v1.attention.backends import flex_attention
+
+    fill = flex_attention.copy_to_persistent
+
+    def fresh(buffer, values):
+        fill(buffer, values)
+        return values
+
+    flex_attention.copy_to_persistent = fresh
+
+
+@fault("TRITON_ATTN", "moved-pointer")
+def cloned_seq_lens():
+    after_triton_build(lambda built: setattr(built, "seq_lens", built.seq_lens.clone()))
+
+
+@fault("TRITON_ATTN", "changed-layout")
+def repacked_block_table():
+    """Real steps pack the rows tightly into the same buffer, and captures do not."""
+
+    def repack(builder, built):
+        table = built.block_table
+        buffer = vars(builder).setdefault("own_table", table.new_zeros(1 << 18))
+        width = -(-int(built.seq_lens.max()) // 16) if vars(builder).get("serving") else None
+        rows = table[:, :width]
+        built.block_table = buffer[: rows.numel()].view(rows.shape).copy_(rows)
+
+    builder = triton_attn().TritonAttentionMetadataBuilder
+    after(builder, "build", repack)
+    original = builder.build_for_cudagraph_capture
+
+    def for_capture(self, common):
+        self.serving = False
+        built = original(self, common)
+        self.serving = True
+        return built
+
+    builder.build_for_cudagraph_capture = for_capture
+
+
+@fault("TRITON_ATTN", "reference-mismatch")
+def buffer_partly_refilled():
+    """vllm#39809: a fixed buffer has too few columns refilled for some graph sizes."""
+
+    def refill(builder, built):
+        table = built.block_table
+        buffer = vars(builder).setdefault("own_table", table.new_zeros(512, table.shape[1]))
+        width = 1 if built.max_query_len == 1 and len(table) in (2, 4) else None
+        buffer[: len(table), :width] = table[:, :width]
+        built.block_table = buffer[: len(table)]
+
+    after(triton_attn().TritonAttentionMetadataBuilder, "build", refill)
+
+
+@fault("MAMBA2", "output-mismatch")
+def stale_padding_states():
+    """vllm#49757: a padding row keeps the state index of the request that was there before."""
+    from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder as Builder
+
+    original = Builder._update_metadata_for_cudagraph_capture
+
+    def update(builder, metadata):
+        before = builder.state_indices_tensor_d.clone()
+        built = original(builder, metadata)
+        indices = built.state_indices_tensor_d
+        if indices is not None and indices.data_ptr() == builder.state_indices_tensor_d.data_ptr():
+            indices.copy_(indices.where(indices > 0, before[: len(indices)]))
+        return built
+
+    Builder._update_metadata_for_cudagraph_capture = update
+    after(Builder, "__init__", lambda builder, _: builder.state_indices_tensor_d.zero_())
+
+
+@fault("FLASHMLA", "moved-pointer")
+def fresh_fp8_schedule():
+    """vllm#35175: FlashMLA's tile schedule for fp8 is not copied into its fixed buffers."""
+    from vllm.v1.attention.backends.mla.flashmla import FlashMLAMetadataBuilder
+
+    def renew(builder, built):
+        if builder.is_fp8_kvcache:
+            schedule = built.scheduler_metadata
+            schedule.tile_scheduler_metadata = schedule.tile_scheduler_metadata.clone()
+            schedule.num_splits = schedule.num_splits.clone()
+
+    after(FlashMLAMetadataBuilder, "_build_decode", renew)
+
+
+@fault("TRITON_ATTN", "moved-pointer")
+def drafter_clones_seq_lens():
+    """The model's own metadata is healthy."""
+    from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+
+    def clone(_, by_layer):
+        for built in by_layer.values():
+            built.seq_lens = built.seq_lens.clone()
+
+    after(DraftModelSpeculator, "_build_attn_metadata", clone)

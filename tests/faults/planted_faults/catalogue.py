@@ -1,0 +1,31 @@
+"""The patches by name, and what the gate must say about each."""
+
+from typing import NamedTuple
+
+
+class Expectation(NamedTuple):
+    backend: str
+    kind: str | None
+    """None for a harmless change."""
+
+
+PATCHES = {}
+EXPECTED = {}
+
+
+def patch(function):
+    """One that serves a test, and that the gate's cases need not trigger."""
+    PATCHES[function.__name__.replace("_", "-")] = function
+    return function
+
+
+def fault(backend, kind):
+    def register(function):
+        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind)
+        return patch(function)
+
+    return register
+
+
+def harmless(backend):
+    return fault(backend, None)

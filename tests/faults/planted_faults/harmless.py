@@ -1,0 +1,40 @@
+"""Changes that look like faults, and that the gate must pass."""
+
+from .catalogue import harmless
+from .tools import after, after_triton_build, change_triton_launch, triton_attn
+
+
+@harmless("TRITON_ATTN")
+def harmless_unread_tensor():
+    """A tensor that moves at every step, and that no kernel reads."""
+    after_triton_build(lambda built: setattr(built, "spare", built.seq_lens.clone()))
+
+
+@harmless("TRITON_ATTN")
+def harmless_own_buffer():
+    """The builder copies the lengths into a fixed buffer of its own."""
+
+    def copy(builder, built):
+        lengths = built.seq_lens
+        buffer = vars(builder).setdefault("own_lengths", lengths.new_zeros(4096))
+        built.seq_lens = buffer[: len(lengths)].copy_(lengths)
+
+    after(triton_attn().TritonAttentionMetadataBuilder, "build", copy)
+
+
+@harmless("TRITON_ATTN")
+def harmless_clone_in_forward():
+    """The copy is part of the graph, so each replay makes it again."""
+    change_triton_launch(lambda arguments: {"seqused_k": arguments["seqused_k"].clone()})
+
+
+@harmless("TRITON_ATTN")
+def harmless_new_view():
+    """Another tensor object over the same memory."""
+    after_triton_build(lambda built: setattr(built, "block_table", built.block_table[:, :]))
+
+
+@harmless("TRITON_ATTN")
+def harmless_changing_scalar():
+    """A host value that differs at every step, and that no launch depends on."""
+    after_triton_build(lambda built: setattr(built, "total", int(built.seq_lens.sum())))

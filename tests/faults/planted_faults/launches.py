@@ -1,0 +1,64 @@
+"""Faults in what a backend's forward hands to its kernels."""
+
+from .catalogue import fault
+from .tools import after, capturing, change_triton_launch, triton_attn
+
+
+@fault("TRITON_ATTN", "output-mismatch")
+def frozen_host_value():
+    """No address moves: forward bounds the lengths by a host value, which a capture freezes."""
+    change_triton_launch(lambda a: {"seqused_k": a["seqused_k"].clamp(max=a["max_seqlen_k"])})
+
+    def as_filled(builder, built):
+        built.max_seq_len = 1
+
+    after(triton_attn().TritonAttentionMetadataBuilder, "build_for_cudagraph_capture", as_filled)
+
+
+@fault("TRITON_ATTN", "reference-mismatch")
+def newest_key_dropped():
+    """Wrong in every mode, and by a single token: a decode does not see itself."""
+
+    def shorten(arguments):
+        lengths, decodes = arguments["seqused_k"], arguments["cu_seqlens_q"].diff() == 1
+        return {"seqused_k": lengths - (decodes & (lengths > 1)).to(lengths.dtype)}
+
+    change_triton_launch(shorten)
+
+
+@fault("TRITON_ATTN", "reference-mismatch")
+def scale_off_by_a_tenth():
+    change_triton_launch(lambda arguments: {"softmax_scale": arguments["softmax_scale"] * 1.1})
+
+
+@fault("TRITON_ATTN", "capture-failed")
+def sync_in_forward():
+    """vllm#40807: forward copies the query offsets to the host."""
+    change_triton_launch(lambda a: {"max_seqlen_q": int(a["cu_seqlens_q"].diff().max())})
+
+
+@fault("TRITON_ATTN", "output-mismatch")
+def graphs_take_one_token_a_request():
+    """vllm#47144: the captured launch treats each row as a decode, so drafts see later drafts."""
+    change_triton_launch(lambda a: {"causal": not capturing()})
+
+
+@fault("TRITON_ATTN", "output-mismatch")
+def window_lost_in_capture():
+    """vllm#45232: the window is worked out from capture-time lengths, which fit inside it."""
+    change_triton_launch(lambda arguments: {"window_size": (-1, -1)} if capturing() else {})
+
+
+@fault("TRITON_ATTN", "output-mismatch")
+def plan_made_once():
+    """vllm#42444: the warm-up derives the lengths, so that work is left out of the graph."""
+    latest, captured = [], []
+
+    def plan(arguments):
+        if capturing():
+            captured.extend(latest)
+        else:
+            latest[:] = [arguments["seqused_k"].clone()]
+        return {"seqused_k": latest[0]}
+
+    change_triton_launch(plan)

@@ -1,0 +1,50 @@
+"""Ways to get at vLLM. Each imports it only when it is used."""
+
+import functools
+
+
+def after(owner, name, change):
+    """`change(self, result)` runs after each call of the method."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(self, *args, **kwargs):
+        result = original(self, *args, **kwargs)
+        change(self, result)
+        return result
+
+    setattr(owner, name, patched)
+
+
+def triton_attn():
+    from vllm.v1.attention.backends import triton_attn
+
+    return triton_attn
+
+
+def after_triton_build(change):
+    after(triton_attn().TritonAttentionMetadataBuilder, "build", lambda _, built: change(built))
+
+
+def change_triton_launch(change):
+    module = triton_attn()
+    original = module.unified_attention
+    module.unified_attention = lambda **arguments: original(**arguments | change(arguments))
+
+
+def capturing():
+    import torch
+
+    return torch.cuda.is_current_stream_capturing()
+
+
+def model_runner():
+    from vllm.v1.worker.gpu import model_runner
+
+    return model_runner
+
+
+def block_tables():
+    from vllm.v1.worker.gpu.block_table import BlockTables
+
+    return BlockTables

@@ -1,0 +1,53 @@
+"""The faults of `make faults` that no other test plants, and its table."""
+
+import pytest
+
+from tests.engines import kinds
+from tests.fault_table import judge
+from tests.faults.planted_faults.catalogue import EXPECTED
+from tests.samples import case, run
+
+
+@pytest.mark.parametrize(
+    ("fault", "scenario"),
+    [
+        ("buffer-partly-refilled", "across a block of 16"),
+        ("plan-made-once", "decode 3"),
+        ("padded-into-fresh-tensors", "decode 3"),
+        ("prefill-taken-for-decode", "one-token prefills"),
+        ("stale-padding-slots", "narrow then wide"),
+        ("dummy-run-keeps-slots", "idle between decodes"),
+        ("rejected-drafts-kept", "drafts 3"),
+    ],
+)
+def test_a_scenario_of_the_gate_shows_the_fault_as_its_expected_kind(start, fault, scenario):
+    setup = "drafts" if "drafts" in scenario else "llama"
+    found = start(fault, "FULL_DECODE_ONLY", setup=setup, sizes=(4,))(scenario)
+    assert found.verdict == "fail" and EXPECTED[fault].kind in kinds(found)
+
+
+@pytest.mark.parametrize("change", [name for name, it in EXPECTED.items() if it.kind is None])
+def test_a_harmless_change_passes(start, change):
+    found = start(change, "FULL_DECODE_ONLY", sizes=(4,))("wide then narrow")
+    assert (found.verdict, found.findings) == ("pass", ())
+
+
+@pytest.mark.parametrize(
+    ("fault", "result", "outcome"),
+    [
+        ("cloned-seq-lens", run(case("a", "fail"), case("b")), "caught"),
+        ("cloned-seq-lens", run(case("a", "known")), "MISSED"),
+        ("cloned-seq-lens", run(case("a", "error")), "BROKEN RUN"),
+        ("plan-made-once", run(case("a", "fail")), "NOT AS output-mismatch"),
+        ("harmless-new-view", run(case("a", "fail")), "FALSE ALARM"),
+        ("harmless-new-view", run(case(), incomplete="interrupted"), "BROKEN RUN"),
+        ("harmless-new-view", run(case()), "passes"),
+    ],
+)
+def test_the_table_tells_a_catch_from_a_miss_and_from_a_broken_run(fault, result, outcome):
+    assert judge(fault, result).outcome == outcome
+
+
+def test_the_table_says_which_kind_of_check_would_have_been_enough():
+    line = judge("cloned-seq-lens", run(case("a", "fail")))
+    assert (line.outputs_alone, line.addresses_alone) == ("no", "yes")
