@@ -36,10 +36,11 @@ faults: $(call setup_for,$(RUN_NEEDS))
 bench-report: $(call setup_for,$(REPORT_NEEDS))
 	@$(call python_for,$(REPORT_NEEDS)) -m benchmarks.report
 
+# Without bytecode, a Python that may not write it would compile vLLM and PyTorch at every run.
 .venv/ready: requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cgcheck needs Python 3.11")'
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint requirements-dev.txt uv
-	.venv/bin/uv pip install --quiet --python .venv --requirement requirements-dev.txt
+	.venv/bin/uv pip install --quiet --python .venv --compile-bytecode -r requirements-dev.txt
 	.venv/bin/uv pip install --quiet --python .venv --no-deps --no-build-isolation --editable .
 	touch $@
