@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 from typing import Any
 
@@ -19,6 +20,8 @@ def install() -> None:
     _index_with_scalars()
     _patch_the_language_once_a_launch()
     _skip_unused_overflow_checks()
+    _remember_numpy_types()
+    _give_launches_stack_room()
     _count_programs()
     _record_triton_launches()
     _use_the_emulated_platform()
@@ -60,6 +63,29 @@ def _skip_unused_overflow_checks() -> None:
     """They take a third of the interpreter's time, and assert nothing outside its debug mode."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _remember_numpy_types() -> None:
+    """The interpreter builds its table of types anew for nearly every operation."""
+    original = interpreter._get_np_dtype
+    of_scalar = functools.cache(original)
+    interpreter._get_np_dtype = lambda kind: (
+        original(kind) if kind.scalar.is_ptr() else of_scalar(kind.scalar)
+    )
+
+
+def _give_launches_stack_room() -> None:
+    """CPython maps and unmaps memory at every call that crosses a chunk of its frame stack.
+
+    A frame just over a power of two gets a chunk of twice that, with room for a kernel's calls.
+    """
+    launch = interpreter.GridExecutor.__call__
+
+    def launch_with_room(*args: Any, **kwargs: Any) -> Any:
+        return launch(*args, **kwargs)
+
+    launch_with_room.__code__ = launch_with_room.__code__.replace(co_stacksize=1 << 15)
+    interpreter.GridExecutor.__call__ = launch_with_room
 
 
 def _count_programs() -> None:
