@@ -44,6 +44,65 @@ class RowError(Struct, frozen=True):
     error: float
 
 
+class Freed(Struct, frozen=True):
+    """An allocation that a replayed graph was captured with, and that its owner has given up."""
+
+    address: int
+    size: int
+    held_by: str
+
+
+class Place(Struct, frozen=True):
+    """A spot in the cache. A free block has no request, and recurrent state no token."""
+
+    layer: str
+    block: int
+    request: int | None = None
+    token: int | None = None
+
+
+class Stray(Struct, frozen=True):
+    first: Place
+    blocks: int
+    """How many blocks changed where the step may not write."""
+
+
+Poison = Literal["padding rows", "unused cache", "the graph pool", "unwritten memory"]
+
+
+class Leak(Struct, frozen=True):
+    """The step was run again with these poisons, and a real row changed."""
+
+    poisons: tuple[Poison, ...]
+    worst: RowError
+    repeatable: bool
+    """Without poison, the step gives the same bits each time."""
+
+
+class Twin(Struct, frozen=True, omit_defaults=True):
+    """An eager forward on the graph step's own padded metadata, which gave other bits."""
+
+    worst: RowError
+    cache_error: float
+    cache_place: Place | None
+    launch_changes: tuple[str, ...] = ()
+    scalar_changes: tuple[str, ...] = ()
+    stale: bool = False
+    """A fresh capture has the graph's launches, both are repeatable, and their bits differ."""
+
+
+class Inspection(Struct, omit_defaults=True):
+    """What the deep checks saw in one step."""
+
+    stray: Stray | None = None
+    unwritten: Place | None = None
+    spoilt_null_block: str = ""
+    """A layer whose null block holds NaN or infinity."""
+    spoilt_padding_rows: int = 0
+    leaks: tuple[Leak, ...] = ()
+    twin: Twin | None = None
+
+
 class StepEvidence(Struct, omit_defaults=True):
     label: str
     step: Step
@@ -56,6 +115,8 @@ class StepEvidence(Struct, omit_defaults=True):
     against_eager: tuple[RowError, ...] = ()
     against_reference: tuple[RowError, ...] = ()
     role: Role = "target"
+    freed: tuple[Freed, ...] = ()
+    inspection: Inspection | None = None
 
     @property
     def padded(self) -> bool:

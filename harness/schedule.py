@@ -17,6 +17,11 @@ class Turn(Struct, frozen=True):
     """For each request with a prompt chunk here, where that prompt ends."""
     leaving: tuple[int, ...]
 
+    @property
+    def is_context(self) -> bool:
+        """It only prefills what the scenario's own steps build on."""
+        return self.label.startswith("context")
+
 
 def schedule(scenario: Scenario, limits: Limits) -> list[Turn]:
     contexts = _context_steps(scenario, limits.max_num_batched_tokens)

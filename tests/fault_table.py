@@ -57,7 +57,11 @@ def try_fault(name, options):
     env = os.environ | {"PLANTED_FAULT": name, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-m", "harness", "run", "--backend", backend, f"--results={folder}"]
     done = subprocess.run(
-        [*command, *options], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [*command, "--deep", *options],
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
     )
     (folder / "output.log").write_text(done.stdout)
     if (folder / "results.json").exists():

@@ -1,9 +1,12 @@
 """Evidence in, findings out. Each module answers one question."""
 
+from harness.checks.launches import frozen_launches, twin_mismatches
 from harness.checks.modes import wrong_mode
 from harness.checks.outputs import output_mismatches, reference_mismatches
-from harness.checks.pointers import changed_layouts, moved_pointers
+from harness.checks.padding import padding_leaks
+from harness.checks.pointers import changed_layouts, dangling_pointers, moved_pointers
 from harness.checks.survival import mishaps
+from harness.checks.writes import stray_writes
 from harness.evidence import Evidence
 from harness.finding import KINDS, Finding
 from harness.spec import EngineSpec
@@ -17,7 +20,12 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += wrong_mode(engine, facts, step)
             found += moved_pointers(step)
             found += changed_layouts(step)
+            found += dangling_pointers(step)
+            found += frozen_launches(facts, step)
+            found += stray_writes(facts, step)
+            found += padding_leaks(facts, step)
             found += output_mismatches(facts, step)
+            found += twin_mismatches(facts, step)
             found += reference_mismatches(facts, step)
     first: dict[tuple[str, str, bool], Finding] = {}
     for finding in found:

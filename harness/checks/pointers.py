@@ -38,6 +38,19 @@ def changed_layouts(step: StepEvidence) -> Iterator[Finding]:
         yield _finding("changed-layout", step, field, message)
 
 
+def dangling_pointers(step: StepEvidence) -> Iterator[Finding]:
+    """A graph keeps using memory that has gone back to the allocator."""
+    for freed in step.freed:
+        yield Finding(
+            "dangling-pointer",
+            f"kernel {freed.held_by} still uses an allocation of {freed.size:,} bytes at "
+            f"{freed.address:#x}, which has been freed since the capture.",
+            describe(step),
+            field=f"{freed.size:,} bytes of {freed.held_by}",
+            captured=f"{freed.address:#x}",
+        )
+
+
 def _stayed(field: Field) -> bool:
     return bool(field.captured and field.live and field.captured.address == field.live.address)
 

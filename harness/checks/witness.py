@@ -1,6 +1,19 @@
-"""Says which step a finding is about."""
+"""Says which step, row or spot of the cache a finding is about."""
 
-from harness.evidence import StepEvidence
+from harness.evidence import NOT_FINITE, Place, RowError, StepEvidence
+
+
+def describe_row(row: RowError) -> str:
+    change = f"by {row.error:.3g}" if row.error < NOT_FINITE else "to or from NaN or infinity"
+    return f"request {row.request}, token {row.token} changes {change}"
+
+
+def describe_place(place: Place) -> str:
+    where = f"block {place.block} of {place.layer}"
+    if place.request is None:
+        return f"{where}, which no request holds"
+    what = "the state" if place.token is None else f"token {place.token}"
+    return f"{what} of request {place.request} ({where})"
 
 
 def describe(step: StepEvidence) -> str:

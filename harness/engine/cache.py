@@ -10,7 +10,7 @@ from harness.errors import BrokenRun
 
 class Cache:
     def __init__(self, layers: list[torch.Tensor], manager: Any, dtype: torch.dtype) -> None:
-        self._layers = [_as_floats(layer, dtype) for layer in layers]
+        self._layers = [as_floats(layer, dtype) for layer in layers]
         self._null_blocks = [layer[0].clone() for layer in self._layers]
         self._manager = manager
 
@@ -45,7 +45,7 @@ class Cache:
         queue.append_n(blocks)
 
 
-def _as_floats(layer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def as_floats(layer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """vLLM keeps fp8 in unsigned bytes, and recurrent state in signed ones."""
     if layer.is_floating_point():
         return layer

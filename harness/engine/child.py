@@ -12,6 +12,7 @@ from vllm.plugins import load_general_plugins
 from harness.engine import messages
 from harness.engine.channel import Channel
 from harness.engine.driver import Driver
+from harness.engine.origin import origin
 from harness.engine.probe import survey
 from harness.errors import BrokenRun
 from harness.spec import EngineSpec
@@ -36,7 +37,7 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
         load_general_plugins()
         if isinstance(task, EngineSpec):
             channel.notify("starting")
-            driver = Driver(task, channel, emulated)
+            driver = Driver(task, channel, emulated, job.deep)
             channel.send(driver.facts)
             while True:
                 driver.run(connection.recv())
@@ -62,7 +63,11 @@ def _raised(error: BaseException) -> messages.Raised:
         or "CUDA error: out of memory" in str(link)
         for link in chain
     )
-    return messages.Raised("; then ".join(causes), blameless or isinstance(error, ImportError))
+    blameless |= isinstance(error, ImportError)
+    cause = "; then ".join(causes)
+    if not blameless and (line := origin(chain)):
+        cause = f"{cause.rstrip('.')}. {line}"
+    return messages.Raised(cause, blameless)
 
 
 def _one_line(error: BaseException) -> str:

@@ -134,11 +134,13 @@ def take_survey(launcher: Path, task: messages.SurveyTask, gpu: str | None) -> S
 class Engine:
     """Starts at its first scenario, and again after a scenario that it did not survive."""
 
-    def __init__(self, launcher: Path, spec: EngineSpec, gpu: str | None, patience: float) -> None:
+    def __init__(
+        self, launcher: Path, spec: EngineSpec, gpu: str | None, patience: float, deep: bool
+    ) -> None:
         self.spec = spec
         self._log = _new_log(launcher)
         self._log_read = 0
-        job = messages.Job(spec, str(self._log), gpu)
+        job = messages.Job(spec, str(self._log), gpu, deep)
         self._launch = functools.partial(_Process, launcher, job, patience)
         self._process: _Process | None = None
         self._facts: EngineFacts | None = None
@@ -178,12 +180,16 @@ class Engine:
             self._process = None
 
 
-def _add(evidence: Evidence, message: StepEvidence | messages.Compared) -> None:
+def _add(
+    evidence: Evidence, message: StepEvidence | messages.Compared | messages.Inspected
+) -> None:
     if isinstance(message, StepEvidence):
         evidence.steps.append(message)
         return
     step = next(step for step in evidence.steps if step.label == message.label)
-    if message.truth == "eager":
+    if isinstance(message, messages.Inspected):
+        step.inspection = message.inspection
+    elif message.truth == "eager":
         step.against_eager = message.errors
     else:
         step.against_reference = message.errors

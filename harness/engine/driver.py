@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 
 from harness.engine.cache import Cache
 from harness.engine.channel import Channel
+from harness.engine.deep.inspector import Inspector
 from harness.engine.exact_player import play_exactly
 from harness.engine.messages import SCENARIO_MARK, Compared
 from harness.engine.models import model_folder
@@ -23,11 +24,11 @@ from harness.spec import EngineSpec
 
 
 class Driver:
-    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
+    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool, deep: bool) -> None:
         self._spec = spec
         self._channel = channel
         channel.enter("loading the model", "error")
-        self._stage = stage = Stage(spec, channel, emulated)
+        self._stage = stage = Stage(spec, channel, emulated, deep)
         runner, config = stage.runner, stage.config
         with set_current_vllm_config(config):
             claim = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
@@ -35,6 +36,7 @@ class Driver:
         self._check_recurrent_backend()
         dtype = config.model_config.dtype
         self._cache = Cache(runner.kv_caches, stage.core.scheduler.kv_cache_manager, dtype)
+        self._inspector = Inspector(stage) if deep and not spec.setup.own_scheduler else None
         models = filter(None, (spec.setup.model, spec.setup.drafter))
         self._references = [Reference(model_folder(model), runner.device) for model in models]
         cache_dtype = config.cache_config.cache_dtype
@@ -68,8 +70,9 @@ class Driver:
     def _play(self, scenario: Scenario, tokens: Tokens, eagerly: bool) -> Iterator[Output]:
         self._stage.recorder.eager_only = eagerly
         self._cache.reset(scenario.seed + eagerly)
-        play = play_served if self._spec.setup.own_scheduler else play_exactly
-        return play(self._stage, scenario, tokens)
+        if self._spec.setup.own_scheduler:
+            return play_served(self._stage, scenario, tokens)
+        return play_exactly(self._stage, scenario, tokens, None if eagerly else self._inspector)
 
     def _check_recurrent_backend(self) -> None:
         """The model picks it, so a pass would otherwise say nothing about the backend named."""

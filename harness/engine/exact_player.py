@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from harness.engine.deep.inspector import Inspector
 from harness.engine.scheduler import ExactScheduler
 from harness.engine.stage import Output, Stage
 from harness.engine.tokens import Tokens
@@ -11,22 +12,32 @@ from harness.scenario import Scenario
 from harness.schedule import Turn, schedule
 
 
-def play_exactly(stage: Stage, scenario: Scenario, tokens: Tokens) -> Iterator[Output]:
+def play_exactly(
+    stage: Stage, scenario: Scenario, tokens: Tokens, inspector: Inspector | None
+) -> Iterator[Output]:
     executor = stage.core.model_executor
     scheduler = ExactScheduler(stage.core, stage.runner, tokens)
     stage.runner.sample = scheduler.sample
+    if inspector:
+        inspector.begin(scenario.seed)
     for turn in schedule(scenario, stage.limits):
         stage.enter(f"{turn.label}: {turn.step.text[:100]}")
+        scheduled = scheduler.schedule(turn) if turn.step.queries else scheduler.farewell()
+        if inspector:
+            inspector.before_step(turn, scheduled, scheduler.blocks())
+        executor.execute_model(scheduled)
         if turn.step.queries:
-            executor.execute_model(scheduler.schedule(turn))
             # Sent before the GPU is waited for, so that it can explain a crash.
             stage.testify(turn.label, turn.step)
+            if inspector:
+                inspector.after_forward()
             yield from _finish(stage, scheduler, turn, tokens)
         else:
-            executor.execute_model(scheduler.farewell())
             executor.execute_dummy_batch()
             stage.testify(turn.label, turn.step)
         torch.accelerator.synchronize()
+        if inspector:
+            inspector.after_step()
     executor.execute_model(scheduler.farewell())
 
 

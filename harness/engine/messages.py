@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from harness.evidence import RowError
+from harness.evidence import Inspection, RowError
 from harness.spec import EngineSpec, Setup
 
 SCENARIO_MARK = "cgcheck: "
@@ -25,6 +25,7 @@ class Job(Struct):
     task: SurveyTask | EngineSpec
     log: str
     gpu: str | None
+    deep: bool = False
 
 
 class Started(Struct):
@@ -46,6 +47,11 @@ class Compared(Struct):
     label: str
     truth: Literal["eager", "reference"]
     errors: tuple[RowError, ...]
+
+
+class Inspected(Struct):
+    label: str
+    inspection: Inspection
 
 
 class Done(Struct):

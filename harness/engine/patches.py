@@ -1,11 +1,13 @@
 """Every patch of vLLM and PyTorch that an engine needs on any device."""
 
+import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.v1.engine import core
@@ -48,6 +50,33 @@ def watch_drafter(recorder: Recorder, adopt: Callable[[Any], None]) -> None:
             return by_layer
 
         return original(runner, *args, **kwargs)
+
+
+def before_forward(runner: Any, notify: Callable[[Any], None]) -> None:
+    """The model's inputs are the last thing that a step prepares. `notify` gets the batch."""
+
+    @_around(runner.model_state, "prepare_inputs")
+    def prepare(original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        notify(batch)
+        return original(batch, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def nan_in_new_tensors() -> Iterator[None]:
+    """Uninitialised memory may hold anything. A dispatch mode would disturb compiled code."""
+
+    def fill(original: Any, *args: Any, **kwargs: Any) -> Any:
+        tensor = original(*args, **kwargs)
+        if tensor.is_floating_point():
+            tensor.fill_(torch.nan)
+        return tensor
+
+    makers = (torch, "empty"), (torch, "empty_like"), (torch, "empty_strided")
+    with contextlib.ExitStack() as undo:
+        for owner, name in (*makers, (torch.Tensor, "new_empty")):
+            undo.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
+            _around(owner, name)(fill)
+        yield
 
 
 def _drafter_inputs(runner: Any) -> object:
@@ -93,6 +122,8 @@ def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
         base = ReadableGraph
 
     class WatchedGraph(base):  # type: ignore[misc]
+        unwatched = base
+
         def capture_end(self) -> None:
             super().capture_end()
             try:

@@ -2,12 +2,16 @@
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from harness.engine.snapshot import Key, Snapshot, compare, readers, take_snapshot
+from harness.engine.walk import reachable_scalars
 from harness.errors import BrokenRun
-from harness.evidence import Field, StepEvidence
+from harness.evidence import Field, Freed, StepEvidence
+from harness.graphs import Block
+from harness.graphs.memory import blocks_held
 from harness.promise import Role
 from harness.scenario import Step
 from harness.spec import Mode
@@ -18,6 +22,8 @@ _MODES: dict[str, Mode] = {"NONE": "eager", "PIECEWISE": "piecewise", "FULL": "f
 class _Capture(NamedTuple):
     snapshot: Snapshot
     read_by: dict[Key, list[str]]
+    held: dict[Block, str]
+    scalars: dict[str, int | float]
 
 
 @dataclasses.dataclass
@@ -28,6 +34,7 @@ class _Pass:
     descriptor: Any = None
     replayed: list[Any] = dataclasses.field(default_factory=list)
     metadata: Snapshot = dataclasses.field(default_factory=dict)
+    scalars: dict[str, int | float] = dataclasses.field(default_factory=dict)
     layers: list[str] = dataclasses.field(default_factory=list)
     slot_mappings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -42,7 +49,9 @@ class _Pass:
 class Recorder:
     """`patches` calls the methods that are named for events."""
 
-    def __init__(self) -> None:
+    def __init__(self, blocks: Callable[[], list[Block]] | None) -> None:
+        """The deep checks pass the allocator's `blocks`."""
+        self._blocks = blocks
         self.runner: Any = None
         self.eager_only = False
         self._captures: dict[Any, _Capture] = {}
@@ -65,12 +74,21 @@ class Recorder:
         layers = [group.layer_names[0] for of_a_cache in groups for group in of_a_cache]
         roots = {"the runner": inputs} | {layer: by_layer.get(layer) for layer in layers}
         self._current.metadata, self._current.layers = take_snapshot(roots), layers
+        if self._blocks:
+            self._current.scalars = {
+                f"{name} of {layer}": value
+                for layer in layers
+                for name, value in reachable_scalars(by_layer.get(layer)).items()
+            }
         self._for_capture = None
 
     def graph_captured(self, graph: Any) -> None:
         """The pieces of one piecewise graph share one snapshot."""
         built = self._for_capture = self._for_capture or self._current.built()
-        self._captures[graph] = _Capture(built, readers(built, graph.launches()))
+        launches = graph.launches()
+        held = blocks_held(launches, self._blocks()) if self._blocks else {}
+        scalars = self._current.scalars
+        self._captures[graph] = _Capture(built, readers(built, launches), held, scalars)
 
     def graph_replayed(self, graph: Any) -> None:
         self._current.replayed.append(graph)
@@ -95,7 +113,29 @@ class Recorder:
             padded_tokens=seen.descriptor.num_tokens,
             fields=tuple(fields),
             role=role,
+            freed=self._freed(seen),
         )
+
+    @property
+    def descriptor(self) -> Any:
+        """How the model's latest step was dispatched."""
+        return self._passes["target"].descriptor
+
+    def scalar_changes(self, graph: Any) -> tuple[str, ...]:
+        """The numbers in the latest step's metadata that were others at the graph's capture."""
+        captured, live = self._captures[graph].scalars, self._passes["target"].scalars
+        return tuple(
+            f"{name} from {captured[name]} to {value}"
+            for name, value in live.items()
+            if name in captured and str(captured[name]) != str(value)
+        )
+
+    def _freed(self, seen: _Pass) -> tuple[Freed, ...]:
+        if not (self._blocks and seen.replayed):
+            return ()
+        now = set(self._blocks())
+        held = (item for graph in seen.replayed for item in self._captures[graph].held.items())
+        return tuple(Freed(b.address, b.size, user) for b, user in held if b not in now)
 
     def _fields(self, seen: _Pass) -> list[Field]:
         snapshots: dict[int, Snapshot] = {}

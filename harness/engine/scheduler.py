@@ -44,6 +44,10 @@ class ExactScheduler:
         self._cache.block_pool.free_blocks(held)
         return output
 
+    def blocks(self) -> dict[int, tuple[list[int], ...]]:
+        """For each live request, its blocks in each cache group."""
+        return {number: self._cache.get_block_ids(str(number)) for number in self._requests}
+
     def sample(self, hidden_states: torch.Tensor, batch: Any, grammar: Any) -> Any:
         rows = [self.sampled[name] for name in batch.req_ids]
         rejected = [self._rejected[name] for name in batch.req_ids]

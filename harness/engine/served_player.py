@@ -47,6 +47,7 @@ def play_served(stage: Stage, scenario: Scenario, tokens: Tokens) -> Iterator[Ou
         for request, prompt, output in arrivals.pop(turn, ()):
             core.add_request(new_request(core, str(request), tokens.of[request][:prompt], output))
         if core.scheduler.has_requests() or core.batch_queue:
+            stage.stall()
             core.post_step(core.step_fn()[1])
     torch.accelerator.synchronize()
     for number, (step, rows, evidence) in enumerate(seen, 1):

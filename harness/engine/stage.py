@@ -13,9 +13,14 @@ from harness.engine.config import vllm_config
 from harness.engine.drafter import Drafter
 from harness.engine.recorder import Recorder
 from harness.evidence import StepEvidence
+from harness.graphs.memory import cuda_blocks
+from harness.graphs.tape_memory import tape_blocks
 from harness.promise import Role
 from harness.scenario import Query, Step
 from harness.spec import EngineSpec
+
+_STALL_CYCLES = 50_000_000
+"""About 25 ms, in which the host prepares several steps."""
 
 
 class Output(NamedTuple):
@@ -28,10 +33,12 @@ class Output(NamedTuple):
 
 
 class Stage:
-    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
+    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool, deep: bool) -> None:
         self.channel = channel
         self.limits = spec.setup.limits
-        self.recorder = Recorder()
+        self.blocks = tape_blocks if emulated else cuda_blocks
+        self.recorder = Recorder(self.blocks if deep else None)
+        self._stalls = deep and not emulated
         self.drafter: Drafter | None = None
         patches.install(spec.setup, self.recorder, channel, emulated)
         if spec.setup.drafter:
@@ -45,6 +52,11 @@ class Stage:
     def enter(self, during: str) -> None:
         again = ", repeated eagerly" if self.recorder.eager_only else ""
         self.channel.enter(during + again, "crash")
+
+    def stall(self) -> None:
+        """Keeps this step's uploads pending while the host goes on to prepare the next."""
+        if self._stalls and not self.recorder.eager_only:
+            torch.cuda._sleep(_STALL_CYCLES)
 
     def evidence(self, label: str, step: Step, role: Role = "target") -> StepEvidence | None:
         """An eager repeat leaves none."""

@@ -1,4 +1,4 @@
-"""Finds every tensor that can be reached from a metadata object."""
+"""Finds every tensor and number that can be reached from a metadata object."""
 
 import enum
 import functools
@@ -19,18 +19,24 @@ _LEAVES = (
 
 
 def reachable_tensors(root: object) -> dict[str, torch.Tensor]:
-    """By path. Breadth first, so an object with two paths goes by the shorter one."""
-    tensors = {}
+    return {path: value for path, value in _walk(root) if isinstance(value, torch.Tensor)}
+
+
+def reachable_scalars(root: object) -> dict[str, int | float]:
+    return {path: value for path, value in _walk(root) if isinstance(value, int | float)}
+
+
+def _walk(root: object) -> Iterator[tuple[str, object]]:
+    """Breadth first, so an object with two paths goes by the shorter one."""
     seen: dict[int, object] = {}
     queue = deque([("", root)])
     while queue:
         path, value = queue.popleft()
-        if isinstance(value, torch.Tensor):
-            tensors[path.lstrip(".")] = value
-        elif id(value) not in seen and not _is_leaf(value):
+        if isinstance(value, torch.Tensor) or _is_leaf(value):
+            yield path.lstrip("."), value
+        elif id(value) not in seen:
             seen[id(value)] = value
             queue.extend((path + step, child) for step, child in _children(value))
-    return tensors
 
 
 def _is_leaf(value: object) -> bool:

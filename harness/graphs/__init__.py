@@ -1,5 +1,6 @@
 """What a captured graph holds: read from the CUDA driver, or from the emulated tape."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -9,3 +10,15 @@ class Launch(NamedTuple):
     name: str
     addresses: frozenset[int]
     reaches_pageable_memory: bool
+    frozen: Mapping[str, str | bytes]
+    """Its grid and host values by name: as text where the type is known, and else as bytes."""
+
+
+class Block(NamedTuple):
+    """A piece of device memory, as the allocator sees it."""
+
+    address: int
+    size: int
+    pooled: bool
+    """It belongs to the graphs' own pool, where their intermediates live."""
+    live: bool

@@ -5,6 +5,7 @@ import itertools
 import re
 import struct
 import warnings
+import zlib
 from typing import Any, Self
 
 import torch
@@ -68,11 +69,15 @@ def _launches(graph: Any) -> list[Launch]:
         elif kind == _NODE.CU_GRAPH_NODE_TYPE_MEMCPY:
             launches.append(_copy(_call(driver.cuGraphMemcpyNodeGetParams, node)))
         elif kind == _NODE.CU_GRAPH_NODE_TYPE_MEMSET:
-            target = _call(driver.cuGraphMemsetNodeGetParams, node).dst
-            launches.append(Launch("memset", frozenset({int(target)}), False))
+            launches.append(_fill(_call(driver.cuGraphMemsetNodeGetParams, node)))
         elif kind == _NODE.CU_GRAPH_NODE_TYPE_GRAPH:
             launches += _launches(_call(driver.cuGraphChildGraphNodeGetGraph, node))
     return launches
+
+
+def _fill(fill: Any) -> Launch:
+    frozen = {"the value": str(fill.value), "the length": str(fill.width)}
+    return Launch("memset", frozenset({int(fill.dst)}), False, frozen)
 
 
 def _copy(copy: Any) -> Launch:
@@ -80,7 +85,7 @@ def _copy(copy: Any) -> Launch:
     source = copy.srcHost if copy.srcMemoryType == host else copy.srcDevice
     target = copy.dstHost if copy.dstMemoryType == host else copy.dstDevice
     addresses = {int(source) + copy.srcXInBytes, int(target) + copy.dstXInBytes}
-    return Launch("memcpy", frozenset(addresses), True)
+    return Launch("memcpy", frozenset(addresses), True, {"the length": str(copy.WidthInBytes)})
 
 
 def _kernel(node: Any) -> Launch:
@@ -95,10 +100,20 @@ def _kernel(node: Any) -> Launch:
     elif extra := int(node.extra):
         arguments.append(_packed_arguments(extra))
     words = {word for data in arguments for word in struct.unpack_from(f"{len(data) // 8}Q", data)}
-    name = kernel_name(_call(name_of, handle).decode())
+    symbol = _call(name_of, handle)
+    name = kernel_name(symbol.decode())
     if not any(arguments):
         warnings.warn(f"cgcheck found no arguments of the kernel {name}", stacklevel=1)
-    return Launch(name, frozenset(words), False)
+    frozen: dict[str, str | bytes] = {
+        "the grid": str((node.gridDimX, node.gridDimY, node.gridDimZ)),
+        "the block": str((node.blockDimX, node.blockDimY, node.blockDimZ)),
+        "the variant": f"{zlib.crc32(symbol):08x}",
+    }
+    for number, data in enumerate(arguments, 1):
+        # ATen's structs are largely uninitialised, and can hold the same rubbish twice in a row.
+        if len(data) <= 8 or not name.startswith("at::"):
+            frozen[f"argument {number}"] = data
+    return Launch(name, frozenset(words), False, frozen)
 
 
 def _packed_arguments(extra: int) -> bytes:

@@ -10,14 +10,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.graphs import Launch
+from harness.graphs.tape_memory import note_result, on_host, stand_in
 
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SYNCS = (aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select)
-_derived_from_host = WeakIdKeyDictionary()
 
 
 class _Entry(NamedTuple):
@@ -35,6 +34,7 @@ class Tape:
 
     def __init__(self, keep_graph: bool = False) -> None:
         self._entries: list[_Entry] = []
+        self._kept: list[torch.UntypedStorage] = []
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
         Tape.recording = self
@@ -48,9 +48,8 @@ class Tape:
         self, name: str, run: Callable[..., Any], args: Any, kwargs: Any, result: Any = ()
     ) -> None:
         with _disable_current_modes():
-            # An alias shares the memory, but keeps its own sizes and strides.
             args, kwargs, result = tree_map_only(
-                torch.Tensor, lambda tensor: aten.alias(tensor.detach()), (args, kwargs, result)
+                torch.Tensor, lambda tensor: stand_in(tensor, self._kept), (args, kwargs, result)
             )
         self._entries.append(_Entry(name, run, args, kwargs, tree_leaves(result)))
 
@@ -63,14 +62,29 @@ class Tape:
                         output.copy_(result)
 
     def reset(self) -> None:
-        self._entries = []
+        self._entries, self._kept = [], []
 
     def launches(self) -> list[Launch]:
         launches = []
         for entry in self._entries:
             tensors = _tensors((entry.args, entry.kwargs))
-            launches.append(Launch(entry.name, frozenset(t.data_ptr() for t in tensors), True))
+            addresses = frozenset(tensor.data_ptr() for tensor in tensors)
+            launches.append(Launch(entry.name, addresses, True, _frozen(entry)))
         return launches
+
+
+def _frozen(entry: _Entry) -> dict[str, str]:
+    """An ATen op freezes the shapes of its tensors, and a Triton kernel gets only addresses."""
+    if schema := getattr(entry.run, "_schema", None):
+        names, values = [parameter.name for parameter in schema.arguments], entry.args
+    else:
+        names, values = entry.args[0].arg_names, entry.args[1:]
+
+    def describe(tensor: torch.Tensor) -> str:
+        return f"{tensor.dtype}{list(tensor.shape) if schema else ''}".removeprefix("torch.")
+
+    given = dict(zip(names, values, strict=False)) | entry.kwargs
+    return {name: str(tree_map_only(torch.Tensor, describe, v)) for name, v in given.items()}
 
 
 @contextlib.contextmanager
@@ -81,12 +95,6 @@ def capture(tape: Tape, *args: Any, **kwargs: Any) -> Iterator[None]:
         yield
     finally:
         tape.capture_end()
-
-
-def on_host(tensor: torch.Tensor) -> bool:
-    """All tensors are on the CPU here. vLLM's host tensors share their memory with NumPy."""
-    storage = tensor.untyped_storage()
-    return not storage.resizable() or storage in _derived_from_host
 
 
 def refuse_sync(what: object) -> None:
@@ -107,10 +115,13 @@ class _Recorder(TorchDispatchMode):
         if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
             with self:
                 return op.decompose(*args, **kwargs)
+        if op is aten.lift_fresh.default:  # A constant that Python has just made.
+            note_result(args[0], of_host_tensors=True)
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if "empty" in op.__name__:
-            return op(*args, **kwargs).zero_()
+            note_result(result := op(*args, **kwargs).zero_(), of_host_tensors=False)
+            return result
         inputs = _tensors((args, kwargs))
         host_only = bool(inputs) and all(map(on_host, inputs))
         if op.overloadpacket in _SYNCS:
@@ -123,8 +134,10 @@ class _Recorder(TorchDispatchMode):
             Tape.recording.record(str(op), op, args, kwargs)
             return result
         result = op(*args, **kwargs)
-        if host_only:
-            _derived_from_host.update({t.untyped_storage(): True for t in _tensors(result)})
+        given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        for tensor in _tensors(result):
+            if tensor.untyped_storage().data_ptr() not in given:
+                note_result(tensor, host_only)
         Tape.recording.record(str(op), op, args, kwargs, result)
         return result
 

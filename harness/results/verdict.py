@@ -50,7 +50,8 @@ def _verdict(
     if planned.unsupported:
         return "unsupported", planned.unsupported
     excuses = "; ".join(entry.text for entry in entries)
-    expected = {kind for entry in entries for kind in entry.kinds}
+    # A frozen launch only explains a mismatch, and never comes without one.
+    expected = {kind for entry in entries for kind in entry.kinds} | {"frozen-launch"}
     if others := sorted({fault.kind for fault in faults} - expected):
         beyond = f"{', '.join(others)} is not part of the known failure: {excuses}"
         return "fail", beyond if entries else ""

@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 from harness.engine.channel import Channel
 from harness.graphs import tape
 from harness.graphs.tape import Tape
+from harness.graphs.tape_memory import on_host
 
 _torch: Any = torch
 
@@ -139,7 +140,7 @@ def _refuse_copies_to_the_host() -> None:
     for name in ("tolist", "numpy", "cpu"):
 
         def guarded(tensor: Any, *args: Any, _name: str = name, **kwargs: Any) -> Any:
-            if Tape.recording is not None and not tape.on_host(tensor):
+            if Tape.recording is not None and not on_host(tensor):
                 tape.refuse_sync(f"Tensor.{_name}()")
             return getattr(torch._C.TensorBase, _name)(tensor, *args, **kwargs)
 

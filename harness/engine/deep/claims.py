@@ -1,0 +1,56 @@
+"""Which slots a step may read and write.
+
+The cache manager's blocks say so, not the runner's tables, which are under test.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from harness.engine.deep.layers import NULL_BLOCK, Layer
+from harness.evidence import Place
+from harness.scenario import Query
+
+Blocks = Mapping[int, Sequence[Sequence[int]]]
+"""For each live request, its blocks in each cache group."""
+
+
+class Claims:
+    def __init__(self, queries: Sequence[Query], scheduled: Any, blocks: Blocks, drafts: int):
+        self._queries, self._blocks, self._drafts = queries, blocks, drafts
+        copies = [copy.dst_block_id for copy in scheduled.kv_cache_block_copies or ()]
+        self.open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
+        """vLLM may write all of these."""
+        self._own: dict[Layer, torch.Tensor] = {}
+
+    def own(self, layer: Layer) -> torch.Tensor:
+        """A drafter writes the step's tokens, the next one, and its drafts."""
+        if layer not in self._own:
+            ahead = 1 + self._drafts if layer.of_drafter else 0
+            spans = ((q.request, q.start, q.end + ahead) for q in self._queries)
+            self._own[layer] = self._slots(layer, spans)
+        return self._own[layer]
+
+    def context(self, layer: Layer) -> torch.Tensor:
+        return self._slots(layer, ((q.request, 0, q.start) for q in self._queries if q.start))
+
+    def held(self, layer: Layer) -> torch.Tensor:
+        """All slots of the blocks of the step's requests."""
+        return self._slots(layer, ((q.request, 0, None) for q in self._queries))
+
+    def place(self, layer: Layer, slot: int) -> Place:
+        block, offset = divmod(slot, layer.per_block)
+        for request, groups in self._blocks.items():
+            if block in (table := groups[layer.group]):
+                token = table.index(block) * layer.per_block + offset
+                return Place(layer.name, block, request, token if layer.by_token else None)
+        return Place(layer.name, block)
+
+    def _slots(self, layer: Layer, spans: Iterable[tuple[int, int, int | None]]) -> torch.Tensor:
+        parts = [layer.slots([])]
+        for request, start, end in spans:
+            slots = layer.slots(self._blocks[request][layer.group])
+            parts.append(slots[start:end] if layer.by_token else slots)
+        slots = torch.cat(parts)
+        return slots[slots // layer.per_block != NULL_BLOCK]

@@ -1,0 +1,72 @@
+"""The cache as slots of bytes, layer by layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from harness.engine.cache import as_floats
+from harness.errors import BrokenRun
+from harness.graphs.memory import as_bytes
+
+NULL_BLOCK = 0
+
+
+class Layer:
+    """A slot holds one token, or a whole recurrent state. Layers of different groups overlap."""
+
+    def __init__(self, runner: Any, name: str, group: int) -> None:
+        config, view = runner.kv_cache_config, runner.kv_caches_by_layer[name]
+        if view.dim() != 4:
+            raise BrokenRun(f"the deep checks do not know the layout of the cache of {name}")
+        self.name, self.group = name, group
+        self.memory = as_bytes(view.untyped_storage())
+        self.floats = as_floats(view, runner.model_config.dtype).transpose(1, 2)
+        self._bytes = view.view(torch.uint8).transpose(1, 2)
+        self.per_block: int = len(view) // config.num_blocks * view.shape[2]
+        of_group = config.kv_cache_groups[group]
+        recurrent = isinstance(of_group.kv_cache_specs[name], MambaSpec)
+        self.by_token = not recurrent and self.per_block == of_group.block_size
+        self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
+        module = runner.compilation_config.static_forward_context[name]
+        self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
+
+    def slots(self, blocks: Sequence[int]) -> torch.Tensor:
+        first = torch.tensor(blocks, dtype=torch.int64)[:, None] * self.per_block
+        return (first + torch.arange(self.per_block)).flatten()
+
+    def cells(self, memory: torch.Tensor) -> torch.Tensor:
+        """[page, slot, head, byte] of the cache's memory, or of a copy of it."""
+        view = self._bytes
+        return memory.as_strided(view.shape, view.stride(), view.storage_offset())
+
+    def read(self, memory: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        return self.cells(memory)[self._index(slots)]
+
+    def write(self, memory: torch.Tensor, slots: torch.Tensor, values: torch.Tensor) -> None:
+        self.cells(memory)[self._index(slots)] = values
+
+    def values(self, slots: torch.Tensor) -> list[torch.Tensor]:
+        """The numbers there now: for each part of a state, a row for each slot."""
+        if self._states:
+            return [state[slots.to(state.device)].flatten(1).float() for state in self._states]
+        return [self.read(self.memory, slots).view(self.floats.dtype).flatten(1).float()]
+
+    def marker(self, seeded: torch.Generator) -> torch.Tensor:
+        """The bytes of one slot, as some other request might have left it."""
+        noise = torch.randn(self.floats.shape[2:], generator=seeded)
+        return noise.to(self.floats.dtype).view(torch.uint8).to(self.memory.device)
+
+    def _index(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        slots, per_page = slots.to(self.memory.device), self._bytes.shape[1]
+        return slots // per_page, slots % per_page
+
+
+def cache_layers(runner: Any) -> list[Layer]:
+    """Recurrent ones first. A layer that borrows another's cache is left out."""
+    groups = enumerate(runner.kv_cache_config.kv_cache_groups)
+    layers = [Layer(runner, name, n) for n, group in groups for name in group.kv_cache_specs]
+    if len({layer.memory.data_ptr() for layer in layers}) != 1:
+        raise BrokenRun("the deep checks need the whole cache in one allocation")
+    return sorted(layers, key=lambda layer: layer.by_token)

@@ -1,0 +1,70 @@
+"""Which reruns a step gets. A healthy one takes two, and the rest only look for a cause."""
+
+from collections.abc import Sequence
+
+from harness.engine.deep.trials import Outcome, Trials, Way
+from harness.engine.stage import Stage
+from harness.evidence import Leak, Poison, Twin
+from harness.graphs.changes import launch_changes
+from harness.graphs.memory import BlockIndex
+from harness.scenario import Query
+
+_UNDER_A_GRAPH: tuple[Poison, ...] = ("padding rows", "unused cache", "the graph pool")
+_EAGERLY: tuple[Poison, ...] = ("padding rows", "unused cache", "unwritten memory")
+
+
+def rerun(
+    stage: Stage, trials: Trials, queries: Sequence[Query]
+) -> tuple[tuple[Leak, ...], Twin | None]:
+    """The graph goes first: an eager forward could repair what it reads."""
+    forward, first = trials.forward, trials.first
+    leaks: list[Leak] = []
+    if forward.graphed and not trials.run(forward.replay, _UNDER_A_GRAPH).same_rows(first):
+        leaks += _leaks(trials, forward.replay, _UNDER_A_GRAPH, queries)
+    poisoned = trials.run(forward.eager, _EAGERLY)
+    if poisoned.same(first):
+        return tuple(leaks), None
+    eager = trials.run(forward.eager)
+    if not poisoned.same_rows(eager):
+        leaks += _leaks(trials, forward.eager, _EAGERLY, queries)
+    differs = forward.graphed and not eager.same(first)
+    return tuple(leaks), _twin(stage, trials, eager, queries) if differs else None
+
+
+def _leaks(
+    trials: Trials, way: Way, poisons: tuple[Poison, ...], queries: Sequence[Query]
+) -> list[Leak]:
+    """Tries each poison by itself, and all together if none is enough."""
+    clean = trials.run(way)
+    outcomes: dict[tuple[Poison, ...], Outcome] = {(p,): trials.run(way, [p]) for p in poisons}
+    if all(outcome.same_rows(clean) for outcome in outcomes.values()):
+        outcomes = {poisons: trials.run(way, poisons)}
+    repeatable = trials.repeatable(way, clean)
+    return [
+        Leak(used, trials.worst_row(outcome, clean, queries), repeatable)
+        for used, outcome in outcomes.items()
+        if not outcome.same_rows(clean)
+    ]
+
+
+def _twin(stage: Stage, trials: Trials, eager: Outcome, queries: Sequence[Query]) -> Twin:
+    forward, first = trials.forward, trials.first
+    seen = trials.worst_row(first, eager, queries), *trials.worst_slot(first, eager)
+    if not (graph := forward.full_graph):
+        return Twin(*seen)
+    scalars = stage.recorder.scalar_changes(graph)
+    try:
+        fresh, again = forward.capture(), forward.capture()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        return Twin(*seen, (f"it takes a path that cannot be captured ({cause})",), scalars)
+    memory = BlockIndex(stage.blocks())
+    launches = graph.launches(), fresh.launches(), again.launches()
+    changes = launch_changes(*launches, lambda word: memory.find(word) is not None)
+    # A backend may launch other kernels whenever it is captured, so graph is set against graph.
+    stale = (
+        not changes
+        and not (afresh := trials.run(fresh.replay)).same(first)
+        and trials.repeatable(fresh.replay, afresh)
+    )
+    return Twin(*seen, changes, scalars, stale)

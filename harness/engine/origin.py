@@ -1,0 +1,33 @@
+"""Names the source line that an exception came from."""
+
+import sys
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import harness
+
+_BYSTANDERS = {"torch", "triton", harness.__name__}
+"""They report a sync or a failed compilation, and the line that asked for it is their caller's."""
+_COMPILERS = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "triton/compiler/")
+
+
+def origin(chain: Sequence[BaseException]) -> str:
+    """`chain` runs from the last exception to the first, which is the one that counts."""
+    frames = [frame for error in chain for frame in traceback.extract_tb(error.__traceback__)]
+    compiling = any(part in frame.filename for frame in frames for part in _COMPILERS)
+    for frame in reversed(frames):
+        root, path = _split(Path(frame.filename))
+        standard = root == Path(sysconfig.get_path("stdlib"))
+        if frame.line and not standard and path.parts[0] not in _BYSTANDERS:
+            how = "It was compiling for" if compiling else "It came from"
+            return f"{how} {path}:{frame.lineno}, in {frame.name}: {frame.line}"
+    return ""
+
+
+def _split(file: Path) -> tuple[Path | None, Path]:
+    """The folder that it is imported from, and the rest."""
+    roots = {*map(Path, sys.path), Path(harness.__file__).parents[1]}
+    root = next((parent for parent in file.parents if parent in roots), None)
+    return root, file.relative_to(root) if root else file

@@ -1,0 +1,57 @@
+"""How the launches of a graph differ from those of the same step, captured afresh."""
+
+import difflib
+from collections.abc import Callable, Iterator, Sequence
+
+from harness.graphs import Launch
+
+_WORD = 8
+
+
+def launch_changes(
+    old: Sequence[Launch],
+    fresh: Sequence[Launch],
+    again: Sequence[Launch],
+    is_address: Callable[[int], bool],
+) -> tuple[str, ...]:
+    """`again` is a second fresh capture. What differs between the two fresh ones is noise."""
+    if _names(again) != _names(fresh):
+        again = fresh
+    changes: list[str] = []
+    matcher = difflib.SequenceMatcher(None, _names(old), _names(fresh), autojunk=False)
+    for tag, old_start, old_end, start, end in matcher.get_opcodes():
+        were, are = old[old_start:old_end], fresh[start:end]
+        if tag == "equal":
+            for launches in zip(were, are, again[start:end], strict=True):
+                changes += _changed_values(*launches, is_address)
+        else:
+            changes += [f"{launch.name} is missing from the graph" for launch in are]
+            changes += [f"{launch.name} is only in the graph" for launch in were]
+    return tuple(dict.fromkeys(changes))
+
+
+def _names(launches: Sequence[Launch]) -> list[str]:
+    return [launch.name for launch in launches]
+
+
+def _changed_values(
+    old: Launch, fresh: Launch, again: Launch, is_address: Callable[[int], bool]
+) -> Iterator[str]:
+    were, are, confirmed = _values(old), _values(fresh), _values(again)
+    for name in {**were, **are}:
+        was, now = were.get(name, "absent"), are.get(name, "absent")
+        steady = now == confirmed.get(name, "absent")
+        if was != now and steady and not (isinstance(now, int) and is_address(now)):
+            yield f"{name} of {old.name} is {was} in the graph and {now} now"
+
+
+def _values(launch: Launch) -> dict[str, str | int]:
+    values: dict[str, str | int] = {}
+    for name, value in launch.frozen.items():
+        if isinstance(value, str):
+            values[name] = value
+            continue
+        for start in range(0, len(value), _WORD):
+            part = f"byte {start} of {name}" if len(value) > _WORD else name
+            values[part] = int.from_bytes(value[start : start + _WORD], "little")
+    return values

@@ -1,0 +1,59 @@
+"""Device memory by address: the allocator's blocks, and tensors over memory that is not theirs."""
+
+import bisect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from harness.graphs import Block, Launch
+
+_DEFAULT_POOL = (0, 0)
+
+
+def cuda_blocks() -> list[Block]:
+    return segment_blocks(torch.cuda.memory_snapshot())
+
+
+def segment_blocks(segments: Iterable[Mapping[str, Any]]) -> list[Block]:
+    """The size of a live block is what was asked for, which tells most owners of it apart."""
+    blocks = []
+    for segment in segments:
+        address, pooled = segment["address"], tuple(segment["segment_pool_id"]) != _DEFAULT_POOL
+        for block in segment["blocks"]:
+            live = block["state"] == "active_allocated"
+            blocks.append(Block(address, block["requested_size" if live else "size"], pooled, live))
+            address += block["size"]
+    return blocks
+
+
+class BlockIndex:
+    def __init__(self, blocks: Iterable[Block]) -> None:
+        self._blocks = sorted(blocks)
+        self._starts = [block.address for block in self._blocks]
+
+    def find(self, address: int) -> Block | None:
+        index = bisect.bisect_right(self._starts, address) - 1
+        if index >= 0 and address < self._starts[index] + self._blocks[index].size:
+            return self._blocks[index]
+        return None
+
+
+def blocks_held(launches: Sequence[Launch], blocks: Iterable[Block]) -> dict[Block, str]:
+    """The allocations that someone else must keep for the graph, each with its first user."""
+    index = BlockIndex(block for block in blocks if block.live and not block.pooled)
+    held: dict[Block, str] = {}
+    for launch in launches:
+        for block in filter(None, map(index.find, sorted(launch.addresses))):
+            held.setdefault(block, launch.name)
+    return held
+
+
+def borrowed(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """It neither keeps the memory nor counts as a user of it."""
+    storage: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return storage  # type: ignore[no-any-return]
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
