@@ -6,9 +6,11 @@ python -m tests.fault_table [NAME ...] [-- OPTIONS OF cgcheck run]
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.checks.launches import EQUAL_BITS
 from harness.errors import BadInput, choose
 from harness.finding import KINDS
 from harness.machine import visible_gpus
@@ -18,6 +20,7 @@ from tests.faults.planted_faults.catalogue import EXPECTED
 FOLDER = Path("results/faults")
 OUTPUTS = {"output-mismatch", "reference-mismatch"}
 ADDRESSES = {"moved-pointer", "changed-layout"}
+WORKERS_ON_A_GPU = 4
 GOOD = ("caught", "passes", "not run")
 
 
@@ -33,9 +36,11 @@ class Line(NamedTuple):
 
 def judge(name, run):
     """Known failures do not count: they would fail without the fault."""
-    backend, expected = EXPECTED[name]
+    backend, expected, _ = EXPECTED[name]
     failed = [case for case in run.cases if case.verdict == "fail"]
-    kinds = {f.kind for case in failed for f in case.findings if not f.hazard}
+    faults = [finding for case in failed for finding in case.findings if not finding.hazard]
+    kinds = {finding.kind for finding in faults}
+    plain = {finding.kind for finding in faults if finding.field != EQUAL_BITS}
     if run.incomplete or (run.count()["error"] and not failed):
         outcome = "BROKEN RUN"
     elif expected is None:
@@ -44,12 +49,17 @@ def judge(name, run):
         outcome = "caught"
     else:
         outcome = f"NOT AS {expected}" if failed else "MISSED"
-    alone = ["yes" if kinds & some else "no" for some in (OUTPUTS, ADDRESSES) if expected]
+    alone = ["yes" if plain & some else "no" for some in (OUTPUTS, ADDRESSES) if expected]
     findings = ", ".join(sorted(kinds, key=KINDS.index))
     return Line(name, backend, outcome, f"{len(failed)} of {len(run.cases)}", findings, *alone)
 
 
-def try_fault(name, options):
+def try_fault(name, options, emulated):
+    """Emulation is slow, so there a fault gets all cases of one engine."""
+    if emulated:
+        options = ["-n", "0", "--profile=nightly", f"--engine={EXPECTED[name].emulated}", *options]
+    else:
+        options = ["-n", str(WORKERS_ON_A_GPU), *options]
     backend, folder = EXPECTED[name].backend, FOLDER / name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").unlink(missing_ok=True)
@@ -79,11 +89,12 @@ def main(arguments):
     header = [field.replace("_", " ").capitalize() for field in Line._fields]
     print("|", " | ".join(header), "|\n|" + "---|" * len(header))
     good = True
-    for name in names:
-        line = try_fault(name, arguments[split + 1 :])
-        print("|", " | ".join(line), "|", flush=True)
-        good &= line.outcome in GOOD
     gpus = () if "--emulate" in arguments else visible_gpus()
+    side_by_side = len(os.sched_getaffinity(0)) // (WORKERS_ON_A_GPU if gpus else 1)
+    with ThreadPoolExecutor(max(1, side_by_side)) as pool:
+        for line in pool.map(lambda n: try_fault(n, arguments[split + 1 :], not gpus), names):
+            print("|", " | ".join(line), "|", flush=True)
+            good &= line.outcome in GOOD
     print(f"\nDevice: {gpus[0].name if gpus else 'emulated'}. Each run's results are in {FOLDER}.")
     return 0 if good else 1
 

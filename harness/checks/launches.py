@@ -7,6 +7,7 @@ from harness.checks.witness import describe, describe_place, describe_row
 from harness.evidence import EngineFacts, StepEvidence
 from harness.finding import Finding
 
+EQUAL_BITS = "equal bits"
 _MOST_LISTED = 4
 
 
@@ -16,15 +17,16 @@ def twin_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]
         return
     what = describe_row(twin.worst)
     if twin.worst.error > tolerance(facts):
-        rule = f"Allowed: {tolerance(facts):.3g}"
+        field, rule = "", f"Allowed: {tolerance(facts):.3g}"
     elif twin.stale:
+        field = EQUAL_BITS
         rule = "The graph has the same launches, so it must be reading other memory"
         if twin.cache_place and not twin.worst.error:
             what = f"{describe_place(twin.cache_place)} changes by {twin.cache_error:.3g}"
     else:
         return
     message = f"in an eager forward on the same metadata, {what}. {rule}."
-    yield Finding("output-mismatch", message, describe(step))
+    yield Finding("output-mismatch", message, describe(step), field=field)
 
 
 def frozen_launches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """Faults in metadata builders."""
 
 from .catalogue import fault
-from .tools import after, after_triton_build, triton_attn
+from .tools import after, after_triton_build, mamba_builder, triton_attn
 
 
 @fault("FLEX_ATTENTION", "moved-pointer")
@@ -61,11 +61,10 @@ def buffer_partly_refilled():
     after(triton_attn().TritonAttentionMetadataBuilder, "build", refill)
 
 
-@fault("MAMBA2", "output-mismatch")
+@fault("MAMBA2", "stray-write", emulated="mamba")
 def stale_padding_states():
     """vllm#49757: a padding row keeps the state index of the request that was there before."""
-    from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder as Builder
-
+    Builder = mamba_builder()
     original = Builder._update_metadata_for_cudagraph_capture
 
     def update(builder, metadata):
@@ -94,7 +93,7 @@ def fresh_fp8_schedule():
     after(FlashMLAMetadataBuilder, "_build_decode", renew)
 
 
-@fault("TRITON_ATTN", "moved-pointer")
+@fault("TRITON_ATTN", "moved-pointer", emulated="drafter")
 def drafter_clones_seq_lens():
     """The model's own metadata is healthy."""
     from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
@@ -104,3 +103,64 @@ def drafter_clones_seq_lens():
             built.seq_lens = built.seq_lens.clone()
 
     after(DraftModelSpeculator, "_build_attn_metadata", clone)
+
+
+@fault("FLEX_ATTENTION", "capture-failed")
+def flex_recompiles_in_capture():
+    """vllm#36298: the warm-up has another max_seq_len than the capture."""
+    from vllm.v1.attention.backends.flex_attention import FlexAttentionMetadataBuilder as Builder
+
+    original = Builder.build_for_cudagraph_capture
+
+    def build(builder, common):
+        builder.warming_up = not vars(builder).get("warming_up")
+        return original(builder, common) if builder.warming_up else builder.build(0, common)
+
+    Builder.build_for_cudagraph_capture = build
+
+
+@fault("FLASHMLA", "output-mismatch")
+def schedule_kept_from_warm_up():
+    """vllm#42444: the warm-up has planned the tiles, so the graph never plans them again."""
+    from vllm.v1.attention.backends.mla.flashmla import FlashMLAMetadataBuilder as Builder
+
+    def share(builder, built):
+        if not builder.is_fp8_kvcache:
+            plans, decode = vars(builder).setdefault("plans", {}), built.decode
+            shape = built.num_decodes, built.num_decode_tokens
+            decode.scheduler_metadata = plans.setdefault(shape, decode.scheduler_metadata)
+
+    after(Builder, "build_for_cudagraph_capture", share)
+
+
+@fault("FLASHINFER", "reference-mismatch")
+def last_page_lengths_not_refilled():
+    """The decode wrappers' fixed buffer is not refilled for a step that has only decodes."""
+    from vllm.v1.attention.backends.flashinfer import FlashInferMetadataBuilder as Builder
+
+    original = Builder.build
+
+    def build(builder, *args, **kwargs):
+        lengths = builder.paged_kv_last_page_len.gpu
+        before = lengths.clone()
+        built = original(builder, *args, **kwargs)
+        if not built.num_prefills:
+            lengths.copy_(before.clamp(min=1))
+        return built
+
+    Builder.build = build
+
+
+@fault("MAMBA2", "moved-pointer", emulated="mamba")
+def later_groups_skip_their_buffers():
+    """vllm#34865: a cache group that reuses another's metadata does not refill its own buffer."""
+    original = mamba_builder().update_block_table
+
+    def update(builder, *args, **kwargs):
+        builder._update_metadata_for_cudagraph_capture = lambda metadata: metadata
+        try:
+            return original(builder, *args, **kwargs)
+        finally:
+            del builder._update_metadata_for_cudagraph_capture
+
+    mamba_builder().update_block_table = update

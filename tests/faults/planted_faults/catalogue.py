@@ -7,6 +7,8 @@ class Expectation(NamedTuple):
     backend: str
     kind: str | None
     """None for a harmless change."""
+    emulated: str
+    """Without a GPU, the one engine that it is tried on."""
 
 
 PATCHES = {}
@@ -19,9 +21,9 @@ def patch(function):
     return function
 
 
-def fault(backend, kind):
+def fault(backend, kind, emulated="llama/FULL"):
     def register(function):
-        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind)
+        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind, emulated)
         return patch(function)
 
     return register

@@ -1,7 +1,7 @@
 """Changes that look like faults, and that the gate must pass."""
 
 from .catalogue import harmless
-from .tools import after, after_triton_build, change_triton_launch, triton_attn
+from .tools import after, after_triton_build, capturing, change_triton_launch, triton_attn
 
 
 @harmless("TRITON_ATTN")
@@ -38,3 +38,24 @@ def harmless_new_view():
 def harmless_changing_scalar():
     """A host value that differs at every step, and that no launch depends on."""
     after_triton_build(lambda built: setattr(built, "total", int(built.seq_lens.sum())))
+
+
+@harmless("TRITON_ATTN")
+def harmless_frozen_scalar():
+    """The graph keeps a bound that a fresh capture would set lower, and rounds differently."""
+
+    def split(arguments):
+        factor = 3.0 if arguments["max_seqlen_k"] > 200 else 1.0
+        return {"q": arguments["q"] * factor, "softmax_scale": arguments["softmax_scale"] / factor}
+
+    change_triton_launch(split)
+
+
+@harmless("TRITON_ATTN")
+def harmless_other_kernel_in_capture():
+    """Captures round differently from eager steps, on purpose."""
+
+    def split(arguments):
+        return {"q": arguments["q"] * 3, "softmax_scale": arguments["softmax_scale"] / 3}
+
+    change_triton_launch(lambda arguments: split(arguments) if capturing() else {})

@@ -4,7 +4,7 @@ from .catalogue import fault
 from .tools import after, capturing, change_triton_launch, triton_attn
 
 
-@fault("TRITON_ATTN", "output-mismatch")
+@fault("TRITON_ATTN", "frozen-launch")
 def frozen_host_value():
     """No address moves: forward bounds the lengths by a host value, which a capture freezes."""
     change_triton_launch(lambda a: {"seqused_k": a["seqused_k"].clamp(max=a["max_seqlen_k"])})
@@ -37,13 +37,13 @@ def sync_in_forward():
     change_triton_launch(lambda a: {"max_seqlen_q": int(a["cu_seqlens_q"].diff().max())})
 
 
-@fault("TRITON_ATTN", "output-mismatch")
+@fault("TRITON_ATTN", "output-mismatch", emulated="drafts")
 def graphs_take_one_token_a_request():
     """vllm#47144: the captured launch treats each row as a decode, so drafts see later drafts."""
     change_triton_launch(lambda a: {"causal": not capturing()})
 
 
-@fault("TRITON_ATTN", "output-mismatch")
+@fault("TRITON_ATTN", "output-mismatch", emulated="window")
 def window_lost_in_capture():
     """vllm#45232: the window is worked out from capture-time lengths, which fit inside it."""
     change_triton_launch(lambda arguments: {"window_size": (-1, -1)} if capturing() else {})
@@ -62,3 +62,22 @@ def plan_made_once():
         return {"seqused_k": latest[0]}
 
     change_triton_launch(plan)
+
+
+@fault("TRITON_ATTN", "output-mismatch")
+def stale_scale_outside_the_metadata():
+    """vllm#42444: the graph keeps a scale from its warm-up, which is off by a few last bits."""
+    import torch
+
+    latest, captured = [], []
+
+    def scaled(arguments):
+        queries = arguments["q"]
+        if capturing():
+            captured.extend(latest)
+        else:
+            nudge = max(1e-4, torch.finfo(queries.dtype).eps)
+            latest[:] = [queries.new_ones(1) + nudge * (arguments["seqused_k"].max() > 1)]
+        return {"q": queries * latest[0]}
+
+    change_triton_launch(scaled)

@@ -1,10 +1,10 @@
-"""Ways for an engine to die on one batch."""
+"""Patches that serve one test each: hazards, and ways for an engine to die on one batch."""
 
 import ctypes
 import time
 
 from .catalogue import patch
-from .tools import after_triton_build
+from .tools import after_triton_build, capturing, triton_attn
 
 UNLUCKY_LENGTH = 13
 
@@ -30,3 +30,47 @@ def exception_on_one_batch():
 @patch
 def endless_wait_on_one_batch():
     on_unlucky_decode(lambda: time.sleep(3600))
+
+
+@patch
+def nan_in_padding_rows():
+    """vllm#57094: a row of length zero is divided by zero. No real row changes."""
+    module = triton_attn()
+    original = module.unified_attention
+
+    def attend(**arguments):
+        original(**arguments)
+        out = arguments["out"]
+        rows = out.new_ones(len(out)).cumsum(0)
+        out.div_((rows <= arguments["cu_seqlens_q"][-1])[:, None, None])
+
+    module.unified_attention = attend
+
+
+@patch
+def nan_in_the_null_block():
+    module = triton_attn()
+    original = module.unified_attention
+
+    def attend(**arguments):
+        original(**arguments)
+        arguments["k"][0, -1].fill_(float("nan"))
+
+    module.unified_attention = attend
+
+
+@patch
+def graph_stores_other_values():
+    """The step's own rows are right, because the cache is spoilt after attention has read it."""
+    module = triton_attn()
+    original = module.unified_attention
+
+    def attend(**arguments):
+        original(**arguments)
+        if capturing():
+            values, last = arguments["v"], arguments["seqused_k"][:1].long() - 1
+            size = values.shape[1]
+            block = arguments["block_table"][0].index_select(0, last // size).long()
+            values[block, last % size] *= 2
+
+    module.unified_attention = attend

@@ -14,7 +14,7 @@ def graphs_never_dispatched():
     after(CudaGraphManager, "capture", forget)
 
 
-@fault("TRITON_ATTN", "wrong-mode")
+@fault("TRITON_ATTN", "wrong-mode", emulated="llama/FULL_AND_PIECEWISE")
 def prefill_taken_for_decode():
     """vllm#49918: the dispatcher looks at the shape of a batch alone."""
     module = model_runner()
@@ -41,7 +41,7 @@ def padded_into_fresh_tensors():
     runner.prepare_attn = prepare
 
 
-@fault("TRITON_ATTN", "output-mismatch")
+@fault("TRITON_ATTN", "stray-write")
 def stale_padding_slots():
     """vllm#21196: padding tokens keep the slots of an earlier step, and overwrite its keys."""
     original = block_tables().compute_slot_mappings
@@ -54,13 +54,13 @@ def stale_padding_slots():
     block_tables().compute_slot_mappings = compute
 
 
-@fault("TRITON_ATTN", "reference-mismatch")
+@fault("TRITON_ATTN", "stray-write")
 def dummy_run_keeps_slots():
     """vllm#49757: a dummy run writes where the last real step did."""
     block_tables().get_dummy_slot_mappings = lambda tables, n: tables.slot_mappings[:, :n]
 
 
-@fault("TRITON_ATTN", "reference-mismatch")
+@fault("TRITON_ATTN", "reference-mismatch", emulated="drafts")
 def rejected_drafts_kept():
     """The runner moves a request on by all of its drafts."""
     runner = model_runner().GPUModelRunner
@@ -72,7 +72,7 @@ def rejected_drafts_kept():
     runner.postprocess_sampled = postprocess
 
 
-@fault("TRITON_ATTN", "reference-mismatch")
+@fault("TRITON_ATTN", "reference-mismatch", emulated="drafts")
 def cached_blocks_misplaced():
     """A request that finds a prefix in the cache gets its blocks in the wrong order."""
     owner = model_runner().GPUModelRunner
@@ -85,3 +85,44 @@ def cached_blocks_misplaced():
         original(runner, output)
 
     owner.add_requests = add
+
+
+@fault("FLASH_ATTN", "output-mismatch")
+def padded_after_metadata():
+    """vllm#23789: the metadata of a FULL step is built for the real requests and tokens."""
+    from vllm.config import CUDAGraphMode
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+    original = DefaultModelState.prepare_attn
+
+    def prepare(state, batch, mode, *args, **kwargs):
+        return original(state, batch, CUDAGraphMode.NONE, *args, **kwargs)
+
+    DefaultModelState.prepare_attn = prepare
+
+
+@fault("TRITON_ATTN", "output-mismatch")
+def query_offsets_padded_with_zeros():
+    """vllm#19321: the tail of query_start_loc decreases, and kernels search it by bisection."""
+
+    def pad(_, batch):
+        batch.query_start_loc[batch.num_reqs + 1 :] = 0
+
+    after(model_runner().GPUModelRunner, "prepare_inputs", pad)
+
+
+@fault("TRITON_ATTN", "capture-failed")
+def capture_batch_has_no_blocks():
+    """vllm#53658: the dummy requests of a capture point far outside the cache."""
+
+    def spoil(_, tables):
+        for table in tables:
+            table.fill_(1 << 30)
+
+    original = model_runner().GPUModelRunner.capture_model
+
+    def capture(runner, *args, **kwargs):
+        after(block_tables(), "get_dummy_block_tables", spoil)
+        return original(runner, *args, **kwargs)
+
+    model_runner().GPUModelRunner.capture_model = capture

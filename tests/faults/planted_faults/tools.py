@@ -48,3 +48,9 @@ def block_tables():
     from vllm.v1.worker.gpu.block_table import BlockTables
 
     return BlockTables
+
+
+def mamba_builder():
+    from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder
+
+    return BaseMambaAttentionMetadataBuilder

@@ -1,0 +1,101 @@
+"""Faults in what a backend writes, frees, and takes for granted of memory that is not its own."""
+
+from .catalogue import fault
+from .tools import after, capturing, change_triton_launch, mamba_builder, triton_attn
+
+
+@fault("TRITON_ATTN", "stray-write")
+def padding_marker_used_as_slot():
+    """vllm#31186: a slot of -1 is taken for an index, which is the last slot of the cache."""
+    module = triton_attn()
+    original = module.triton_reshape_and_cache_flash
+
+    def store(key, value, keys, values, slots, *args):
+        original(key, value, keys, values, slots % (len(keys) * keys.shape[1]), *args)
+
+    module.triton_reshape_and_cache_flash = store
+
+
+@fault("TRITON_ATTN", "padding-leak")
+def scale_taken_over_padding_rows():
+    """vllm#37442: the output is scaled by its largest value, that of unwritten rows included."""
+    module = triton_attn()
+    original = module.unified_attention
+
+    def attend(**arguments):
+        original(**arguments)
+        scale = arguments["out"].abs().amax()
+        arguments["out"].mul_(scale / scale)
+
+    module.unified_attention = attend
+
+
+@fault("TRITON_ATTN", "padding-leak")
+def queries_scaled_per_tensor():
+    """vllm#38359: padding rows take part in the scale that the real queries are rounded to."""
+
+    def rounded(arguments):
+        step = arguments["q"].abs().amax().clamp(min=1) / 30000
+        return {"q": (arguments["q"] / step).round() * step}
+
+    change_triton_launch(rounded)
+
+
+@fault("TRITON_ATTN", "padding-leak")
+def masked_entries_not_quite_zero():
+    """vllm#57156: the null block is read under a mask, which lets a trace of it through."""
+    module = triton_attn()
+    original = module.unified_attention
+
+    def attend(**arguments):
+        original(**arguments)
+        arguments["out"].add_(arguments["v"][0, 0, 0], alpha=1e-3)
+
+    module.unified_attention = attend
+
+
+@fault("MAMBA2", "padding-leak", emulated="mamba")
+def new_request_keeps_old_state():
+    """vllm#42430: a prompt without a context is built as if it had earlier state."""
+
+    def mark(_, built):
+        if built.has_initial_states_p is not None:
+            built.has_initial_states_p.fill_(True)
+
+    after(mamba_builder(), "_compute_common_metadata", mark)
+
+
+@fault("TRITON_ATTN", "dangling-pointer")
+def workspace_grows_after_capture():
+    """vllm#55336: nothing locks the workspace, so a longer context frees what the graphs use."""
+    from vllm.v1.worker import workspace
+
+    workspace.WorkspaceManager.lock = lambda manager: None
+
+    def through_workspace(arguments):
+        queries, manager = arguments["q"], workspace.current_workspace_manager()
+        long = not capturing() and int(arguments["seqused_k"].max()) > 200
+        rows = max(len(queries), 16384 if long else 8192)
+        (scratch,) = manager.get_simultaneous(((rows, *queries.shape[1:]), queries.dtype))
+        return {"q": scratch[: len(queries)].copy_(queries)}
+
+    change_triton_launch(through_workspace)
+
+
+@fault("FLASH_ATTN", "output-mismatch")
+def pinned_buffer_rewritten():
+    """vllm#32799: every step uploads its query offsets from the same pinned buffer."""
+    import torch
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder as Builder
+
+    original = Builder.build
+    pinned = []
+
+    def build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs):
+        offsets = common_attn_metadata.query_start_loc_cpu
+        pinned[:] = pinned or [torch.zeros(4096, dtype=offsets.dtype, pin_memory=True)]
+        staged = pinned[0][: len(offsets)].copy_(offsets)
+        common_attn_metadata.query_start_loc.copy_(staged, non_blocking=True)
+        return original(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
+
+    Builder.build = build
