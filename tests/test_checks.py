@@ -1,7 +1,18 @@
 import pytest
 
 from harness.checks import judge
-from harness.evidence import NOT_FINITE, EngineFacts, Evidence, Field, Mishap, RowError
+from harness.evidence import (
+    NOT_FINITE,
+    EngineFacts,
+    Evidence,
+    Field,
+    Inspection,
+    Leak,
+    Mishap,
+    Place,
+    RowError,
+    Twin,
+)
 from tests.samples import FACTS, engine, evidence, step, view
 
 READ = ("attention_kernel",)
@@ -78,3 +89,28 @@ def test_the_cause_comes_before_the_crash_and_is_told_once():
     moved = step(fields=(Field("layer 0", "seq_lens", view(1), view(2), READ),))
     seen = Evidence(FACTS, [moved, moved], Mishap("crash", "step 2 of 2", "illegal access"))
     assert kinds(judge(engine(), seen)) == ["moved-pointer", "crash"]
+
+
+def inspected(**seen):
+    return kinds(judge(engine(), evidence(inspection=Inspection(**seen))))
+
+
+@pytest.mark.parametrize(
+    ("error", "repeatable", "found"),
+    [(1e-7, True, ["padding-leak"]), (0.02, False, []), (0.04, False, ["padding-leak"])],
+)
+def test_poison_may_change_no_bit_unless_the_kernels_are_not_repeatable(error, repeatable, found):
+    leak = Leak(("unused cache",), RowError(0, 8, error), repeatable)
+    assert inspected(leaks=(leak,)) == found
+
+
+@pytest.mark.parametrize(
+    ("error", "found"), [(0.02, []), (0.04, ["frozen-launch", "output-mismatch"])]
+)
+def test_a_frozen_launch_is_reported_only_as_the_cause_of_wrong_rows(error, found):
+    assert inspected(twin=Twin(RowError(0, 8, error), 0, None, ("another grid",))) == found
+
+
+@pytest.mark.parametrize(("error", "found"), [(0, ["stray-write"]), (1, ["output-mismatch"])])
+def test_wrong_cache_values_that_follow_from_wrong_rows_are_not_given_as_the_cause(error, found):
+    assert inspected(twin=Twin(RowError(0, 8, error), 1, Place("layer 1", 3, 0, 8))) == found

@@ -1,5 +1,6 @@
 """Names the source line that an exception came from."""
 
+import re
 import sys
 import sysconfig
 import traceback
@@ -10,13 +11,17 @@ import harness
 
 _BYSTANDERS = {"torch", "triton", harness.__name__}
 """They report a sync or a failed compilation, and the line that asked for it is their caller's."""
-_COMPILERS = ("torch/_dynamo/convert_frame", "torch/_inductor/compile_fx", "triton/compiler/")
+_COMPILERS = re.compile(
+    r"torch\W_dynamo\W(convert_frame|exc)|torch\W_inductor\Wexc|triton\Wcompiler"
+)
 
 
 def origin(chain: Sequence[BaseException]) -> str:
     """`chain` runs from the last exception to the first, which is the one that counts."""
     frames = [frame for error in chain for frame in traceback.extract_tb(error.__traceback__)]
-    compiling = any(part in frame.filename for frame in frames for part in _COMPILERS)
+    # Dynamo takes its own frames out of a traceback, and then only the exception's type tells.
+    places = [*(frame.filename for frame in frames), *(type(error).__module__ for error in chain)]
+    compiling = any(map(_COMPILERS.search, places))
     for frame in reversed(frames):
         root, path = _split(Path(frame.filename))
         standard = root == Path(sysconfig.get_path("stdlib"))

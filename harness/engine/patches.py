@@ -62,13 +62,13 @@ def before_forward(runner: Any, notify: Callable[[Any], None]) -> None:
 
 
 @contextlib.contextmanager
-def nan_in_new_tensors() -> Iterator[None]:
+def new_tensors_hold(value: float) -> Iterator[None]:
     """Uninitialised memory may hold anything. A dispatch mode would disturb compiled code."""
 
     def fill(original: Any, *args: Any, **kwargs: Any) -> Any:
         tensor = original(*args, **kwargs)
         if tensor.is_floating_point():
-            tensor.fill_(torch.nan)
+            tensor.fill_(value)
         return tensor
 
     makers = (torch, "empty"), (torch, "empty_like"), (torch, "empty_strided")

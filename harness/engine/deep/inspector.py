@@ -8,7 +8,7 @@ from harness.engine import patches
 from harness.engine.deep.audit import Audit
 from harness.engine.deep.claims import Blocks, Claims
 from harness.engine.deep.layers import cache_layers
-from harness.engine.deep.poison import fill_free_pool, poison_padding
+from harness.engine.deep.poison import poison_padding
 from harness.engine.deep.reruns import rerun
 from harness.engine.deep.trials import Trials
 from harness.engine.messages import Inspected
@@ -45,8 +45,6 @@ class Inspector:
         self._turn, self._seen = turn, Inspection()
         self._claims = Claims(turn.step.queries, scheduled, blocks, drafts)
         self._awaits_forward = bool(turn.step.queries)
-        # NaN in a padding row is then this step's own doing.
-        fill_free_pool(self._stage.blocks(), 0, self._stage.runner.device)
 
     def _before_forward(self, batch: Any) -> None:
         if not self._awaits_forward:
@@ -64,15 +62,13 @@ class Inspector:
         stage, turn, seen = self._stage, self._turn, self._seen
         seen.stray = self._audit.stray(self._claims)
         seen.unwritten = self._audit.unwritten(self._claims)
-        padding = stage.runner.execute_model_state.hidden_states[turn.step.tokens :]
-        seen.spoilt_padding_rows = int((~padding.isfinite().all(-1)).sum())
         if turn.is_context:
             return
         self._report()  # It may explain a crash of the reruns.
         during = f"{turn.label}: {turn.step.text[:100]}"
         stage.enter(f"{during}, run again by the deep checks")
         trials = Trials(stage, self._layers, self._claims, self._before, self._seeded)
-        seen.leaks, seen.twin = rerun(stage, trials, turn.step.queries)
+        rerun(stage, trials, turn.step.queries, seen)
         trials.reset()
         self._audit.restore()
         torch.accelerator.synchronize()

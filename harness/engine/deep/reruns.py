@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.engine.deep.trials import Outcome, Trials, Way
 from harness.engine.stage import Stage
-from harness.evidence import Leak, Poison, Twin
+from harness.evidence import Inspection, Leak, Poison, Twin
 from harness.graphs.changes import launch_changes
 from harness.graphs.memory import BlockIndex
 from harness.scenario import Query
@@ -13,38 +13,42 @@ _UNDER_A_GRAPH: tuple[Poison, ...] = ("padding rows", "unused cache", "the graph
 _EAGERLY: tuple[Poison, ...] = ("padding rows", "unused cache", "unwritten memory")
 
 
-def rerun(
-    stage: Stage, trials: Trials, queries: Sequence[Query]
-) -> tuple[tuple[Leak, ...], Twin | None]:
-    """The graph goes first: an eager forward could repair what it reads."""
+def rerun(stage: Stage, trials: Trials, queries: Sequence[Query], seen: Inspection) -> None:
+    """Adds to `seen`. The graph goes first: an eager forward could repair what it reads."""
     forward, first = trials.forward, trials.first
-    leaks: list[Leak] = []
-    if forward.graphed and not trials.run(forward.replay, _UNDER_A_GRAPH).same_rows(first):
-        leaks += _leaks(trials, forward.replay, _UNDER_A_GRAPH, queries)
+    if first.spoilt_padding_rows:
+        # With zeros in all scratch memory, NaN is the step's own doing and not left to chance.
+        seen.spoilt_padding_rows = trials.run(forward.replay).spoilt_padding_rows
+    # Leftovers may have poisoned the step itself, and one NaN looks like another.
+    finite = bool(first.rows.isfinite().all())
+    if forward.graphed and not (
+        finite and trials.run(forward.replay, _UNDER_A_GRAPH).same_rows(first)
+    ):
+        seen.leaks += _leaks(trials, forward.replay, _UNDER_A_GRAPH, queries)
     poisoned = trials.run(forward.eager, _EAGERLY)
-    if poisoned.same(first):
-        return tuple(leaks), None
+    if finite and poisoned.same(first):
+        return
     eager = trials.run(forward.eager)
     if not poisoned.same_rows(eager):
-        leaks += _leaks(trials, forward.eager, _EAGERLY, queries)
-    differs = forward.graphed and not eager.same(first)
-    return tuple(leaks), _twin(stage, trials, eager, queries) if differs else None
+        seen.leaks += _leaks(trials, forward.eager, _EAGERLY, queries)
+    if forward.graphed and not eager.same(first):
+        seen.twin = _twin(stage, trials, eager, queries)
 
 
 def _leaks(
     trials: Trials, way: Way, poisons: tuple[Poison, ...], queries: Sequence[Query]
-) -> list[Leak]:
+) -> tuple[Leak, ...]:
     """Tries each poison by itself, and all together if none is enough."""
     clean = trials.run(way)
     outcomes: dict[tuple[Poison, ...], Outcome] = {(p,): trials.run(way, [p]) for p in poisons}
     if all(outcome.same_rows(clean) for outcome in outcomes.values()):
         outcomes = {poisons: trials.run(way, poisons)}
     repeatable = trials.repeatable(way, clean)
-    return [
+    return tuple(
         Leak(used, trials.worst_row(outcome, clean, queries), repeatable)
         for used, outcome in outcomes.items()
         if not outcome.same_rows(clean)
-    ]
+    )
 
 
 def _twin(stage: Stage, trials: Trials, eager: Outcome, queries: Sequence[Query]) -> Twin:

@@ -1,6 +1,5 @@
 """Runs one step again and again from the same start, with or without poison."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ class Outcome(NamedTuple):
     rows: torch.Tensor
     """The hidden states of the real tokens."""
     written: list[tuple[Layer, torch.Tensor]]
+    spoilt_padding_rows: int
 
     def same_rows(self, other: "Outcome") -> bool:
         return bool(_equal_rows(self.rows, other.rows).all())
@@ -60,8 +60,7 @@ class Trials:
             self._layers[0].memory.copy_(self._before)
         if "padding rows" in poisons:
             poison.poison_padding(runner, self.forward.batch, self._seeded)
-        unwritten = "unwritten memory" in poisons
-        with patches.nan_in_new_tensors() if unwritten else contextlib.nullcontext():
+        with patches.new_tensors_hold(torch.nan if "unwritten memory" in poisons else 0):
             way()
         return self._outcome()
 
@@ -98,7 +97,9 @@ class Trials:
             if not layer.of_drafter
             for part in layer.values(self._claims.own(layer))
         ]
-        return Outcome(self.forward.output[: self.forward.batch.num_tokens].clone(), written)
+        output, real = self.forward.output, self.forward.batch.num_tokens
+        spoilt = int((~output[real:].isfinite().all(-1)).sum())
+        return Outcome(output[:real].clone(), written, spoilt)
 
 
 def _equal_rows(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
