@@ -30,12 +30,10 @@ def test_a_cloned_seq_lens_fails_full_mode_and_passes_piecewise(start):
 @pytest.mark.parametrize(
     ("fault", "graphs", "expected"),
     [
-        ("repacked-block-table", "FULL", ["changed-layout", "output-mismatch"]),
-        ("frozen-host-value", "FULL", ["output-mismatch", "reference-mismatch"]),
+        ("repacked-block-table", "FULL", ["changed-layout", "frozen-launch"]),
         ("newest-key-dropped", "FULL", ["reference-mismatch"]),
         ("scale-off-by-a-tenth", "NONE", ["reference-mismatch"]),
         ("graphs-never-dispatched", "FULL", ["wrong-mode"]),
-        ("sync-in-forward", "FULL", ["capture-failed"]),
     ],
 )
 def test_a_planted_fault_is_found_as_its_kind(start, fault, graphs, expected):

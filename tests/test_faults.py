@@ -18,10 +18,13 @@ from tests.samples import case, run
         ("stale-padding-slots", "narrow then wide"),
         ("dummy-run-keeps-slots", "idle between decodes"),
         ("rejected-drafts-kept", "drafts 3"),
+        ("query-offsets-padded-with-zeros", "decode 3"),
+        ("capture-batch-has-no-blocks", "one decode"),
+        ("later-groups-skip-their-buffers", "decode 3"),
     ],
 )
 def test_a_scenario_of_the_gate_shows_the_fault_as_its_expected_kind(start, fault, scenario):
-    setup = "drafts" if "drafts" in scenario else "llama"
+    setup = EXPECTED[fault].emulated.partition("/")[0]
     found = start(fault, "FULL_DECODE_ONLY", setup=setup, sizes=(4,))(scenario)
     assert found.verdict == "fail" and EXPECTED[fault].kind in kinds(found)
 

@@ -51,7 +51,8 @@ def test_a_window_that_the_graph_has_lost_shows_only_beyond_the_window(start):
 def test_a_padding_row_that_changes_a_waiting_request_s_state_is_found(start, setup):
     run = start("stale-padding-states", "FULL_DECODE_ONLY", setup=setup, sizes=(4,))
     assert run("4q1s3").verdict == "pass"
-    assert "output-mismatch" in kinds(run("narrow then wide"))
+    case = run("narrow then wide")
+    assert kinds(case)[0] == "stray-write" and "output-mismatch" in kinds(case)
 
 
 def test_vllm_s_own_scheduler_mixes_arrivals_with_decodes_and_its_steps_are_checked(start):

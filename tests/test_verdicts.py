@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.evidence import EngineFacts, Evidence, Field, Mishap, RowError
+from harness.evidence import EngineFacts, Evidence, Field, Inspection, Mishap, RowError, Twin
 from harness.results.known import Known, unused
 from harness.results.verdict import decide
 from tests.samples import FACTS, evidence, planned, step, view
@@ -44,6 +44,12 @@ def test_a_hazard_fails_only_when_strict():
 def test_the_expected_finding_is_known():
     case = decide(planned(), evidence(fields=MOVED), [ENTRY])
     assert case.verdict == "known" and ENTRY.link in case.reason
+
+
+def test_a_frozen_launch_is_part_of_the_known_mismatch_that_it_explains():
+    seen = evidence(inspection=Inspection(twin=Twin(RowError(0, 8, 1), 0, None, ("a grid",))))
+    assert decide(planned(), seen).verdict == "fail"
+    assert decide(planned(), seen, [replace(ENTRY, finding="output-mismatch")]).verdict == "known"
 
 
 def test_another_finding_beside_the_known_one_still_fails():

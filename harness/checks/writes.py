@@ -25,7 +25,9 @@ def stray_writes(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
         yield finding("own slots", f"the step did not write {describe_place(seen.unwritten)}.")
     twin, allowed = seen.twin, tolerance(facts)
     # A wrong row makes the next layer's keys wrong, so they say nothing new then.
-    if twin and twin.cache_place and twin.worst.error <= allowed < twin.cache_error:
+    rows = (*step.against_eager, *([twin.worst] if twin else []))
+    rows_right = all(row.error <= allowed for row in rows)
+    if twin and twin.cache_place and rows_right and twin.cache_error > allowed:
         yield finding(
             "own slots",
             f"{describe_place(twin.cache_place)} is off by {twin.cache_error:.3g} from what an "

@@ -67,7 +67,8 @@ def new_tensors_hold(value: float) -> Iterator[None]:
 
     def fill(original: Any, *args: Any, **kwargs: Any) -> Any:
         tensor = original(*args, **kwargs)
-        if tensor.is_floating_point():
+        # A compiler that starts meanwhile makes tensors of its own types.
+        if type(tensor) is torch.Tensor and tensor.is_floating_point():
             tensor.fill_(value)
         return tensor
 

@@ -1,7 +1,7 @@
 """Faults in metadata builders."""
 
 from .catalogue import fault
-from .tools import after, after_triton_build, mamba_builder, triton_attn
+from .tools import after, after_triton_build, mamba_builder, model_runner, triton_attn
 
 
 @fault("FLEX_ATTENTION", "moved-pointer")
@@ -163,4 +163,7 @@ def later_groups_skip_their_buffers():
         finally:
             del builder._update_metadata_for_cudagraph_capture
 
-    mamba_builder().update_block_table = update
+    def once_captured(*_):
+        mamba_builder().update_block_table = update
+
+    after(model_runner().GPUModelRunner, "capture_model", once_captured)
