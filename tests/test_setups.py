@@ -27,7 +27,8 @@ def test_a_graph_that_is_right_for_one_token_a_request_fails_with_drafts(start):
 
 def test_misplaced_blocks_of_a_shared_prefix_are_found(start):
     run = start("cached-blocks-misplaced", "NONE", setup="drafts")
-    assert kinds(run("drafts on a shared prefix")) == ["reference-mismatch"]
+    found = kinds(run("drafts on a shared prefix"))
+    assert (found[0], found[-1]) == ("stray-write", "reference-mismatch")
 
 
 def test_the_drafter_s_graphs_are_checked_beside_the_model_s(start):

@@ -29,5 +29,5 @@ def test_tensors_are_found_in_objects_containers_and_closures():
 def test_a_launch_reads_a_tensor_if_it_holds_an_address_anywhere_inside():
     buffer = torch.zeros(8, dtype=torch.int32)
     snapshot = take_snapshot({"layer": SimpleNamespace(head=buffer[:4], tail=buffer[4:])})
-    launch = Launch("kernel", frozenset({buffer[5:].data_ptr()}), True)
+    launch = Launch("kernel", frozenset({buffer[5:].data_ptr()}), True, {})
     assert readers(snapshot, [launch]) == {("layer", "head"): [], ("layer", "tail"): ["kernel"]}
