@@ -20,6 +20,12 @@ def test_a_write_to_a_free_block_fails_though_no_output_changes(planted):
     assert finding.kind == "stray-write" and "which no request holds" in finding.message
 
 
+def test_a_slot_that_the_graph_leaves_unwritten_is_named(planted):
+    case = planted("padded-into-fresh-tensors")("q1s6_q1s9")
+    (finding,) = [f for f in case.findings if f.kind == "stray-write"]
+    assert finding.message.startswith("the step did not write token 5 of request 0 (block")
+
+
 def test_a_cached_value_that_only_a_later_step_would_read_is_checked_at_once(planted):
     (finding,) = planted("graph-stores-other-values")("q1s6_q1s9").findings
     assert finding.kind == "stray-write"

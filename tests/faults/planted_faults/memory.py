@@ -1,7 +1,14 @@
 """Faults in what a backend writes, frees, and takes for granted of memory that is not its own."""
 
 from .catalogue import fault
-from .tools import after, capturing, change_triton_launch, mamba_builder, triton_attn
+from .tools import (
+    after,
+    after_triton_launch,
+    capturing,
+    change_triton_launch,
+    mamba_builder,
+    triton_attn,
+)
 
 
 @fault("TRITON_ATTN", "stray-write")
@@ -19,15 +26,12 @@ def padding_marker_used_as_slot():
 @fault("TRITON_ATTN", "padding-leak")
 def scale_taken_over_padding_rows():
     """vllm#37442: the output is scaled by its largest value, that of unwritten rows included."""
-    module = triton_attn()
-    original = module.unified_attention
 
-    def attend(**arguments):
-        original(**arguments)
+    def spoil(arguments):
         scale = arguments["out"].abs().amax()
         arguments["out"].mul_(scale / scale)
 
-    module.unified_attention = attend
+    after_triton_launch(spoil)
 
 
 @fault("TRITON_ATTN", "padding-leak")
@@ -44,14 +48,11 @@ def queries_scaled_per_tensor():
 @fault("TRITON_ATTN", "padding-leak")
 def masked_entries_not_quite_zero():
     """vllm#57156: the null block is read under a mask, which lets a trace of it through."""
-    module = triton_attn()
-    original = module.unified_attention
 
-    def attend(**arguments):
-        original(**arguments)
+    def spoil(arguments):
         arguments["out"].add_(arguments["v"][0, 0, 0], alpha=1e-3)
 
-    module.unified_attention = attend
+    after_triton_launch(spoil)
 
 
 @fault("MAMBA2", "padding-leak", emulated="mamba")

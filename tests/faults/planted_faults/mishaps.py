@@ -4,7 +4,7 @@ import ctypes
 import time
 
 from .catalogue import patch
-from .tools import after_triton_build, capturing, triton_attn
+from .tools import after_triton_build, after_triton_launch, capturing
 
 UNLUCKY_LENGTH = 13
 
@@ -35,42 +35,33 @@ def endless_wait_on_one_batch():
 @patch
 def nan_in_padding_rows():
     """vllm#57094: a row of length zero is divided by zero. No real row changes."""
-    module = triton_attn()
-    original = module.unified_attention
 
-    def attend(**arguments):
-        original(**arguments)
+    def spoil(arguments):
         out = arguments["out"]
         rows = out.new_ones(len(out)).cumsum(0)
         out.div_((rows <= arguments["cu_seqlens_q"][-1])[:, None, None])
 
-    module.unified_attention = attend
+    after_triton_launch(spoil)
 
 
 @patch
 def nan_in_the_null_block():
-    module = triton_attn()
-    original = module.unified_attention
 
-    def attend(**arguments):
-        original(**arguments)
+    def spoil(arguments):
         arguments["k"][0, -1].fill_(float("nan"))
 
-    module.unified_attention = attend
+    after_triton_launch(spoil)
 
 
 @patch
 def graph_stores_other_values():
     """The step's own rows are right, because the cache is spoilt after attention has read it."""
-    module = triton_attn()
-    original = module.unified_attention
 
-    def attend(**arguments):
-        original(**arguments)
+    def spoil(arguments):
         if capturing():
             values, last = arguments["v"], arguments["seqused_k"][:1].long() - 1
             size = values.shape[1]
             block = arguments["block_table"][0].index_select(0, last // size).long()
             values[block, last % size] *= 2
 
-    module.unified_attention = attend
+    after_triton_launch(spoil)

@@ -32,6 +32,17 @@ def change_triton_launch(change):
     module.unified_attention = lambda **arguments: original(**arguments | change(arguments))
 
 
+def after_triton_launch(action):
+    module = triton_attn()
+    original = module.unified_attention
+
+    def attend(**arguments):
+        original(**arguments)
+        action(arguments)
+
+    module.unified_attention = attend
+
+
 def capturing():
     import torch
 
