@@ -39,7 +39,7 @@ def start(launcher):
         choice.write_text(fault)
         small = replace(SETUPS[setup], limits=Limits(4, 64, 256, 1024, sizes))
         spec = EngineSpec(small.recurrent or "TRITON_ATTN", small, graphs)
-        engine = Engine(folder, spec, None, patience, deep=True)
+        engine = Engine(folder, spec, None, patience)
         engines.append(engine)
 
         def run(batch):

@@ -1,6 +1,6 @@
 """`make faults`: runs the gate's cases of a backend against each planted fault, as a table.
 
-python -m tests.fault_table [NAME ...] [-- OPTIONS OF cgcheck run]
+python -m tests.fault_table [--one-engine] [NAME ...] [-- OPTIONS OF cgcheck run]
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from harness.checks.launches import EQUAL_BITS
 from harness.errors import BadInput, choose
 from harness.finding import KINDS
-from harness.machine import visible_gpus
+from harness.machine import engines_that_fit, visible_gpus
 from harness.results.run import read_run
 from tests.faults.planted_faults.catalogue import EXPECTED
 
@@ -21,6 +21,7 @@ FOLDER = Path("results/faults")
 OUTPUTS = {"output-mismatch", "reference-mismatch"}
 ADDRESSES = {"moved-pointer", "changed-layout"}
 WORKERS_ON_A_GPU = 4
+ONE_ENGINE = "--one-engine"
 GOOD = ("caught", "passes", "not run")
 
 
@@ -54,10 +55,9 @@ def judge(name, run):
     return Line(name, backend, outcome, f"{len(failed)} of {len(run.cases)}", findings, *alone)
 
 
-def try_fault(name, options, emulated):
-    """Emulation is slow, so there a fault gets all cases of one engine."""
-    if emulated:
-        options = ["-n", "0", "--profile=nightly", f"--engine={EXPECTED[name].emulated}", *options]
+def try_fault(name, options, one_engine):
+    if one_engine:
+        options = ["-n", "0", f"--engine={EXPECTED[name].engine}", *options]
     else:
         options = ["-n", str(WORKERS_ON_A_GPU), *options]
     backend, folder = EXPECTED[name].backend, FOLDER / name
@@ -67,7 +67,7 @@ def try_fault(name, options, emulated):
     env = os.environ | {"PLANTED_FAULT": name, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-m", "harness", "run", "--backend", backend, f"--results={folder}"]
     done = subprocess.run(
-        [*command, "--deep", *options],
+        [*command, *options],
         env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -82,17 +82,21 @@ def try_fault(name, options, emulated):
 
 def main(arguments):
     split = arguments.index("--") if "--" in arguments else len(arguments)
+    given = [name for name in arguments[:split] if name != ONE_ENGINE]
     try:
-        names = [choose("fault", name, EXPECTED) for name in arguments[:split]] or list(EXPECTED)
+        names = [choose("fault", name, EXPECTED) for name in given] or list(EXPECTED)
     except BadInput as error:
         sys.exit(str(error))
     header = [field.replace("_", " ").capitalize() for field in Line._fields]
     print("|", " | ".join(header), "|\n|" + "---|" * len(header))
     good = True
     gpus = () if "--emulate" in arguments else visible_gpus()
-    side_by_side = len(os.sched_getaffinity(0)) // (WORKERS_ON_A_GPU if gpus else 1)
+    # Emulation is slow, and its gate lacks most setups.
+    one_engine = ONE_ENGINE in arguments[:split] or not gpus
+    options = [*([] if gpus else ["--profile=nightly"]), *arguments[split + 1 :]]
+    side_by_side = engines_that_fit(gpus) // (1 if one_engine else WORKERS_ON_A_GPU)
     with ThreadPoolExecutor(max(1, side_by_side)) as pool:
-        for line in pool.map(lambda n: try_fault(n, arguments[split + 1 :], not gpus), names):
+        for line in pool.map(lambda name: try_fault(name, options, one_engine), names):
             print("|", " | ".join(line), "|", flush=True)
             good &= line.outcome in GOOD
     print(f"\nDevice: {gpus[0].name if gpus else 'emulated'}. Each run's results are in {FOLDER}.")

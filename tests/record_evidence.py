@@ -38,7 +38,7 @@ def record(folder, launcher, fault, backend, setup, graphs):
     spec = EngineSpec(backend, setups[setup], graphs)
     scenario = short_form(None, STEPS)
     gpu = visible_gpus()[0]
-    engine = Engine(launcher.folder, spec, gpu.id, patience=120, deep=False)
+    engine = Engine(launcher.folder, spec, gpu.id, patience=120)
     evidence = engine.run(scenario)
     engine.close()
     if evidence.mishap:

@@ -24,7 +24,7 @@ from tests.samples import case, run
     ],
 )
 def test_a_scenario_of_the_gate_shows_the_fault_as_its_expected_kind(start, fault, scenario):
-    setup = EXPECTED[fault].emulated.partition("/")[0]
+    setup = EXPECTED[fault].engine.partition("/")[0]
     found = start(fault, "FULL_DECODE_ONLY", setup=setup, sizes=(4,))(scenario)
     assert found.verdict == "fail" and EXPECTED[fault].kind in kinds(found)
 

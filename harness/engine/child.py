@@ -37,7 +37,7 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
         load_general_plugins()
         if isinstance(task, EngineSpec):
             channel.notify("starting")
-            driver = Driver(task, channel, emulated, job.deep)
+            driver = Driver(task, channel, emulated)
             channel.send(driver.facts)
             while True:
                 driver.run(connection.recv())

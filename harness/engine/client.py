@@ -134,13 +134,11 @@ def take_survey(launcher: Path, task: messages.SurveyTask, gpu: str | None) -> S
 class Engine:
     """Starts at its first scenario, and again after a scenario that it did not survive."""
 
-    def __init__(
-        self, launcher: Path, spec: EngineSpec, gpu: str | None, patience: float, deep: bool
-    ) -> None:
+    def __init__(self, launcher: Path, spec: EngineSpec, gpu: str | None, patience: float) -> None:
         self.spec = spec
         self._log = _new_log(launcher)
         self._log_read = 0
-        job = messages.Job(spec, str(self._log), gpu, deep)
+        job = messages.Job(spec, str(self._log), gpu)
         self._launch = functools.partial(_Process, launcher, job, patience)
         self._process: _Process | None = None
         self._facts: EngineFacts | None = None

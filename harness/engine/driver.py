@@ -24,11 +24,11 @@ from harness.spec import EngineSpec
 
 
 class Driver:
-    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool, deep: bool) -> None:
+    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
         self._spec = spec
         self._channel = channel
         channel.enter("loading the model", "error")
-        self._stage = stage = Stage(spec, channel, emulated, deep)
+        self._stage = stage = Stage(spec, channel, emulated)
         runner, config = stage.runner, stage.config
         with set_current_vllm_config(config):
             claim = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
@@ -36,7 +36,7 @@ class Driver:
         self._check_recurrent_backend()
         dtype = config.model_config.dtype
         self._cache = Cache(runner.kv_caches, stage.core.scheduler.kv_cache_manager, dtype)
-        self._inspector = Inspector(stage) if deep and not spec.setup.own_scheduler else None
+        self._inspector = None if spec.setup.own_scheduler else Inspector(stage)
         models = filter(None, (spec.setup.model, spec.setup.drafter))
         self._references = [Reference(model_folder(model), runner.device) for model in models]
         cache_dtype = config.cache_config.cache_dtype

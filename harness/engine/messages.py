@@ -25,7 +25,6 @@ class Job(Struct):
     task: SurveyTask | EngineSpec
     log: str
     gpu: str | None
-    deep: bool = False
 
 
 class Started(Struct):

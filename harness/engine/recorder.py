@@ -49,8 +49,8 @@ class _Pass:
 class Recorder:
     """`patches` calls the methods that are named for events."""
 
-    def __init__(self, blocks: Callable[[], list[Block]] | None) -> None:
-        """The deep checks pass the allocator's `blocks`."""
+    def __init__(self, blocks: Callable[[], list[Block]]) -> None:
+        """`blocks` asks the allocator."""
         self._blocks = blocks
         self.runner: Any = None
         self.eager_only = False
@@ -74,19 +74,18 @@ class Recorder:
         layers = [group.layer_names[0] for of_a_cache in groups for group in of_a_cache]
         roots = {"the runner": inputs} | {layer: by_layer.get(layer) for layer in layers}
         self._current.metadata, self._current.layers = take_snapshot(roots), layers
-        if self._blocks:
-            self._current.scalars = {
-                f"{name} of {layer}": value
-                for layer in layers
-                for name, value in reachable_scalars(by_layer.get(layer)).items()
-            }
+        self._current.scalars = {
+            f"{name} of {layer}": value
+            for layer in layers
+            for name, value in reachable_scalars(by_layer.get(layer)).items()
+        }
         self._for_capture = None
 
     def graph_captured(self, graph: Any) -> None:
         """The pieces of one piecewise graph share one snapshot."""
         built = self._for_capture = self._for_capture or self._current.built()
         launches = graph.launches()
-        held = blocks_held(launches, self._blocks()) if self._blocks else {}
+        held = blocks_held(launches, self._blocks())
         scalars = self._current.scalars
         self._captures[graph] = _Capture(built, readers(built, launches), held, scalars)
 
@@ -131,7 +130,7 @@ class Recorder:
         )
 
     def _freed(self, seen: _Pass) -> tuple[Freed, ...]:
-        if not (self._blocks and seen.replayed):
+        if not seen.replayed:
             return ()
         now = set(self._blocks())
         held = (item for graph in seen.replayed for item in self._captures[graph].held.items())

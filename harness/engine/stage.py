@@ -33,12 +33,12 @@ class Output(NamedTuple):
 
 
 class Stage:
-    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool, deep: bool) -> None:
+    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
         self.channel = channel
         self.limits = spec.setup.limits
         self.blocks = tape_blocks if emulated else cuda_blocks
-        self.recorder = Recorder(self.blocks if deep else None)
-        self._stalls = deep and not emulated
+        self.recorder = Recorder(self.blocks)
+        self._stalls = not emulated
         self.drafter: Drafter | None = None
         patches.install(spec.setup, self.recorder, channel, emulated)
         if spec.setup.drafter:

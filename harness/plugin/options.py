@@ -35,7 +35,6 @@ class Request(Struct, frozen=True):
     strict: bool
     emulate: bool
     require_gpu: bool
-    deep: bool
     hang_timeout: float
 
 
@@ -48,9 +47,6 @@ def add_options(parser: pytest.Parser) -> None:
     add("--known-failures", metavar="FILE", help="use this file in place of cgcheck's own")
     add("--require-gpu", action="store_true", help="stop if there is no GPU, and never emulate")
     add("--emulate", action="store_true", help="emulate on the CPU even if there is a GPU")
-    add(
-        "--deep", action="store_true", help="run the deep checks on a GPU, as emulation always does"
-    )
     add("--shard-id", type=int, metavar="N", help="run this shard, counted from 0")
     add("--num-shards", type=int, metavar="N", help="split the engines into this many shards")
     add("--cgcheck-run", action="store_true", help=argparse.SUPPRESS)
@@ -83,7 +79,7 @@ def read_request(config: pytest.Config) -> Request:
         profile=choose("profile", options.profile, PROFILES),
     )
     known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
-    flags = _strict(config), options.emulate, options.require_gpu, options.deep
+    flags = _strict(config), options.emulate, options.require_gpu
     return Request(selection, scenarios, known, *flags, options.hang_timeout)
 
 

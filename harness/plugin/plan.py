@@ -24,7 +24,6 @@ _NOT_CHECKED = (
     "sampling",
 )
 _NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"
-_NOT_DEEP = "equal bits, stray writes, padding leaks, freed memory and upload races (add --deep)"
 
 
 class Site(Struct, frozen=True):
@@ -41,10 +40,6 @@ class Plan(Struct, frozen=True):
     cases: list[PlannedCase]
     blank: Run
     """The result file, before any case has run."""
-
-    @property
-    def deep(self) -> bool:
-        return self.request.deep or not self.site.gpus
 
 
 def open_site(request: Request, notices: int | None) -> tuple[Site, Launcher]:
@@ -92,18 +87,12 @@ def make_plan(request: Request, site: Site) -> Plan:
         incomplete=lost,
         selection=selection,
         strict=request.strict,
-        not_checked=_not_checked(request, site),
+        not_checked=_NOT_CHECKED if site.gpus else (*_NOT_CHECKED, _NOT_EMULATED),
         backends_not_run=not_run,
         unused_known_failures=_unused_known(request, matrix, site.survey, named),
         cases=[],
     )
     return Plan(request, site, cases, blank)
-
-
-def _not_checked(request: Request, site: Site) -> tuple[str, ...]:
-    if not site.gpus:
-        return *_NOT_CHECKED, _NOT_EMULATED
-    return _NOT_CHECKED if request.deep else (*_NOT_CHECKED, _NOT_DEEP)
 
 
 def _lost_setups(rows: list[Row], selection: Selection, survey: Survey) -> str:

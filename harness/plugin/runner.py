@@ -93,7 +93,7 @@ class Runner:
         if not self._engine or self._engine.spec.id != planned.engine.id:
             self.close()
             launcher, patience = Path(self._plan.site.launcher), self._plan.request.hang_timeout
-            self._engine = Engine(launcher, planned.engine, self._gpu, patience, self._plan.deep)
+            self._engine = Engine(launcher, planned.engine, self._gpu, patience)
         return self._engine
 
     def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
@@ -107,7 +107,6 @@ class Runner:
             *_scenario_options(planned.scenario),
             *([] if profile == "gate" else ["--profile", profile]),
             *(["--strict"] if request.strict else []),
-            *(["--deep"] if request.deep else []),
             *([] if self._plan.site.gpus else ["--emulate"]),
         )
         return decide(planned, evidence, known, request.strict, repeat)

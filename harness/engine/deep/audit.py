@@ -1,5 +1,7 @@
 """Compares the whole cache with a copy of it, before and after each step."""
 
+import itertools
+
 import torch
 
 from harness.engine.deep.claims import Claims
@@ -29,12 +31,12 @@ class Audit:
                 layer.write(self._memory, claims.own(layer), self._markers[layer])
 
     def unwritten(self, claims: Claims) -> Place | None:
-        for layer, marker in self._markers.items():
-            slots = claims.own(layer)
-            marked = (layer.read(self._memory, slots) == marker).all(-1).any(-1).cpu()
-            if marked.any():
-                return claims.place(layer, int(slots[marked][0]))
-        return None
+        marked = {
+            layer: (layer.read(self._memory, claims.own(layer)) == marker).all(-1).any(-1)
+            for layer, marker in self._markers.items()
+        }
+        layer = _first(marked)
+        return claims.place(layer, int(claims.own(layer)[marked[layer]][0])) if layer else None
 
     def stray(self, claims: Claims) -> Stray | None:
         """What has changed without a claim since the last look."""
@@ -55,10 +57,20 @@ class Audit:
         return Stray(first, len(blocks)) if first else None
 
     def spoilt_null_block(self) -> str:
-        for layer in self._layers:
-            if not all(part.isfinite().all() for part in layer.values(layer.slots([NULL_BLOCK]))):
-                return layer.name
-        return ""
+        spoilt = {
+            layer: ~torch.cat(layer.values(layer.slots([NULL_BLOCK])), dim=1).isfinite()
+            for layer in self._layers
+        }
+        layer = _first(spoilt)
+        return layer.name if layer else ""
+
+
+def _first(flags: dict[Layer, torch.Tensor]) -> Layer | None:
+    """The first layer with a flag set. Waits for the GPU once."""
+    found = (
+        torch.stack([of_a_layer.any() for of_a_layer in flags.values()]).tolist() if flags else []
+    )
+    return next(itertools.compress(flags, found), None)
 
 
 def _words(memory: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ The cache manager's blocks say so, not the runner's tables, which are under test
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from harness.engine.deep.layers import NULL_BLOCK, Layer
@@ -14,6 +15,7 @@ from harness.scenario import Query
 
 Blocks = Mapping[int, Sequence[Sequence[int]]]
 """For each live request, its blocks in each cache group."""
+_Span = tuple[Query, int, int | None]
 
 
 class Claims:
@@ -22,22 +24,19 @@ class Claims:
         copies = [copy.dst_block_id for copy in scheduled.kv_cache_block_copies or ()]
         self.open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
         """vLLM may write all of these."""
-        self._own: dict[Layer, torch.Tensor] = {}
+        self._found: dict[object, torch.Tensor] = {}
 
     def own(self, layer: Layer) -> torch.Tensor:
         """A drafter writes the step's tokens, the next one, and its drafts."""
-        if layer not in self._own:
-            ahead = 1 + self._drafts if layer.of_drafter else 0
-            spans = ((q.request, q.start, q.end + ahead) for q in self._queries)
-            self._own[layer] = self._slots(layer, spans)
-        return self._own[layer]
+        ahead = 1 + self._drafts if layer.of_drafter else 0
+        return self._slots("own", layer, ((q, q.start, q.end + ahead) for q in self._queries))
 
     def context(self, layer: Layer) -> torch.Tensor:
-        return self._slots(layer, ((q.request, 0, q.start) for q in self._queries if q.start))
+        return self._slots("context", layer, ((q, 0, q.start) for q in self._queries if q.start))
 
     def held(self, layer: Layer) -> torch.Tensor:
         """All slots of the blocks of the step's requests."""
-        return self._slots(layer, ((q.request, 0, None) for q in self._queries))
+        return self._slots("held", layer, ((q, 0, None) for q in self._queries))
 
     def place(self, layer: Layer, slot: int) -> Place:
         block, offset = divmod(slot, layer.per_block)
@@ -47,10 +46,14 @@ class Claims:
                 return Place(layer.name, block, request, token if layer.by_token else None)
         return Place(layer.name, block)
 
-    def _slots(self, layer: Layer, spans: Iterable[tuple[int, int, int | None]]) -> torch.Tensor:
-        parts = [layer.slots([])]
-        for request, start, end in spans:
-            slots = layer.slots(self._blocks[request][layer.group])
-            parts.append(slots[start:end] if layer.by_token else slots)
-        slots = torch.cat(parts)
-        return slots[slots // layer.per_block != NULL_BLOCK]
+    def _slots(self, name: str, layer: Layer, spans: Iterable[_Span]) -> torch.Tensor:
+        key = name, layer.group, layer.per_block, layer.by_token, layer.of_drafter
+        if key not in self._found:
+            parts = [layer.host_slots([])]
+            for query, start, end in spans:
+                slots = layer.host_slots(self._blocks[query.request][layer.group])
+                parts.append(slots[start:end] if layer.by_token else slots)
+            slots = numpy.concatenate(parts)
+            kept = slots[slots // layer.per_block != NULL_BLOCK]
+            self._found[key] = layer.upload(torch.from_numpy(kept))
+        return self._found[key]

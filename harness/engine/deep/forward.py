@@ -40,7 +40,8 @@ class Forward:
     def capture(self) -> Any:
         """A full graph of this very step, in a pool of its own."""
         graph = self.full_graph.unwatched()
-        with torch.cuda.graph(graph, stream=self._manager.capture_stream):
+        # Not on vLLM's stream: a graph that is dropped frees the cuBLAS workspace of its own.
+        with torch.cuda.graph(graph):
             self._call_model(CUDAGraphMode.FULL)
         return graph
 

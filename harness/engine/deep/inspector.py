@@ -71,7 +71,6 @@ class Inspector:
         rerun(stage, trials, turn.step.queries, seen)
         trials.reset()
         self._audit.restore()
-        torch.accelerator.synchronize()
         stage.enter(during)
 
     @torch.inference_mode()

@@ -1,8 +1,10 @@
-"""The cache as slots of bytes, layer by layer."""
+"""The cache as slots of raw words, layer by layer."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
 import torch
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -11,6 +13,7 @@ from harness.errors import BrokenRun
 from harness.graphs.memory import as_bytes
 
 NULL_BLOCK = 0
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Layer:
@@ -23,7 +26,7 @@ class Layer:
         self.name, self.group = name, group
         self.memory = as_bytes(view.untyped_storage())
         self.floats = as_floats(view, runner.model_config.dtype).transpose(1, 2)
-        self._bytes = view.view(torch.uint8).transpose(1, 2)
+        self._words = _as_words(view.view(torch.uint8)).transpose(1, 2)
         self.per_block: int = len(view) // config.num_blocks * view.shape[2]
         of_group = config.kv_cache_groups[group]
         recurrent = isinstance(of_group.kv_cache_specs[name], MambaSpec)
@@ -32,14 +35,21 @@ class Layer:
         module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
 
+    def host_slots(self, blocks: Sequence[int]) -> Any:
+        first = numpy.array(blocks, dtype=numpy.int64)[:, None] * self.per_block
+        return (first + numpy.arange(self.per_block)).ravel()
+
     def slots(self, blocks: Sequence[int]) -> torch.Tensor:
-        first = torch.tensor(blocks, dtype=torch.int64)[:, None] * self.per_block
-        return (first + torch.arange(self.per_block)).flatten()
+        return self.upload(torch.from_numpy(self.host_slots(blocks)))
+
+    def upload(self, values: torch.Tensor) -> torch.Tensor:
+        """Does not wait for the GPU, which is slow to answer while other engines share it."""
+        return values.to(self.memory.device, non_blocking=True)
 
     def cells(self, memory: torch.Tensor) -> torch.Tensor:
-        """[page, slot, head, byte] of the cache's memory, or of a copy of it."""
-        view = self._bytes
-        return memory.as_strided(view.shape, view.stride(), view.storage_offset())
+        """[page, slot, head, word] of the cache's memory, or of a copy of it."""
+        view = self._words
+        return memory.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
     def read(self, memory: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         return self.cells(memory)[self._index(slots)]
@@ -50,17 +60,28 @@ class Layer:
     def values(self, slots: torch.Tensor) -> list[torch.Tensor]:
         """The numbers there now: for each part of a state, a row for each slot."""
         if self._states:
-            return [state[slots.to(state.device)].flatten(1).float() for state in self._states]
+            return [state[slots].flatten(1).float() for state in self._states]
         return [self.read(self.memory, slots).view(self.floats.dtype).flatten(1).float()]
 
     def marker(self, seeded: torch.Generator) -> torch.Tensor:
-        """The bytes of one slot, as some other request might have left it."""
+        """The words of one slot, as some other request might have left it."""
         noise = torch.randn(self.floats.shape[2:], generator=seeded)
-        return noise.to(self.floats.dtype).view(torch.uint8).to(self.memory.device)
+        return self.upload(noise.to(self.floats.dtype).view(self._words.dtype))
 
     def _index(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        slots, per_page = slots.to(self.memory.device), self._bytes.shape[1]
+        per_page = self._words.shape[1]
         return slots // per_page, slots % per_page
+
+
+def _as_words(view: torch.Tensor) -> torch.Tensor:
+    """Wider elements are copied and compared that much faster."""
+    sizes = (
+        view.shape[-1],
+        *view.stride()[:-1],
+        view.storage_offset(),
+        view.untyped_storage().size(),
+    )
+    return view.view(_WORDS[math.gcd(8, *sizes)])
 
 
 def cache_layers(runner: Any) -> list[Layer]:

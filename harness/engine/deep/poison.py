@@ -21,7 +21,7 @@ def poison_padding(runner: Any, batch: Any, seeded: torch.Generator) -> None:
         (batch.positions, runner.max_model_len),
     ):
         padding = inputs[batch.num_tokens :]
-        padding.copy_(torch.randint(limit, padding.shape, generator=seeded))
+        padding.copy_(torch.randint(limit, padding.shape, generator=seeded), non_blocking=True)
 
 
 def poison_cache(

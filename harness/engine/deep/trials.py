@@ -23,14 +23,19 @@ class Outcome(NamedTuple):
     rows: torch.Tensor
     """The hidden states of the real tokens."""
     written: list[tuple[Layer, torch.Tensor]]
-    spoilt_padding_rows: int
+    padding_rows: torch.Tensor
+
+    @property
+    def spoilt_padding_rows(self) -> int:
+        return int((~self.padding_rows.isfinite().all(-1)).sum()) if len(self.padding_rows) else 0
 
     def same_rows(self, other: "Outcome") -> bool:
         return bool(_equal_rows(self.rows, other.rows).all())
 
     def same(self, other: "Outcome") -> bool:
         pairs = zip(self.written, other.written, strict=True)
-        return self.same_rows(other) and all(_equal_rows(a, b).all() for (_, a), (_, b) in pairs)
+        parts = [_equal_rows(a, b) for (_, a), (_, b) in pairs]
+        return bool(torch.cat([_equal_rows(self.rows, other.rows), *parts]).all())
 
 
 class Trials:
@@ -97,9 +102,8 @@ class Trials:
             if not layer.of_drafter
             for part in layer.values(self._claims.own(layer))
         ]
-        output, real = self.forward.output, self.forward.batch.num_tokens
-        spoilt = int((~output[real:].isfinite().all(-1)).sum())
-        return Outcome(output[:real].clone(), written, spoilt)
+        output, real = self.forward.output.clone(), self.forward.batch.num_tokens
+        return Outcome(output[:real], written, output[real:])
 
 
 def _equal_rows(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

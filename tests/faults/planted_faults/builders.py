@@ -61,7 +61,7 @@ def buffer_partly_refilled():
     after(triton_attn().TritonAttentionMetadataBuilder, "build", refill)
 
 
-@fault("MAMBA2", "stray-write", emulated="mamba")
+@fault("MAMBA2", "stray-write", engine="mamba/FULL_AND_PIECEWISE")
 def stale_padding_states():
     """vllm#49757: a padding row keeps the state index of the request that was there before."""
     Builder = mamba_builder()
@@ -79,7 +79,7 @@ def stale_padding_states():
     after(Builder, "__init__", lambda builder, _: builder.state_indices_tensor_d.zero_())
 
 
-@fault("FLASHMLA", "moved-pointer")
+@fault("FLASHMLA", "moved-pointer", engine="mla-fp8")
 def fresh_fp8_schedule():
     """vllm#35175: FlashMLA's tile schedule for fp8 is not copied into its fixed buffers."""
     from vllm.v1.attention.backends.mla.flashmla import FlashMLAMetadataBuilder
@@ -93,7 +93,7 @@ def fresh_fp8_schedule():
     after(FlashMLAMetadataBuilder, "_build_decode", renew)
 
 
-@fault("TRITON_ATTN", "moved-pointer", emulated="drafter")
+@fault("TRITON_ATTN", "moved-pointer", engine="drafter")
 def drafter_clones_seq_lens():
     """The model's own metadata is healthy."""
     from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
@@ -119,7 +119,7 @@ def flex_recompiles_in_capture():
     Builder.build_for_cudagraph_capture = build
 
 
-@fault("FLASHMLA", "output-mismatch")
+@fault("FLASHMLA", "output-mismatch", engine="mla/FULL_AND_PIECEWISE")
 def schedule_kept_from_warm_up():
     """vllm#42444: the warm-up has planned the tiles, so the graph never plans them again."""
     from vllm.v1.attention.backends.mla.flashmla import FlashMLAMetadataBuilder as Builder
@@ -133,7 +133,7 @@ def schedule_kept_from_warm_up():
     after(Builder, "build_for_cudagraph_capture", share)
 
 
-@fault("FLASHINFER", "reference-mismatch")
+@fault("FLASHINFER", "reference-mismatch", engine="wrappers/FULL_AND_PIECEWISE")
 def last_page_lengths_not_refilled():
     """The decode wrappers' fixed buffer is not refilled for a step that has only decodes."""
     from vllm.v1.attention.backends.flashinfer import FlashInferMetadataBuilder as Builder
@@ -151,7 +151,7 @@ def last_page_lengths_not_refilled():
     Builder.build = build
 
 
-@fault("MAMBA2", "moved-pointer", emulated="mamba")
+@fault("MAMBA2", "moved-pointer", engine="mamba/FULL_AND_PIECEWISE")
 def later_groups_skip_their_buffers():
     """vllm#34865: a cache group that reuses another's metadata does not refill its own buffer."""
     original = mamba_builder().update_block_table

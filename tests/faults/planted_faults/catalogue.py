@@ -7,8 +7,8 @@ class Expectation(NamedTuple):
     backend: str
     kind: str | None
     """None for a harmless change."""
-    emulated: str
-    """Without a GPU, the one engine that it is tried on."""
+    engine: str
+    """The one engine that it is tried on where time is short."""
 
 
 PATCHES = {}
@@ -21,9 +21,9 @@ def patch(function):
     return function
 
 
-def fault(backend, kind, emulated="llama/FULL"):
+def fault(backend, kind, engine="llama/FULL"):
     def register(function):
-        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind, emulated)
+        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind, engine)
         return patch(function)
 
     return register

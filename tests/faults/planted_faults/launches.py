@@ -37,13 +37,13 @@ def sync_in_forward():
     change_triton_launch(lambda a: {"max_seqlen_q": int(a["cu_seqlens_q"].diff().max())})
 
 
-@fault("TRITON_ATTN", "output-mismatch", emulated="drafts")
+@fault("TRITON_ATTN", "output-mismatch", engine="drafts")
 def graphs_take_one_token_a_request():
     """vllm#47144: the captured launch treats each row as a decode, so drafts see later drafts."""
     change_triton_launch(lambda a: {"causal": not capturing()})
 
 
-@fault("TRITON_ATTN", "output-mismatch", emulated="window")
+@fault("TRITON_ATTN", "output-mismatch", engine="window")
 def window_lost_in_capture():
     """vllm#45232: the window is worked out from capture-time lengths, which fit inside it."""
     change_triton_launch(lambda arguments: {"window_size": (-1, -1)} if capturing() else {})

@@ -55,7 +55,7 @@ def masked_entries_not_quite_zero():
     after_triton_launch(spoil)
 
 
-@fault("MAMBA2", "padding-leak", emulated="mamba")
+@fault("MAMBA2", "padding-leak", engine="mamba/FULL_AND_PIECEWISE")
 def new_request_keeps_old_state():
     """vllm#42430: a prompt without a context is built as if it had earlier state."""
 
@@ -83,7 +83,7 @@ def workspace_grows_after_capture():
     change_triton_launch(through_workspace)
 
 
-@fault("FLASH_ATTN", "output-mismatch")
+@fault("FLASH_ATTN", "output-mismatch", engine="served")
 def pinned_buffer_rewritten():
     """vllm#32799: every step uploads its query offsets from the same pinned buffer."""
     import torch

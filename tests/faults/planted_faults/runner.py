@@ -14,7 +14,7 @@ def graphs_never_dispatched():
     after(CudaGraphManager, "capture", forget)
 
 
-@fault("TRITON_ATTN", "wrong-mode", emulated="llama/FULL_AND_PIECEWISE")
+@fault("TRITON_ATTN", "wrong-mode", engine="llama/FULL_AND_PIECEWISE")
 def prefill_taken_for_decode():
     """vllm#49918: the dispatcher looks at the shape of a batch alone."""
     module = model_runner()
@@ -60,7 +60,7 @@ def dummy_run_keeps_slots():
     block_tables().get_dummy_slot_mappings = lambda tables, n: tables.slot_mappings[:, :n]
 
 
-@fault("TRITON_ATTN", "reference-mismatch", emulated="drafts")
+@fault("TRITON_ATTN", "reference-mismatch", engine="drafts")
 def rejected_drafts_kept():
     """The runner moves a request on by all of its drafts."""
     runner = model_runner().GPUModelRunner
@@ -72,7 +72,7 @@ def rejected_drafts_kept():
     runner.postprocess_sampled = postprocess
 
 
-@fault("TRITON_ATTN", "reference-mismatch", emulated="drafts")
+@fault("TRITON_ATTN", "reference-mismatch", engine="drafts")
 def cached_blocks_misplaced():
     """A request that finds a prefix in the cache gets its blocks in the wrong order."""
     owner = model_runner().GPUModelRunner
