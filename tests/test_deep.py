@@ -61,6 +61,11 @@ def test_equal_launches_must_give_equal_bits_however_small_the_difference(plante
     assert [(f.kind, f.field) for f in case.findings] == [("output-mismatch", EQUAL_BITS)]
 
 
+def test_so_must_the_pieces_of_a_piecewise_graph(start):
+    case = start("stale-scale-between-the-pieces", "PIECEWISE", sizes=(4,))("q1s6_q2")
+    assert [(f.kind, f.field) for f in case.findings] == [("output-mismatch", EQUAL_BITS)]
+
+
 @pytest.mark.parametrize("change", ["harmless-frozen-scalar", "harmless-other-kernel-in-capture"])
 def test_other_launches_may_round_differently(planted, change):
     run = planted(change)

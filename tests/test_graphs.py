@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from harness.engine.origin import origin
 from harness.graphs import Block, Launch, cuda
-from harness.graphs.changes import launch_changes
+from harness.graphs.changes import launch_changes, old_values
 from harness.graphs.memory import blocks_held, segment_blocks
 
 HEAP = range(0x7F0000000000, 0x7F0000100000)
@@ -35,6 +35,11 @@ def test_a_changed_word_of_a_struct_is_named_by_its_offset():
 
 def test_addresses_and_bytes_that_differ_between_two_fresh_captures_are_noise():
     assert changes(packed(HEAP[0], 11), packed(HEAP[512], 22), packed(HEAP[512], 33)) == ()
+
+
+def test_a_fresh_kernel_adopts_the_old_scalars_and_keeps_its_addresses():
+    old, fresh = struct.pack("QQQI", HEAP[0], 5, 1, 2), struct.pack("QQQI", 6, HEAP[9], 3, 4)
+    assert old_values(old, fresh, HEAP.__contains__) == struct.pack("QQQI", 6, HEAP[9], 1, 2)
 
 
 def test_a_kernel_that_was_left_out_does_not_put_the_others_out_of_step():

@@ -123,7 +123,9 @@ def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
         base = ReadableGraph
 
     class WatchedGraph(base):  # type: ignore[misc]
-        unwatched = base
+        def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.stream = torch.cuda.current_stream()
+            super().capture_begin(*args, **kwargs)
 
         def capture_end(self) -> None:
             super().capture_end()

@@ -1,8 +1,9 @@
 """Follows one engine: what each graph was captured with, and what each step built and replayed."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ class Recorder:
         self._passes: dict[Role, _Pass] = {}
         self._current = _Pass()
         self._for_capture: Snapshot | None = None
+        self._aside: list[Any] | None = None
 
     def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None:
         if role == "target":
@@ -83,6 +85,9 @@ class Recorder:
 
     def graph_captured(self, graph: Any) -> None:
         """The pieces of one piecewise graph share one snapshot."""
+        if self._aside is not None:
+            self._aside.append(graph)
+            return
         built = self._for_capture = self._for_capture or self._current.built()
         launches = graph.launches()
         held = blocks_held(launches, self._blocks())
@@ -90,7 +95,17 @@ class Recorder:
         self._captures[graph] = _Capture(built, readers(built, launches), held, scalars)
 
     def graph_replayed(self, graph: Any) -> None:
-        self._current.replayed.append(graph)
+        if graph in self._captures:
+            self._current.replayed.append(graph)
+
+    @contextlib.contextmanager
+    def setting_aside(self) -> Iterator[list[Any]]:
+        """The graphs that are captured meanwhile are not the engine's, and go into this list."""
+        self._aside = []
+        try:
+            yield self._aside
+        finally:
+            self._aside = None
 
     def evidence(self, label: str, step: Step, role: Role = "target") -> StepEvidence:
         """About the step that has just been launched."""
@@ -119,6 +134,11 @@ class Recorder:
     def descriptor(self) -> Any:
         """How the model's latest step was dispatched."""
         return self._passes["target"].descriptor
+
+    @property
+    def replayed(self) -> list[Any]:
+        """The graphs of the model's latest step."""
+        return list(dict.fromkeys(self._passes["target"].replayed))
 
     def scalar_changes(self, graph: Any) -> tuple[str, ...]:
         """The numbers in the latest step's metadata that were others at the graph's capture."""

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import os
 import pickle
@@ -30,6 +31,8 @@ def main() -> None:
         importlib.import_module("harness.engine.emulation.patches").install()
     from harness.engine import child
 
+    # vLLM collects garbage many times as it starts, and would walk all that is imported each time.
+    gc.freeze()
     listener = socket.socket(fileno=int(listener_fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     ready_path(Path(folder)).touch()

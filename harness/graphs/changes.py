@@ -30,6 +30,15 @@ def launch_changes(
     return tuple(dict.fromkeys(changes))
 
 
+def old_values(old: bytes, fresh: bytes, is_address: Callable[[int], bool]) -> bytes:
+    """The argument as it was, with the addresses that it has now."""
+    words = ((old[at : at + _WORD], fresh[at : at + _WORD]) for at in range(0, len(fresh), _WORD))
+    return b"".join(
+        now if any(is_address(int.from_bytes(word, "little")) for word in (was, now)) else was
+        for was, now in words
+    )
+
+
 def _names(launches: Sequence[Launch]) -> list[str]:
     return [launch.name for launch in launches]
 

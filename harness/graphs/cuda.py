@@ -6,16 +6,19 @@ import re
 import struct
 import warnings
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from cuda.bindings import driver
 
 from harness.graphs import Launch
+from harness.graphs.changes import old_values
 
 _NODE = driver.CUgraphNodeType
 _LAUNCH_PARAM_END, _LAUNCH_PARAM_BUFFER_POINTER, _LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
 _MOST_EXTRA_WORDS = 16
+_ATEN = "at::"
 
 
 class ReadableGraph(torch.cuda.CUDAGraph):
@@ -36,7 +39,39 @@ class ReadableGraph(torch.cuda.CUDAGraph):
         self.instantiate()
 
     def launches(self) -> list[Launch]:
-        return _launches(driver.CUgraph(self.raw_cuda_graph()))
+        readers = {
+            _NODE.CU_GRAPH_NODE_TYPE_KERNEL: (_kernel, driver.cuGraphKernelNodeGetParams),
+            _NODE.CU_GRAPH_NODE_TYPE_MEMCPY: (_copy, driver.cuGraphMemcpyNodeGetParams),
+            _NODE.CU_GRAPH_NODE_TYPE_MEMSET: (_fill, driver.cuGraphMemsetNodeGetParams),
+        }
+        found = ((*readers[kind], node) for kind, node in self._nodes() if kind in readers)
+        return [describe(_call(read, node)) for describe, read, node in found]
+
+    def adopt_arguments(self, old: Self, is_address: Callable[[int], bool]) -> Iterator[str]:
+        """Gives one ATen kernel after another the bytes that it has in `old`, addresses aside.
+
+        Their scalars lie among uninitialised bytes, and only a replay tells the two apart.
+        """
+        for (node, ours), (_, theirs) in zip(self._kernels(), old._kernels(), strict=True):
+            name, arguments = kernel_name(_symbol(ours).decode()), _arguments(ours)
+            if not (name.startswith(_ATEN) and int(ours.kernelParams)):
+                continue
+            pairs = zip(_arguments(theirs), arguments, strict=True)
+            if (adopted := [old_values(*pair, is_address) for pair in pairs]) != arguments:
+                buffers = [ctypes.create_string_buffer(data) for data in adopted]
+                table = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+                ours.kernelParams = ctypes.addressof(table)
+                _call(driver.cuGraphKernelNodeSetParams, node, ours)
+                self.instantiate()
+                yield name
+
+    def _nodes(self) -> Iterator[tuple[Any, Any]]:
+        return _nodes(driver.CUgraph(self.raw_cuda_graph()))
+
+    def _kernels(self) -> Iterator[tuple[Any, Any]]:
+        for kind, node in self._nodes():
+            if kind == _NODE.CU_GRAPH_NODE_TYPE_KERNEL:
+                yield node, _call(driver.cuGraphKernelNodeGetParams, node)
 
 
 class _Zeros(ctypes.Structure):
@@ -59,20 +94,15 @@ def _call(function: Any, *args: Any) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _launches(graph: Any) -> list[Launch]:
+def _nodes(graph: Any) -> Iterator[tuple[Any, Any]]:
+    """Each with its kind."""
     _, count = _call(driver.cuGraphGetNodes, graph)
-    launches = []
     for node in _call(driver.cuGraphGetNodes, graph, count)[0] if count else []:
         kind = _call(driver.cuGraphNodeGetType, node)
-        if kind == _NODE.CU_GRAPH_NODE_TYPE_KERNEL:
-            launches.append(_kernel(_call(driver.cuGraphKernelNodeGetParams, node)))
-        elif kind == _NODE.CU_GRAPH_NODE_TYPE_MEMCPY:
-            launches.append(_copy(_call(driver.cuGraphMemcpyNodeGetParams, node)))
-        elif kind == _NODE.CU_GRAPH_NODE_TYPE_MEMSET:
-            launches.append(_fill(_call(driver.cuGraphMemsetNodeGetParams, node)))
-        elif kind == _NODE.CU_GRAPH_NODE_TYPE_GRAPH:
-            launches += _launches(_call(driver.cuGraphChildGraphNodeGetGraph, node))
-    return launches
+        if kind == _NODE.CU_GRAPH_NODE_TYPE_GRAPH:
+            yield from _nodes(_call(driver.cuGraphChildGraphNodeGetGraph, node))
+        else:
+            yield kind, node
 
 
 def _fill(fill: Any) -> Launch:
@@ -88,19 +118,29 @@ def _copy(copy: Any) -> Launch:
     return Launch("memcpy", frozenset(addresses), True, {"the length": str(copy.WidthInBytes)})
 
 
-def _kernel(node: Any) -> Launch:
+def _symbol(node: Any) -> bytes:
+    name_of = driver.cuFuncGetName if int(node.func) else driver.cuKernelGetName
+    symbol: bytes = _call(name_of, node.func if int(node.func) else node.kern)
+    return symbol
+
+
+def _arguments(node: Any) -> list[bytes]:
     if int(node.func):
-        handle, name_of, parameter = node.func, driver.cuFuncGetName, driver.cuFuncGetParamInfo
+        handle, parameter = node.func, driver.cuFuncGetParamInfo
     else:
-        handle, name_of, parameter = node.kern, driver.cuKernelGetName, driver.cuKernelGetParamInfo
+        handle, parameter = node.kern, driver.cuKernelGetParamInfo
     arguments: list[bytes] = []
     if table := int(node.kernelParams):
         while (found := parameter(handle, len(arguments)))[0] == driver.CUresult.CUDA_SUCCESS:
             arguments.append(ctypes.string_at(_word(table, len(arguments)), found[2]))
     elif extra := int(node.extra):
         arguments.append(_packed_arguments(extra))
+    return arguments
+
+
+def _kernel(node: Any) -> Launch:
+    symbol, arguments = _symbol(node), _arguments(node)
     words = {word for data in arguments for word in struct.unpack_from(f"{len(data) // 8}Q", data)}
-    symbol = _call(name_of, handle)
     name = kernel_name(symbol.decode())
     if not any(arguments):
         warnings.warn(f"cgcheck found no arguments of the kernel {name}", stacklevel=1)
@@ -110,8 +150,8 @@ def _kernel(node: Any) -> Launch:
         "the variant": f"{zlib.crc32(symbol):08x}",
     }
     for number, data in enumerate(arguments, 1):
-        # ATen's structs are largely uninitialised, and can hold the same rubbish twice in a row.
-        if len(data) <= 8 or not name.startswith("at::"):
+        # After a count, ATen passes structs that can hold the same rubbish twice in a row.
+        if not name.startswith(_ATEN) or (number == 1 and len(data) in (4, 8)):
             frozen[f"argument {number}"] = data
     return Launch(name, frozenset(words), False, frozen)
 

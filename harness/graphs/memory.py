@@ -38,6 +38,9 @@ class BlockIndex:
             return self._blocks[index]
         return None
 
+    def holds(self, address: int) -> bool:
+        return self.find(address) is not None
+
 
 def blocks_held(launches: Sequence[Launch], blocks: Iterable[Block]) -> dict[Block, str]:
     """The allocations that someone else must keep for the graph, each with its first user."""

@@ -72,6 +72,10 @@ class Tape:
             launches.append(Launch(entry.name, addresses, True, _frozen(entry)))
         return launches
 
+    def adopt_arguments(self, old: "Tape", is_address: object) -> Iterator[str]:
+        """`launches` already has every scalar."""
+        return iter(())
+
 
 def _frozen(entry: _Entry) -> dict[str, str]:
     """An ATen op freezes the shapes of its tensors, and a Triton kernel gets only addresses."""

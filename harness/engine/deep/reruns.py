@@ -1,7 +1,8 @@
 """Which reruns a step gets. A healthy one takes two, and the rest only look for a cause."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from harness.engine.deep.forward import Capture
 from harness.engine.deep.trials import Outcome, Trials, Way
 from harness.engine.stage import Stage
 from harness.evidence import Inspection, Leak, Poison, Twin
@@ -21,7 +22,7 @@ def rerun(stage: Stage, trials: Trials, queries: Sequence[Query], seen: Inspecti
         seen.spoilt_padding_rows = trials.run(forward.replay).spoilt_padding_rows
     # Leftovers may have poisoned the step itself, and one NaN looks like another.
     finite = bool(first.rows.isfinite().all())
-    if forward.graphed and not (
+    if forward.graphs and not (
         finite and trials.run(forward.replay, _UNDER_A_GRAPH).same_rows(first)
     ):
         seen.leaks += _leaks(trials, forward.replay, _UNDER_A_GRAPH, queries)
@@ -31,7 +32,7 @@ def rerun(stage: Stage, trials: Trials, queries: Sequence[Query], seen: Inspecti
     eager = trials.run(forward.eager)
     if not poisoned.same_rows(eager):
         seen.leaks += _leaks(trials, forward.eager, _EAGERLY, queries)
-    if forward.graphed and not eager.same(first):
+    if forward.graphs and not eager.same(first):
         seen.twin = _twin(stage, trials, eager, queries)
 
 
@@ -54,21 +55,33 @@ def _leaks(
 def _twin(stage: Stage, trials: Trials, eager: Outcome, queries: Sequence[Query]) -> Twin:
     forward, first = trials.forward, trials.first
     seen = trials.worst_row(first, eager, queries), *trials.worst_slot(first, eager)
-    if not (graph := forward.full_graph):
-        return Twin(*seen)
-    scalars = stage.recorder.scalar_changes(graph)
+    scalars = stage.recorder.scalar_changes(forward.graphs[0])
     try:
         fresh, again = forward.capture(), forward.capture()
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         return Twin(*seen, (f"it takes a path that cannot be captured ({cause})",), scalars)
-    memory = BlockIndex(stage.blocks())
-    launches = graph.launches(), fresh.launches(), again.launches()
-    changes = launch_changes(*launches, lambda word: memory.find(word) is not None)
-    # A backend may launch other kernels whenever it is captured, so graph is set against graph.
-    stale = (
-        not changes
-        and not (afresh := trials.run(fresh.replay)).same(first)
-        and trials.repeatable(fresh.replay, afresh)
+    is_address = BlockIndex(stage.blocks()).holds
+    were, are, confirmed = (
+        [launch for graph in graphs for launch in graph.launches()]
+        for graphs in (forward.graphs, fresh.graphs, again.graphs)
     )
-    return Twin(*seen, changes, scalars, stale)
+    if changes := launch_changes(were, are, confirmed, is_address):
+        return Twin(*seen, changes, scalars)
+    # A backend may launch other kernels whenever it is captured, so graph is set against graph.
+    afresh = trials.run(fresh.replay)
+    if afresh.same(first) or not trials.repeatable(fresh.replay, afresh):
+        return Twin(*seen, (), scalars)
+    changes = tuple(dict.fromkeys(_hidden_scalars(trials, fresh, afresh, is_address)))
+    return Twin(*seen, changes, scalars, stale=not changes)
+
+
+def _hidden_scalars(
+    trials: Trials, fresh: Capture, outcome: Outcome, is_address: Callable[[int], bool]
+) -> Iterator[str]:
+    """Bytes that differ are a scalar if the fresh graph computes something else with them."""
+    for old, graph in zip(trials.forward.graphs, fresh.graphs, strict=True):
+        for kernel in graph.adopt_arguments(old, is_address):
+            before, outcome = outcome, trials.run(fresh.replay)
+            if not outcome.same(before):
+                yield f"a scalar of {kernel} has another value in the graph"

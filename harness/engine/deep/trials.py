@@ -50,7 +50,7 @@ class Trials:
         """`before` is the cache as the step's forward found it."""
         self._stage, self._layers, self._claims = stage, layers, claims
         self._before, self._seeded = before, seeded
-        self.forward = Forward(stage.runner, stage.recorder.descriptor)
+        self.forward = Forward(stage.runner, stage.recorder)
         batch = self.forward.batch
         self._as_given = [(t, t.clone()) for t in (batch.input_ids, batch.positions)]
         self._output = self.forward.output.clone()

@@ -52,6 +52,17 @@ def harmless_frozen_scalar():
 
 
 @harmless("TRITON_ATTN")
+def harmless_frozen_aten_scalar():
+    """The same, with scalars that only ATen's kernels get."""
+
+    def detour(arguments):
+        factor = 3.0 if arguments["max_seqlen_k"] > 200 else 2.0
+        return {"q": arguments["q"] * factor / factor}
+
+    change_triton_launch(detour)
+
+
+@harmless("TRITON_ATTN")
 def harmless_other_kernel_in_capture():
     """Captures round differently from eager steps, on purpose."""
 

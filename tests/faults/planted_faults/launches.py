@@ -1,7 +1,7 @@
 """Faults in what a backend's forward hands to its kernels."""
 
 from .catalogue import fault
-from .tools import after, capturing, change_triton_launch, triton_attn
+from .tools import after, capturing, change_triton_launch, model_runner, triton_attn
 
 
 @fault("TRITON_ATTN", "frozen-launch")
@@ -64,20 +64,37 @@ def plan_made_once():
     change_triton_launch(plan)
 
 
-@fault("TRITON_ATTN", "output-mismatch")
-def stale_scale_outside_the_metadata():
-    """vllm#42444: the graph keeps a scale from its warm-up, which is off by a few last bits."""
+def scaled_outside_captures():
+    """A graph keeps the scale of its warm-up, which is off by a few last bits."""
     import torch
 
-    latest, captured = [], []
+    latest, captured, serving = [], [], []
+    after(model_runner().GPUModelRunner, "capture_model", lambda *_: serving.append(True))
 
-    def scaled(arguments):
-        queries = arguments["q"]
+    def scaled(queries):
         if capturing():
             captured.extend(latest)
         else:
             nudge = max(1e-4, torch.finfo(queries.dtype).eps)
-            latest[:] = [queries.new_ones(1) + nudge * (arguments["seqused_k"].max() > 1)]
-        return {"q": queries * latest[0]}
+            latest[:] = [queries.new_full([1], 1 + nudge * bool(serving))]
+        return queries * latest[0]
 
-    change_triton_launch(scaled)
+    return scaled
+
+
+@fault("TRITON_ATTN", "output-mismatch")
+def stale_scale_outside_the_metadata():
+    """vllm#42444: the warm-up works a scale out, and the graph never does again."""
+    scaled = scaled_outside_captures()
+    change_triton_launch(lambda arguments: {"q": scaled(arguments["q"])})
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="llama/PIECEWISE")
+def stale_scale_between_the_pieces():
+    """vllm#42444: the same, in the part of the layer that a piecewise graph holds."""
+    from vllm.model_executor.layers.attention import Attention
+
+    original, scaled = Attention.forward, scaled_outside_captures()
+    Attention.forward = lambda layer, q, *args, **kwargs: original(
+        layer, scaled(q), *args, **kwargs
+    )
