@@ -22,7 +22,7 @@ OUTPUTS = {"output-mismatch", "reference-mismatch"}
 ADDRESSES = {"moved-pointer", "changed-layout"}
 WORKERS_ON_A_GPU = 4
 ONE_ENGINE = "--one-engine"
-GOOD = ("caught", "passes", "not run")
+GOOD = ("caught", "caught, stopped early", "passes", "not run")
 
 
 class Line(NamedTuple):
@@ -42,12 +42,12 @@ def judge(name, run):
     faults = [finding for case in failed for finding in case.findings if not finding.hazard]
     kinds = {finding.kind for finding in faults}
     plain = {finding.kind for finding in faults if finding.field != EQUAL_BITS}
-    if run.incomplete or (run.count()["error"] and not failed):
+    if expected in kinds:
+        outcome = "caught, stopped early" if run.incomplete else "caught"
+    elif run.incomplete or (run.count()["error"] and not failed):
         outcome = "BROKEN RUN"
     elif expected is None:
         outcome = "FALSE ALARM" if failed else "passes"
-    elif expected in kinds:
-        outcome = "caught"
     else:
         outcome = f"NOT AS {expected}" if failed else "MISSED"
     alone = ["yes" if plain & some else "no" for some in (OUTPUTS, ADDRESSES) if expected]

@@ -39,6 +39,7 @@ def test_a_harmless_change_passes(start, change):
     ("fault", "result", "outcome"),
     [
         ("cloned-seq-lens", run(case("a", "fail"), case("b")), "caught"),
+        ("cloned-seq-lens", run(case("a", "fail"), incomplete="-x"), "caught, stopped early"),
         ("cloned-seq-lens", run(case("a", "known")), "MISSED"),
         ("cloned-seq-lens", run(case("a", "error")), "BROKEN RUN"),
         ("plan-made-once", run(case("a", "fail")), "NOT AS output-mismatch"),

@@ -1,6 +1,7 @@
 """Runs scenarios on vLLM's real engine, and compares their outputs."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -56,8 +57,7 @@ class Driver:
         outputs = []
         for output in self._play(scenario, tokens, eagerly=False):
             outputs.append(output)
-            errors = _worst_rows(output, truths[output.of_drafter].rows(output.spans))
-            self._channel.send(Compared(output.label, "reference", errors))
+            self._compare(output, "reference", truths[output.of_drafter].rows(output.spans))
         if self._spec.graphs == "NONE":
             return
         # Graphs came first: an eager pass could leave the right values in a stale buffer.
@@ -65,7 +65,20 @@ class Driver:
         for eager, output in zip(repeated, outputs, strict=True):
             if list(eager.spans) != list(output.spans):
                 raise BrokenRun("the eager repeat was given other batches")
-            self._channel.send(Compared(output.label, "eager", _worst_rows(output, eager.rows)))
+            self._compare(output, "eager", eager.rows)
+
+    def _compare(
+        self, output: Output, source: Literal["eager", "reference"], truth: torch.Tensor
+    ) -> None:
+        def send(errors: torch.Tensor) -> None:
+            parts = errors.split([span.count for span in output.spans])
+            worst = tuple(
+                RowError(span.request, span.start + int(part.argmax()), float(part.max()))
+                for span, part in zip(output.spans, parts, strict=True)
+            )
+            self._channel.send(Compared(output.label, source, worst))
+
+        self._stage.downloads.start(row_errors(output.rows, truth), send)
 
     def _play(self, scenario: Scenario, tokens: Tokens, eagerly: bool) -> Iterator[Output]:
         self._stage.recorder.eager_only = eagerly
@@ -81,11 +94,3 @@ class Driver:
             groups = (group for groups in self._stage.runner.attn_groups for group in groups)
             if not any(issubclass(group.backend, wanted) for group in groups):
                 raise BrokenRun(f"no layer of the setup's model uses {name}")
-
-
-def _worst_rows(output: Output, truth: torch.Tensor) -> tuple[RowError, ...]:
-    errors = row_errors(output.rows, truth).cpu().split([span.count for span in output.spans])
-    return tuple(
-        RowError(span.request, span.start + int(part.argmax()), float(part.max()))
-        for span, part in zip(output.spans, errors, strict=True)
-    )

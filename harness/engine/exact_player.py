@@ -35,9 +35,9 @@ def play_exactly(
         else:
             executor.execute_dummy_batch()
             stage.testify(turn.label, turn.step)
-        torch.accelerator.synchronize()
         if inspector:
             inspector.after_step()
+        stage.downloads.finish()
     executor.execute_model(scheduler.farewell())
 
 
@@ -52,7 +52,10 @@ def _finish(
     output = Output(turn.label, turn.step.queries, torch.cat([rows[q] for q in turn.step.queries]))
     if stage.drafter:
         stage.drafter.prepare(batch, tokens)
-    stage.core.model_executor.sample_tokens(None)
+    sampling_done = stage.core.model_executor.sample_tokens(None, non_block=True)
+    if sampling_done.done():
+        sampling_done.result()  # Raises now, before the drafter's passes are looked for.
+    stage.downloads.afterwards(sampling_done.result)
     scheduler.finish(turn)
     yield output
     if stage.drafter:

@@ -50,7 +50,7 @@ class Reference:
             count = max(1, _TOKENS_AT_ONCE // max(longest, _SHORTEST_COUNTED))
             batch, waiting = waiting[:count], waiting[count:]
             padded = [sequences[i] + [0] * (longest - len(sequences[i])) for i in batch]
-            hidden = _forward(self._model, torch.tensor(padded, device=self._device))
+            hidden = _forward(self._model, torch.tensor(padded).to(self._device, non_blocking=True))
             done.update(zip(batch, hidden, strict=True))
         return [done[index] for index in range(len(sequences))]
 

@@ -122,4 +122,4 @@ class ExactScheduler:
         states = self._runner.req_states
         for name, tokens in drafts.items():
             row = states.draft_tokens[states.req_id_to_index[name]]
-            row[: len(tokens)] = torch.tensor(tokens)
+            row[: len(tokens)].copy_(torch.tensor(tokens), non_blocking=True)

@@ -55,6 +55,7 @@ def play_served(stage: Stage, scenario: Scenario, tokens: Tokens) -> Iterator[Ou
         if evidence:
             stage.channel.send(replace(evidence, label=label))
         yield Output(label, step.queries, rows)
+    stage.downloads.finish()
 
 
 def _arrivals(scenario: Scenario, max_length: int) -> dict[int, list[tuple[int, int, int]]]:

@@ -12,6 +12,7 @@ from harness.engine.channel import Channel
 from harness.engine.config import vllm_config
 from harness.engine.drafter import Drafter
 from harness.engine.recorder import Recorder
+from harness.engine.waiting import Downloads
 from harness.evidence import StepEvidence
 from harness.graphs.memory import cuda_blocks
 from harness.graphs.tape_memory import tape_blocks
@@ -35,6 +36,7 @@ class Output(NamedTuple):
 class Stage:
     def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
         self.channel = channel
+        self.downloads = Downloads()
         self.limits = spec.setup.limits
         self.blocks = tape_blocks if emulated else cuda_blocks
         self.recorder = Recorder(self.blocks)

@@ -6,7 +6,8 @@ import torch
 
 from harness.engine.deep.claims import Claims
 from harness.engine.deep.layers import NULL_BLOCK, Layer
-from harness.evidence import Place, Stray
+from harness.engine.waiting import any_of
+from harness.evidence import Inspection, Stray
 
 
 class Audit:
@@ -30,21 +31,32 @@ class Audit:
                 self._markers[layer] = layer.marker(seeded)
                 layer.write(self._memory, claims.own(layer), self._markers[layer])
 
-    def unwritten(self, claims: Claims) -> Place | None:
+    def look(self, claims: Claims, seen: Inspection) -> None:
+        """Adds what has gone wrong since the last look."""
+        for layer in self._layers:
+            slots = torch.cat([claims.own(layer), layer.slots(claims.open_blocks)])
+            layer.write(self._settled, slots, layer.read(self._memory, slots))
         marked = {
             layer: (layer.read(self._memory, claims.own(layer)) == marker).all(-1).any(-1)
             for layer, marker in self._markers.items()
         }
-        layer = _first(marked)
-        return claims.place(layer, int(claims.own(layer)[marked[layer]][0])) if layer else None
+        self._markers = {}
+        spoilt = [
+            ~torch.cat(layer.values(layer.slots([NULL_BLOCK])), dim=1).isfinite()
+            for layer in self._layers
+        ]
+        changed, *flags = any_of(
+            _words(self._memory) != _words(self._settled), *spoilt, *marked.values()
+        )
+        if changed:
+            stray = self._stray(claims)
+            seen.stray = seen.stray or stray
+        if first := next(itertools.compress(self._layers, flags), None):
+            seen.spoilt_null_block = first.name
+        if first := next(itertools.compress(marked, flags[len(spoilt) :]), None):
+            seen.unwritten = claims.place(first, int(claims.own(first)[marked[first]][0]))
 
-    def stray(self, claims: Claims) -> Stray | None:
-        """What has changed without a claim since the last look."""
-        for layer in self._layers:
-            slots = torch.cat([claims.own(layer), layer.slots(claims.open_blocks)])
-            layer.write(self._settled, slots, layer.read(self._memory, slots))
-        if torch.equal(_words(self._memory), _words(self._settled)):
-            return None
+    def _stray(self, claims: Claims) -> Stray | None:
         places, blocks = [], set()
         for layer in self._layers:
             differs = layer.cells(self._memory) != layer.cells(self._settled)
@@ -55,22 +67,6 @@ class Audit:
         # Each overlapping layer sees the change, and the owner's names it best.
         first = min(places, key=lambda place: place.request is None, default=None)
         return Stray(first, len(blocks)) if first else None
-
-    def spoilt_null_block(self) -> str:
-        spoilt = {
-            layer: ~torch.cat(layer.values(layer.slots([NULL_BLOCK])), dim=1).isfinite()
-            for layer in self._layers
-        }
-        layer = _first(spoilt)
-        return layer.name if layer else ""
-
-
-def _first(flags: dict[Layer, torch.Tensor]) -> Layer | None:
-    """The first layer with a flag set. Waits for the GPU once."""
-    found = (
-        torch.stack([of_a_layer.any() for of_a_layer in flags.values()]).tolist() if flags else []
-    )
-    return next(itertools.compress(flags, found), None)
 
 
 def _words(memory: torch.Tensor) -> torch.Tensor:

@@ -60,10 +60,9 @@ class Inspector:
     def after_forward(self) -> None:
         """Leaves the cache and the hidden states as it finds them."""
         stage, turn, seen = self._stage, self._turn, self._seen
-        seen.stray = self._audit.stray(self._claims)
-        seen.unwritten = self._audit.unwritten(self._claims)
         if turn.is_context:
             return
+        self._audit.look(self._claims, seen)
         self._report()  # It may explain a crash of the reruns.
         during = f"{turn.label}: {turn.step.text[:100]}"
         stage.enter(f"{during}, run again by the deep checks")
@@ -76,9 +75,7 @@ class Inspector:
     @torch.inference_mode()
     def after_step(self) -> None:
         """The drafter and the runner write after the forward, too."""
-        later = self._audit.stray(self._claims)
-        self._seen.stray = self._seen.stray or later
-        self._seen.spoilt_null_block = self._audit.spoilt_null_block()
+        self._audit.look(self._claims, self._seen)
         self._report()
 
     def _report(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from harness.engine.deep.forward import Capture
 from harness.engine.deep.trials import Outcome, Trials, Way
 from harness.engine.stage import Stage
+from harness.engine.waiting import any_of
 from harness.evidence import Inspection, Leak, Poison, Twin
 from harness.graphs.changes import launch_changes
 from harness.graphs.memory import BlockIndex
@@ -17,17 +18,17 @@ _EAGERLY: tuple[Poison, ...] = ("padding rows", "unused cache", "unwritten memor
 def rerun(stage: Stage, trials: Trials, queries: Sequence[Query], seen: Inspection) -> None:
     """Adds to `seen`. The graph goes first: an eager forward could repair what it reads."""
     forward, first = trials.forward, trials.first
-    if first.spoilt_padding_rows:
-        # With zeros in all scratch memory, NaN is the step's own doing and not left to chance.
-        seen.spoilt_padding_rows = trials.run(forward.replay).spoilt_padding_rows
-    # Leftovers may have poisoned the step itself, and one NaN looks like another.
-    finite = bool(first.rows.isfinite().all())
-    if forward.graphs and not (
-        finite and trials.run(forward.replay, _UNDER_A_GRAPH).same_rows(first)
-    ):
-        seen.leaks += _leaks(trials, forward.replay, _UNDER_A_GRAPH, queries)
+    if forward.graphs:
+        changed = trials.run(forward.replay, _UNDER_A_GRAPH).rows != first.rows
+        # Leftovers may have poisoned the step itself, and one NaN looks like another.
+        spoilt_padding, *doubts = any_of(first.spoilt_padding_rows, first.spoilt_rows, changed)
+        if spoilt_padding:
+            # With zeros in all scratch memory, NaN is the step's own doing and not left to chance.
+            seen.spoilt_padding_rows = int(trials.run(forward.replay).spoilt_padding_rows.sum())
+        if any(doubts):
+            seen.leaks += _leaks(trials, forward.replay, _UNDER_A_GRAPH, queries)
     poisoned = trials.run(forward.eager, _EAGERLY)
-    if finite and poisoned.same(first):
+    if not any(any_of(first.spoilt_rows, poisoned.differences(first))):
         return
     eager = trials.run(forward.eager)
     if not poisoned.same_rows(eager):

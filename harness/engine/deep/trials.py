@@ -26,16 +26,23 @@ class Outcome(NamedTuple):
     padding_rows: torch.Tensor
 
     @property
-    def spoilt_padding_rows(self) -> int:
-        return int((~self.padding_rows.isfinite().all(-1)).sum()) if len(self.padding_rows) else 0
+    def spoilt_padding_rows(self) -> torch.Tensor:
+        return ~self.padding_rows.isfinite().all(-1)
+
+    @property
+    def spoilt_rows(self) -> torch.Tensor:
+        return ~self.rows.isfinite().all(-1)
 
     def same_rows(self, other: "Outcome") -> bool:
         return bool(_equal_rows(self.rows, other.rows).all())
 
     def same(self, other: "Outcome") -> bool:
+        return not self.differences(other).any()
+
+    def differences(self, other: "Outcome") -> torch.Tensor:
         pairs = zip(self.written, other.written, strict=True)
         parts = [_equal_rows(a, b) for (_, a), (_, b) in pairs]
-        return bool(torch.cat([_equal_rows(self.rows, other.rows), *parts]).all())
+        return ~torch.cat([_equal_rows(self.rows, other.rows), *parts])
 
 
 class Trials:

@@ -37,7 +37,9 @@ def harmless_new_view():
 @harmless("TRITON_ATTN")
 def harmless_changing_scalar():
     """A host value that differs at every step, and that no launch depends on."""
-    after_triton_build(lambda built: setattr(built, "total", int(built.seq_lens.sum())))
+    after_triton_build(
+        lambda built: setattr(built, "total", built.max_seq_len + built.num_actual_tokens)
+    )
 
 
 @harmless("TRITON_ATTN")

@@ -1,0 +1,30 @@
+"""Ways to wait for the GPU less often. While other engines share it, a wait takes milliseconds."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+
+def any_of(*flags: torch.Tensor) -> list[bool]:
+    """For each tensor, whether any of its elements is set."""
+    return torch.stack([tensor.any() for tensor in flags]).tolist()
+
+
+class Downloads:
+    """Values that are on their way to the host."""
+
+    def __init__(self) -> None:
+        self._pending: list[Callable[[], object]] = []
+
+    def start(self, values: torch.Tensor, then: Callable[[torch.Tensor], None]) -> None:
+        self.afterwards(functools.partial(then, values.to("cpu", non_blocking=True)))
+
+    def afterwards(self, action: Callable[[], object]) -> None:
+        self._pending.append(action)
+
+    def finish(self) -> None:
+        """Waits for all of the GPU's work."""
+        torch.accelerator.synchronize()
+        while self._pending:
+            self._pending.pop(0)()
