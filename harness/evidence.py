@@ -132,6 +132,8 @@ class EngineFacts(Struct, frozen=True):
     resolved_graphs: str
     noise: float
     """The largest row error that rounding alone causes in the reference model."""
+    compiled_in_capture: str = ""
+    """The source line for which torch.compile ran while a graph was being captured."""
 
 
 class Mishap(Struct, frozen=True):

@@ -22,7 +22,7 @@ OUTPUTS = {"output-mismatch", "reference-mismatch"}
 ADDRESSES = {"moved-pointer", "changed-layout"}
 WORKERS_ON_A_GPU = 4
 ONE_ENGINE = "--one-engine"
-GOOD = ("caught", "caught, stopped early", "passes", "not run")
+GOOD = ("caught", "passes", "not run")
 
 
 class Line(NamedTuple):
@@ -37,13 +37,13 @@ class Line(NamedTuple):
 
 def judge(name, run):
     """Known failures do not count: they would fail without the fault."""
-    backend, expected, _ = EXPECTED[name]
+    backend, expected, _, hazard = EXPECTED[name]
     failed = [case for case in run.cases if case.verdict == "fail"]
-    faults = [finding for case in failed for finding in case.findings if not finding.hazard]
+    faults = [f for case in failed for f in case.findings if not f.hazard or hazard]
     kinds = {finding.kind for finding in faults}
     plain = {finding.kind for finding in faults if finding.field != EQUAL_BITS}
     if expected in kinds:
-        outcome = "caught, stopped early" if run.incomplete else "caught"
+        outcome = "caught" + " by --strict" * hazard + ", stopped early" * bool(run.incomplete)
     elif run.incomplete or (run.count()["error"] and not failed):
         outcome = "BROKEN RUN"
     elif expected is None:
@@ -60,6 +60,8 @@ def try_fault(name, options, one_engine):
         options = ["-n", "0", f"--engine={EXPECTED[name].engine}", *options]
     else:
         options = ["-n", str(WORKERS_ON_A_GPU), *options]
+    if EXPECTED[name].hazard:
+        options = ["--strict", *options]
     backend, folder = EXPECTED[name].backend, FOLDER / name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").unlink(missing_ok=True)
@@ -98,7 +100,7 @@ def main(arguments):
     with ThreadPoolExecutor(max(1, side_by_side)) as pool:
         for line in pool.map(lambda name: try_fault(name, options, one_engine), names):
             print("|", " | ".join(line), "|", flush=True)
-            good &= line.outcome in GOOD
+            good &= line.outcome.startswith(GOOD)
     print(f"\nDevice: {gpus[0].name if gpus else 'emulated'}. Each run's results are in {FOLDER}.")
     return 0 if good else 1
 

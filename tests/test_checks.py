@@ -114,3 +114,11 @@ def test_a_frozen_launch_is_reported_only_as_the_cause_of_wrong_rows(error, foun
 @pytest.mark.parametrize(("error", "found"), [(0, ["stray-write"]), (1, ["output-mismatch"])])
 def test_wrong_cache_values_that_follow_from_wrong_rows_are_not_given_as_the_cause(error, found):
     assert inspected(twin=Twin(RowError(0, 8, error), 1, Place("layer 1", 3, 0, 8))) == found
+
+
+def test_other_launches_are_blamed_only_where_no_address_explains_the_rows():
+    twin = Twin(RowError(0, 8, 1.0), 0.0, None, ("the grid of attend differs",))
+    moved = Field("layer 0", "seq_lens", view(0x1000), view(0x2000), READ)
+    for fields, cause in (((), "frozen-launch"), ((moved,), "moved-pointer")):
+        found = judge(engine(), evidence(fields=fields, inspection=Inspection(twin=twin)))
+        assert kinds(found) == [cause, "output-mismatch"]

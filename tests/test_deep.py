@@ -90,6 +90,12 @@ def test_nan_that_reaches_no_real_row_is_a_hazard(planted, patch, kind):
     assert [(finding.kind, finding.hazard) for finding in case.findings] == [(kind, True)]
 
 
+def test_a_compilation_that_a_capture_survives_is_a_hazard_with_its_source_line(planted):
+    case = planted("compilation-in-a-capture")("q1s6")
+    assert [(f.kind, f.hazard) for f in case.findings] == [("capture-failed", True)]
+    assert "for planted_faults/mishaps.py:" in case.findings[0].message
+
+
 def test_a_sync_during_capture_names_its_source_line(planted):
     (finding,) = planted("sync-in-forward")("q1s6").findings
     assert finding.kind == "capture-failed"

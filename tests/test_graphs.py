@@ -9,7 +9,7 @@ from cuda.bindings import driver
 
 from harness.engine.origin import origin
 from harness.graphs import Block, Launch, cuda
-from harness.graphs.changes import launch_changes, old_values
+from harness.graphs.changes import VARIANT, launch_changes, old_values
 from harness.graphs.memory import blocks_held, segment_blocks
 
 HEAP = range(0x7F0000000000, 0x7F0000100000)
@@ -35,6 +35,11 @@ def test_a_changed_word_of_a_struct_is_named_by_its_offset():
 
 def test_addresses_and_bytes_that_differ_between_two_fresh_captures_are_noise():
     assert changes(packed(HEAP[0], 11), packed(HEAP[512], 22), packed(HEAP[512], 33)) == ()
+
+
+def test_the_arguments_of_another_variant_are_not_compared():
+    old, fresh = ([launch(params=bytes([n]), **{VARIANT: str(n)})] for n in (1, 2))
+    assert changes(old, fresh) == ("the variant of attend is 1 in the graph and 2 now",)
 
 
 def test_a_fresh_kernel_adopts_the_old_scalars_and_keeps_its_addresses():

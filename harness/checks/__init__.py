@@ -18,10 +18,11 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
     if facts := evidence.facts:
         for step in evidence.steps:
             found += wrong_mode(engine, facts, step)
-            found += moved_pointers(step)
-            found += changed_layouts(step)
-            found += dangling_pointers(step)
-            found += frozen_launches(facts, step)
+            stale = [*moved_pointers(step), *changed_layouts(step), *dangling_pointers(step)]
+            found += stale
+            # Launches differ on healthy backends too, so they are blamed only if no address is.
+            if all(finding.hazard for finding in stale):
+                found += frozen_launches(facts, step)
             found += stray_writes(facts, step)
             found += padding_leaks(facts, step)
             found += output_mismatches(facts, step)

@@ -10,3 +10,9 @@ def mishaps(evidence: Evidence) -> Iterator[Finding]:
     mishap = evidence.mishap
     if mishap and mishap.kind != "error":
         yield Finding(mishap.kind, mishap.cause, mishap.during, log=mishap.log)
+    if line := evidence.facts and evidence.facts.compiled_in_capture:
+        message = (
+            f"torch.compile ran inside a capture, for {line}. That fails as soon as the compiler "
+            "has a kernel to tune."
+        )
+        yield Finding("capture-failed", message, "capturing graphs", hazard=True)

@@ -45,6 +45,7 @@ class Driver:
             claim=claim,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
             noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
+            compiled_in_capture=stage.recorder.compiled_in_capture,
         )
 
     def run(self, scenario: Scenario) -> None:

@@ -22,12 +22,17 @@ def origin(chain: Sequence[BaseException]) -> str:
     # Dynamo takes its own frames out of a traceback, and then only the exception's type tells.
     places = [*(frame.filename for frame in frames), *(type(error).__module__ for error in chain)]
     compiling = any(map(_COMPILERS.search, places))
+    line = culprit(frames)
+    return line and f"{'It was compiling for' if compiling else 'It came from'} {line}"
+
+
+def culprit(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost line that is no bystander's."""
     for frame in reversed(frames):
         root, path = _split(Path(frame.filename))
         standard = root == Path(sysconfig.get_path("stdlib"))
         if frame.line and not standard and path.parts[0] not in _BYSTANDERS:
-            how = "It was compiling for" if compiling else "It came from"
-            return f"{how} {path}:{frame.lineno}, in {frame.name}: {frame.line}"
+            return f"{path}:{frame.lineno}, in {frame.name}: {frame.line}"
     return ""
 
 

@@ -4,16 +4,19 @@ import contextlib
 import functools
 import importlib
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._dynamo.callback import on_compile_start
 from vllm.v1.engine import core
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
 from harness.engine.channel import Channel
+from harness.engine.origin import culprit
 from harness.engine.recorder import Recorder
 from harness.errors import BrokenRun
 from harness.promise import Role
@@ -28,6 +31,7 @@ def install(setup: Setup, recorder: Recorder, channel: Channel, emulated: bool) 
     _watch_slot_mappings(recorder, cudagraph_utils)
     _watch_metadata(recorder, channel, emulated)
     _watch_capture(channel)
+    _watch_compilation(recorder)
     _skip_sampler_warm_up()
 
 
@@ -198,6 +202,17 @@ def _watch_capture(channel: Channel) -> None:
         result = original(*args, **kwargs)
         channel.enter("warming up", "crash")
         return result
+
+
+def _watch_compilation(recorder: Recorder) -> None:
+    """Inside a capture it fails only if it waits for the GPU, as it does to tune a kernel."""
+
+    def started(*args: Any) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            line = culprit(traceback.extract_stack()) or "an unknown line"
+            recorder.compiled_in_capture = recorder.compiled_in_capture or line
+
+    on_compile_start(started)
 
 
 def _skip_sampler_warm_up() -> None:

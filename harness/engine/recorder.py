@@ -55,6 +55,7 @@ class Recorder:
         self._blocks = blocks
         self.runner: Any = None
         self.eager_only = False
+        self.compiled_in_capture = ""
         self._captures: dict[Any, _Capture] = {}
         self._passes: dict[Role, _Pass] = {}
         self._current = _Pass()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from harness.graphs import Launch
 
+VARIANT = "the variant"
 _WORD = 8
 
 
@@ -46,7 +47,9 @@ def _names(launches: Sequence[Launch]) -> list[str]:
 def _changed_values(
     old: Launch, fresh: Launch, again: Launch, is_address: Callable[[int], bool]
 ) -> Iterator[str]:
-    were, are, confirmed = _values(old), _values(fresh), _values(again)
+    # In another variant of a kernel, the same bytes mean other things.
+    raw = old.frozen.get(VARIANT) == fresh.frozen.get(VARIANT)
+    were, are, confirmed = (_values(launch, raw) for launch in (old, fresh, again))
     for name in {**were, **are}:
         was, now = were.get(name, "absent"), are.get(name, "absent")
         steady = now == confirmed.get(name, "absent")
@@ -54,13 +57,13 @@ def _changed_values(
             yield f"{name} of {old.name} is {was} in the graph and {now} now"
 
 
-def _values(launch: Launch) -> dict[str, str | int]:
+def _values(launch: Launch, raw: bool) -> dict[str, str | int]:
     values: dict[str, str | int] = {}
     for name, value in launch.frozen.items():
         if isinstance(value, str):
             values[name] = value
-            continue
-        for start in range(0, len(value), _WORD):
-            part = f"byte {start} of {name}" if len(value) > _WORD else name
-            values[part] = int.from_bytes(value[start : start + _WORD], "little")
+        elif raw:
+            for start in range(0, len(value), _WORD):
+                part = f"byte {start} of {name}" if len(value) > _WORD else name
+                values[part] = int.from_bytes(value[start : start + _WORD], "little")
     return values

@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver
 
 from harness.graphs import Launch
-from harness.graphs.changes import old_values
+from harness.graphs.changes import VARIANT, old_values
 
 _NODE = driver.CUgraphNodeType
 _LAUNCH_PARAM_END, _LAUNCH_PARAM_BUFFER_POINTER, _LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
@@ -147,7 +147,7 @@ def _kernel(node: Any) -> Launch:
     frozen: dict[str, str | bytes] = {
         "the grid": str((node.gridDimX, node.gridDimY, node.gridDimZ)),
         "the block": str((node.blockDimX, node.blockDimY, node.blockDimZ)),
-        "the variant": f"{zlib.crc32(symbol):08x}",
+        VARIANT: f"{zlib.crc32(symbol, len(arguments)):08x}",
     }
     for number, data in enumerate(arguments, 1):
         # After a count, ATen passes structs that can hold the same rubbish twice in a row.

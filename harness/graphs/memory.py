@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,13 @@ def segment_blocks(segments: Iterable[Mapping[str, Any]]) -> list[Block]:
             blocks.append(Block(address, block["requested_size" if live else "size"], pooled, live))
             address += block["size"]
     return blocks
+
+
+def host_blocks() -> list[Block]:
+    """The heap and the stack, whose addresses are left in the unset bytes of many arguments."""
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    spans = (line.split()[0].split("-") for line in lines if line.endswith(("[heap]", "[stack]")))
+    return [Block(int(a, 16), int(b, 16) - int(a, 16), pooled=False, live=True) for a, b in spans]
 
 
 class BlockIndex:

@@ -8,7 +8,7 @@ from harness.engine.stage import Stage
 from harness.engine.waiting import any_of
 from harness.evidence import Inspection, Leak, Poison, Twin
 from harness.graphs.changes import launch_changes
-from harness.graphs.memory import BlockIndex
+from harness.graphs.memory import BlockIndex, host_blocks
 from harness.scenario import Query
 
 _UNDER_A_GRAPH: tuple[Poison, ...] = ("padding rows", "unused cache", "the graph pool")
@@ -62,7 +62,7 @@ def _twin(stage: Stage, trials: Trials, eager: Outcome, queries: Sequence[Query]
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         return Twin(*seen, (f"it takes a path that cannot be captured ({cause})",), scalars)
-    is_address = BlockIndex(stage.blocks()).holds
+    is_address = BlockIndex([*stage.blocks(), *host_blocks()]).holds
     were, are, confirmed = (
         [launch for graph in graphs for launch in graph.launches()]
         for graphs in (forward.graphs, fresh.graphs, again.graphs)

@@ -105,7 +105,7 @@ def drafter_clones_seq_lens():
     after(DraftModelSpeculator, "_build_attn_metadata", clone)
 
 
-@fault("FLEX_ATTENTION", "capture-failed")
+@fault("FLEX_ATTENTION", "capture-failed", hazard=True)
 def flex_recompiles_in_capture():
     """vllm#36298: the warm-up has another max_seq_len than the capture."""
     from vllm.v1.attention.backends.flex_attention import FlexAttentionMetadataBuilder as Builder

@@ -9,6 +9,8 @@ class Expectation(NamedTuple):
     """None for a harmless change."""
     engine: str
     """The one engine that it is tried on where time is short."""
+    hazard: bool
+    """It changes no row here, so the finding is a hazard."""
 
 
 PATCHES = {}
@@ -21,9 +23,9 @@ def patch(function):
     return function
 
 
-def fault(backend, kind, engine="llama/FULL"):
+def fault(backend, kind, engine="llama/FULL", hazard=False):
     def register(function):
-        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind, engine)
+        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind, engine, hazard)
         return patch(function)
 
     return register

@@ -33,6 +33,21 @@ def endless_wait_on_one_batch():
 
 
 @patch
+def compilation_in_a_capture():
+    import torch
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    double = torch.compile(lambda x, _: x * 2, backend="eager")
+
+    def compile_once_captured(_):
+        if capturing():
+            with _disable_current_modes():  # Dynamo does not start under the emulated graph.
+                double(torch.ones(1), None)
+
+    after_triton_launch(compile_once_captured)
+
+
+@patch
 def nan_in_padding_rows():
     """vllm#57094: a row of length zero is divided by zero. No real row changes."""
 
