@@ -137,9 +137,9 @@ class EngineFacts(Struct, frozen=True):
 
 
 class Mishap(Struct, frozen=True):
-    """Why an engine stopped. `error` means that vLLM's code under test is not to blame."""
+    """Why an engine stopped. After an `error` or a `refusal`, the backend is not to blame."""
 
-    kind: Literal["capture-failed", "crash", "hang", "error"]
+    kind: Literal["capture-failed", "crash", "hang", "error", "refusal"]
     during: str
     cause: str
     log: str = ""

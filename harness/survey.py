@@ -28,3 +28,5 @@ class Survey(Struct, frozen=True):
     backends: tuple[Backend, ...]
     refusals: dict[str, str] = {}
     """The setups that vLLM or Transformers cannot configure, with the cause."""
+    too_new: dict[str, str] = {}
+    """The setups of which this release of vLLM has nothing to check, with the reason."""

@@ -111,7 +111,7 @@ def test_a_machine_without_a_gpu_has_none(no_driver, monkeypatch):
 
 def test_a_setup_that_vllm_cannot_configure_leaves_the_run_incomplete():
     survey = replace(SURVEY, versions={"vllm": "0.35.0"}, refusals={"drafts": "no such method"})
-    request = Request(Selection(), (), (), False, True, False, False, 120)
+    request = Request(Selection(), (), (), False, True, False, 120)
     plan = make_plan(request, Site("", (), survey))
     assert plan.cases and "drafts cannot be configured: no such method" in plan.blank.incomplete
 

@@ -8,7 +8,7 @@ from harness.finding import Finding
 
 def mishaps(evidence: Evidence) -> Iterator[Finding]:
     mishap = evidence.mishap
-    if mishap and mishap.kind != "error":
+    if mishap and mishap.kind != "error" and mishap.kind != "refusal":
         yield Finding(mishap.kind, mishap.cause, mishap.during, log=mishap.log)
     if line := evidence.facts and evidence.facts.compiled_in_capture:
         message = (

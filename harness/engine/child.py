@@ -4,20 +4,19 @@ import faulthandler
 import os
 import signal
 import traceback
+from importlib import metadata
 from multiprocessing.connection import Connection
 
-import torch
+from vllm import envs
 from vllm.plugins import load_general_plugins
 
 from harness.engine import messages
+from harness.engine.blame import raised
 from harness.engine.channel import Channel
 from harness.engine.driver import Driver
-from harness.engine.origin import origin
 from harness.engine.probe import survey
 from harness.errors import BrokenRun
 from harness.spec import EngineSpec
-
-_LONGEST_CAUSE = 600
 
 
 def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> None:
@@ -34,7 +33,7 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
     channel.send(messages.Started(os.getpid()))
     try:
         channel.enter("loading vLLM's plugins", "error")
-        load_general_plugins()
+        _load_plugins()
         if isinstance(task, EngineSpec):
             channel.notify("starting")
             driver = Driver(task, channel, emulated)
@@ -49,29 +48,18 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
         pass
     except Exception as error:
         traceback.print_exc()
-        channel.send(_raised(error))
+        channel.send(raised(error))
 
 
-def _raised(error: BaseException) -> messages.Raised:
-    """Ending a broken capture raises too, so the exception that came first is named as well."""
-    chain = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
-        chain.append(earlier)
-    causes = dict.fromkeys(_one_line(link) for link in (chain[-1], error))
-    blameless = any(
-        isinstance(link, torch.OutOfMemoryError | MemoryError | BrokenRun)
-        or "CUDA error: out of memory" in str(link)
-        for link in chain
-    )
-    blameless |= isinstance(error, ImportError)
-    cause = "; then ".join(causes)
-    if not blameless and (line := origin(chain)):
-        cause = f"{cause.rstrip('.')}. {line}"
-    return messages.Raised(cause, blameless)
-
-
-def _one_line(error: BaseException) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    if isinstance(error, BrokenRun):
-        return first_line
-    return f"{type(error).__name__}: {first_line}"[:_LONGEST_CAUSE].removesuffix(": ")
+def _load_plugins() -> None:
+    """vLLM only logs a plugin that cannot be imported, and its backend would go unchecked."""
+    for plugin in metadata.entry_points(group="vllm.general_plugins"):
+        if envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS:
+            try:
+                plugin.load()
+            except Exception as error:
+                raise BrokenRun(
+                    f"the plugin {plugin.name} cannot be imported; repair it, or list the "
+                    "others in VLLM_PLUGINS"
+                ) from error
+    load_general_plugins()

@@ -70,8 +70,7 @@ class _Process:
                 case messages.Pulse():
                     pass
                 case messages.Raised():
-                    blame = "error" if message.blameless else self._phase.blame
-                    raise self._stopped(message.cause, blame)
+                    raise self._stopped(message.cause, message.kind or self._phase.blame)
                 case messages.Exited():
                     raise self._stopped(_describe_exit(message.code), self._phase.blame)
                 case _:

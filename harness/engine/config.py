@@ -7,6 +7,7 @@ from typing import Any
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import ModelRegistry
 
+from harness.engine import older
 from harness.engine.models import model_folder
 from harness.own_engine import merged
 from harness.spec import GraphConfig, Setup
@@ -49,6 +50,7 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     if not setup.own_scheduler:
         arguments |= {"enable_prefix_caching": False, "async_scheduling": False}
     if setup.drafts:
+        older.allow_drafts()
         arguments["speculative_config"] = _speculation(setup, backend)
     return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
 

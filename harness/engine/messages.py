@@ -59,8 +59,8 @@ class Done(Struct):
 
 class Raised(Struct):
     cause: str
-    blameless: bool
-    """The machine is short of something, whichever code found that out."""
+    kind: Literal["error", "refusal"] | None = None
+    """Overrules the phase's blame."""
 
 
 class Exited(Struct):

@@ -1,7 +1,6 @@
 """Every patch of vLLM and PyTorch that an engine needs on any device."""
 
 import contextlib
-import functools
 import importlib
 import math
 import traceback
@@ -12,10 +11,11 @@ from unittest import mock
 
 import torch
 from torch._dynamo.callback import on_compile_start
-from vllm.v1.engine import core
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
+from harness.engine import older
 from harness.engine.channel import Channel
+from harness.engine.hooks import around
 from harness.engine.origin import culprit
 from harness.engine.recorder import Recorder
 from harness.errors import BrokenRun
@@ -25,6 +25,7 @@ from harness.spec import Setup
 
 def install(setup: Setup, recorder: Recorder, channel: Channel, emulated: bool) -> None:
     _size_the_cache(setup)
+    _watch_cache(recorder)
     _watch_graphs(recorder, emulated)
     _watch_dispatch(recorder, model_runner, "target")
     _watch_slot_mappings(recorder, model_runner)
@@ -33,6 +34,7 @@ def install(setup: Setup, recorder: Recorder, channel: Channel, emulated: bool) 
     _watch_capture(channel)
     _watch_compilation(recorder)
     _skip_sampler_warm_up()
+    older.skip_kernel_warm_up()
 
 
 def watch_drafter(recorder: Recorder, adopt: Callable[[Any], None]) -> None:
@@ -43,11 +45,11 @@ def watch_drafter(recorder: Recorder, adopt: Callable[[Any], None]) -> None:
         _watch_dispatch(recorder, module, role)
         _watch_slot_mappings(recorder, module)
 
-    @_around(model_runner.GPUModelRunner, "initialize_kv_cache")
+    @around(model_runner.GPUModelRunner, "initialize_kv_cache")
     def initialize(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
         adopt(speculator := runner.speculator)
 
-        @_around(speculator, "_build_attn_metadata")
+        @around(speculator, "_build_attn_metadata")
         def build(original: Any, *args: Any, **kwargs: Any) -> Any:
             by_layer = original(*args, **kwargs)
             recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
@@ -59,7 +61,7 @@ def watch_drafter(recorder: Recorder, adopt: Callable[[Any], None]) -> None:
 def before_forward(runner: Any, notify: Callable[[Any], None]) -> None:
     """The model's inputs are the last thing that a step prepares. `notify` gets the batch."""
 
-    @_around(runner.model_state, "prepare_inputs")
+    @around(runner.model_state, "prepare_inputs")
     def prepare(original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         notify(batch)
         return original(batch, *args, **kwargs)
@@ -80,7 +82,7 @@ def new_tensors_hold(value: float) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for owner, name in (*makers, (torch.Tensor, "new_empty")):
             undo.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
-            _around(owner, name)(fill)
+            around(owner, name)(fill)
         yield
 
 
@@ -89,33 +91,25 @@ def _drafter_inputs(runner: Any) -> object:
     return SimpleNamespace(drafter=buffers, drafter_block_tables=tables)
 
 
-def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replaces `owner.name` with a function that gets the original as its first argument."""
-    if not hasattr(owner, name):
-        where = getattr(owner, "__name__", type(owner).__name__)
-        raise BrokenRun(f"this vLLM has no {where}.{name}, which cgcheck relies on")
-    original = getattr(owner, name)
-
-    def replace(replacement: Callable[..., Any]) -> None:
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
-
-        setattr(owner, name, patched)
-
-    return replace
-
-
 def _size_the_cache(setup: Setup) -> None:
     """Only now is it known how many cache groups there are, and how large their blocks."""
 
-    @_around(core, "get_kv_cache_configs")
-    def configure(original: Any, config: Any, layers: Any, memory: Any, groups: Any) -> Any:
+    def configure(config: Any, groups: Any) -> None:
         # A request has a partial block or a state, room to draft, and a state for each draft.
         spare = setup.limits.max_num_seqs * (2 + setup.drafts)
-        blocks = (math.ceil(setup.limits.cache_tokens / g.block_size) + spare for g in groups)
+        blocks = (
+            math.ceil(setup.limits.cache_tokens / older.block_size(g)) + spare for g in groups
+        )
         config.cache_config.num_gpu_blocks_override = 1 + sum(blocks)
-        return original(config, layers, memory, groups)
+
+    older.before_sizing_the_cache(configure)
+
+
+def _watch_cache(recorder: Recorder) -> None:
+    @around(model_runner, "init_kv_cache")
+    def allocate(original: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.caches = original(*args, **kwargs)
+        return recorder.caches
 
 
 def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
@@ -148,7 +142,7 @@ def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
 def _watch_dispatch(recorder: Recorder, module: Any, role: Role) -> None:
     """Learns the mode and the padding, and lets a graph engine repeat its steps eagerly."""
 
-    @_around(module, "dispatch_cg_and_sync_dp")
+    @around(module, "dispatch_cg_and_sync_dp")
     def dispatch(original: Any, *args: Any, need_eager: bool = False, **kwargs: Any) -> Any:
         result = original(*args, need_eager=need_eager or recorder.eager_only, **kwargs)
         recorder.dispatched(role, args[0], result[0])
@@ -158,7 +152,7 @@ def _watch_dispatch(recorder: Recorder, module: Any, role: Role) -> None:
 def _watch_slot_mappings(recorder: Recorder, module: Any) -> None:
     """The cache is written through these, which reach a layer beside its metadata."""
 
-    @_around(module, "build_slot_mappings_by_layer")
+    @around(module, "build_slot_mappings_by_layer")
     def build(original: Any, *args: Any, **kwargs: Any) -> Any:
         by_layer = original(*args, **kwargs)
         recorder.slots_mapped(by_layer)
@@ -168,11 +162,11 @@ def _watch_slot_mappings(recorder: Recorder, module: Any) -> None:
 def _watch_metadata(recorder: Recorder, channel: Channel, emulated: bool) -> None:
     """Captures and steps both build their metadata through the runner's model state."""
 
-    @_around(model_runner.GPUModelRunner, "initialize_kv_cache")
+    @around(model_runner.GPUModelRunner, "initialize_kv_cache")
     def initialize(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
         recorder.runner = runner
 
-        @_around(runner.model_state, "prepare_attn")
+        @around(runner.model_state, "prepare_attn")
         def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
             by_layer = original(*args, **kwargs)
             batch, _mode, tables, _slots, groups, *_ = args
@@ -196,7 +190,7 @@ def _watch_metadata(recorder: Recorder, channel: Channel, emulated: bool) -> Non
 def _watch_capture(channel: Channel) -> None:
     """Tells a failed capture from other failures of the start."""
 
-    @_around(model_runner.GPUModelRunner, "capture_model")
+    @around(model_runner.GPUModelRunner, "capture_model")
     def capture(original: Any, *args: Any, **kwargs: Any) -> Any:
         channel.enter("capturing graphs", "capture-failed")
         result = original(*args, **kwargs)
@@ -217,4 +211,4 @@ def _watch_compilation(recorder: Recorder) -> None:
 
 def _skip_sampler_warm_up() -> None:
     """Nothing is sampled, and its kernels are slow to compile and crash Triton's interpreter."""
-    _around(model_runner.GPUModelRunner, "_dummy_sampler_run")(lambda *args, **kwargs: None)
+    around(model_runner.GPUModelRunner, "_dummy_sampler_run")(lambda *args, **kwargs: None)

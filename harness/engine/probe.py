@@ -2,6 +2,7 @@
 
 import os
 import platform
+import traceback
 from importlib import metadata
 from typing import Any
 
@@ -14,6 +15,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from harness.engine.config import vllm_config
 from harness.engine.messages import SurveyTask
+from harness.engine.older import too_old_for
 from harness.errors import BrokenRun
 from harness.spec import Claim, Setup
 from harness.survey import Backend, Offer, Survey
@@ -31,15 +33,17 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     if not emulated:
         _require_cuda()
     questions, refusals = [], {}
-    attending = [setup for setup in task.setups if not setup.recurrent]
-    for setup in attending:
+    too_new = {setup.name: why for setup in task.setups if (why := too_old_for(setup))}
+    attending = [s for s in task.setups if not s.recurrent and s.name not in too_new]
+    for setup in attending or task.setups:
         try:
             questions.append(_Question(setup, vllm_config(setup, None, "NONE", emulated)))
         except Exception as error:
-            # The first setup is the plainest, so its failure is not about one model or option.
-            if setup is attending[0]:
-                raise
+            traceback.print_exc()
             refusals[setup.name] = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    device = "emulated" if emulated else current_platform.get_device_name()
+    if not questions:
+        return Survey(device, _versions(), (), refusals)
     named = {name.upper() for name in task.named}
     backends = [
         _ask(member, questions, member.name.upper() in named, task.ask_all, emulated)
@@ -53,8 +57,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
         if (member.value or member.is_overridden()) and member.name not in taken
     ]
     backends.sort(key=lambda backend: backend.name)
-    device = "emulated" if emulated else current_platform.get_device_name()
-    return Survey(device, _versions(), tuple(backends), refusals)
+    return Survey(device, _versions(), tuple(backends), refusals, too_new)
 
 
 def _require_cuda() -> None:

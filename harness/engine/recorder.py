@@ -54,10 +54,12 @@ class Recorder:
         """`blocks` asks the allocator."""
         self._blocks = blocks
         self.runner: Any = None
+        self.caches: dict[str, Any] = {}
         self.eager_only = False
         self.compiled_in_capture = ""
         self._captures: dict[Any, _Capture] = {}
         self._passes: dict[Role, _Pass] = {}
+        self._untold: set[Role] = set()
         self._current = _Pass()
         self._for_capture: Snapshot | None = None
         self._aside: list[Any] | None = None
@@ -65,6 +67,7 @@ class Recorder:
     def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None:
         if role == "target":
             self._passes = {}
+        self._untold.add(role)
         self._current = self._passes[role] = _Pass(manager, descriptor)
 
     def slots_mapped(self, by_layer: dict[str, Any]) -> None:
@@ -110,7 +113,17 @@ class Recorder:
 
     def evidence(self, label: str, step: Step, role: Role = "target") -> StepEvidence:
         """About the step that has just been launched."""
-        seen = self._passes[role]
+        # A pass is taken only once, so that a dispatch that went unseen cannot pass for it.
+        seen = self._passes.get(role, _Pass()) if role in self._untold else _Pass()
+        self._untold.discard(role)
+        hooks = {"dispatch_cg_and_sync_dp": seen.descriptor}
+        if role == "target":
+            hooks |= {
+                "prepare_attn": seen.layers,
+                "build_slot_mappings_by_layer": seen.slot_mappings,
+            }
+        if silent := [name for name, result in hooks.items() if not result]:
+            raise BrokenRun(f"this vLLM ran a step without {silent[0]}, which cgcheck relies on")
         full_graphs = set(seen.manager.graphs.values())
         kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
         # A graph of all the later drafts builds its own metadata, so the step has none.

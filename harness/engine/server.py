@@ -14,9 +14,11 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from harness.engine.assumptions import unmet
 from harness.engine.launcher import ready_path
 from harness.engine.messages import Exited, Job, SurveyTask
 
@@ -29,6 +31,10 @@ def main() -> None:
     emulated = device == "emulated"
     if emulated:
         importlib.import_module("harness.engine.emulation.patches").install()
+    if gaps := unmet():
+        sys.exit(
+            f"vLLM {metadata.version('vllm')} lacks what cgcheck relies on:\n  " + "\n  ".join(gaps)
+        )
     from harness.engine import child
 
     # vLLM collects garbage many times as it starts, and would walk all that is imported each time.

@@ -65,6 +65,10 @@ class Collector:
             how = "interrupted" if interrupted else "stopped"
             self._troubles.append(f"{how} after {len(self._cases)} of {self._collected} cases")
             broken = broken or not gave_up
+        elif self._blank and not self._blank.selection.shard:
+            cases = list(self._cases.values())
+            if cases and all(case.verdict == "unsupported" for case in cases):
+                self._troubles.append(f"no case could run: {cases[0].id}: {cases[0].reason}")
         self._final = self._save("; ".join(dict.fromkeys(self._troubles)))
         counts = self._final.count()
         if counts["fail"] and not broken:

@@ -49,6 +49,8 @@ def _verdict(
 ) -> tuple[Verdict, str]:
     if planned.unsupported:
         return "unsupported", planned.unsupported
+    if evidence.mishap and evidence.mishap.kind == "refusal":
+        return "unsupported", f"the backend refuses this setup: {evidence.mishap.cause}"
     excuses = "; ".join(entry.text for entry in entries)
     # A frozen launch only explains a mismatch, and never comes without one.
     expected = {kind for entry in entries for kind in entry.kinds} | {"frozen-launch"}

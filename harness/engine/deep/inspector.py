@@ -27,7 +27,7 @@ class Inspector:
         if stage.runner.uses_inputs_embeds:
             raise BrokenRun("the deep checks cannot rerun a model that takes embeddings as input")
         self._stage = stage
-        self._layers = cache_layers(stage.runner)
+        self._layers = cache_layers(stage.runner, stage.recorder.caches)
         self._audit = Audit(self._layers)
         self._before = torch.empty_like(self._layers[0].memory)
         self._seeded = torch.Generator()
@@ -60,6 +60,8 @@ class Inspector:
     def after_forward(self) -> None:
         """Leaves the cache and the hidden states as it finds them."""
         stage, turn, seen = self._stage, self._turn, self._seen
+        if self._awaits_forward:
+            raise BrokenRun("this vLLM ran a step without prepare_inputs, which cgcheck relies on")
         if turn.is_context:
             return
         self._audit.look(self._claims, seen)

@@ -1,13 +1,14 @@
 """The cache as slots of raw words, layer by layer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from harness.engine import older
 from harness.engine.cache import as_floats
 from harness.errors import BrokenRun
 from harness.graphs.memory import as_bytes
@@ -19,8 +20,8 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Layer:
     """A slot holds one token, or a whole recurrent state. Layers of different groups overlap."""
 
-    def __init__(self, runner: Any, name: str, group: int) -> None:
-        config, view = runner.kv_cache_config, runner.kv_caches_by_layer[name]
+    def __init__(self, runner: Any, name: str, view: torch.Tensor, group: int) -> None:
+        config = runner.kv_cache_config
         if view.dim() != 4:
             raise BrokenRun(f"the deep checks do not know the layout of the cache of {name}")
         self.name, self.group = name, group
@@ -29,8 +30,8 @@ class Layer:
         self._words = _as_words(view.view(torch.uint8)).transpose(1, 2)
         self.per_block: int = len(view) // config.num_blocks * view.shape[2]
         of_group = config.kv_cache_groups[group]
-        recurrent = isinstance(of_group.kv_cache_specs[name], MambaSpec)
-        self.by_token = not recurrent and self.per_block == of_group.block_size
+        recurrent = isinstance(older.layer_specs(of_group)[name], MambaSpec)
+        self.by_token = not recurrent and self.per_block == older.block_size(of_group)
         self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
         module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
@@ -84,10 +85,14 @@ def _as_words(view: torch.Tensor) -> torch.Tensor:
     return view.view(_WORDS[math.gcd(8, *sizes)])
 
 
-def cache_layers(runner: Any) -> list[Layer]:
+def cache_layers(runner: Any, views: Mapping[str, torch.Tensor]) -> list[Layer]:
     """Recurrent ones first. A layer that borrows another's cache is left out."""
     groups = enumerate(runner.kv_cache_config.kv_cache_groups)
-    layers = [Layer(runner, name, n) for n, group in groups for name in group.kv_cache_specs]
+    layers = [
+        Layer(runner, name, views[name], number)
+        for number, group in groups
+        for name in older.layer_specs(group)
+    ]
     if len({layer.memory.data_ptr() for layer in layers}) != 1:
         raise BrokenRun("the deep checks need the whole cache in one allocation")
     return sorted(layers, key=lambda layer: layer.by_token)

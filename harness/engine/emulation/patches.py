@@ -123,6 +123,8 @@ def _use_the_emulated_platform() -> None:
     from harness.engine.emulation.platform import CAPABILITY, EmulatedPlatform
 
     platforms._current_platform = EmulatedPlatform()
+    # In older releases, the import of the platform has already settled this.
+    vars(importlib.import_module("vllm.utils.torch_utils"))["PIN_MEMORY"] = False
     importlib.import_module("vllm.v1.worker.cpu.shm")
     _torch.cuda.get_device_capability = lambda *args: tuple(CAPABILITY)
     _torch.accelerator.device_index = lambda *args: contextlib.nullcontext()

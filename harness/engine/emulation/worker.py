@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
 class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
@@ -15,7 +16,11 @@ class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         self.init_snapshot: Any = SimpleNamespace(free_memory=0)
-        self._init_workspace_and_model_runner()
+        if hasattr(self, "_init_workspace_and_model_runner"):
+            self._init_workspace_and_model_runner()
+        else:  # Before vLLM 0.32.
+            gpu_worker.init_workspace_manager(self.device)
+            self.model_runner = GPUModelRunner(self.vllm_config, self.device)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> Any:
         return contextlib.nullcontext()

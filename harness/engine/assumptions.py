@@ -1,0 +1,98 @@
+"""The internals of vLLM that every engine relies on, so that a run can name those that moved."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_GPU = "vllm.v1.worker.gpu"
+ASSUMED: Mapping[str, str] = {
+    "vllm.envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_BREAKABLE_CUDAGRAPH VLLM_PLUGINS",
+    "vllm.config": "set_current_vllm_config CUDAGraphMode.PIECEWISE CUDAGraphMode.FULL",
+    "vllm.engine.arg_utils:EngineArgs": "create_engine_config kv_cache_memory_bytes kernel_config "
+    "attention_backend compilation_config speculative_config async_scheduling",
+    "vllm.forward_context": "BatchDescriptor.num_tokens "
+    "set_forward_context(num_tokens,cudagraph_runtime_mode,batch_descriptor,slot_mapping,is_padding)",
+    "vllm.plugins": "load_general_plugins",
+    "vllm.utils.torch_utils": "async_tensor_h2d",
+    "vllm.v1.attention.backend": "AttentionImplBase AttentionBackend.validate_configuration "
+    "AttentionMetadataBuilder.get_cudagraph_support AttentionCGSupport.NEVER "
+    "AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE AttentionCGSupport.UNIFORM_BATCH "
+    "AttentionCGSupport.ALWAYS",
+    "vllm.v1.attention.backends.registry": "AttentionBackendEnum.is_overridden "
+    "MambaAttentionBackendEnum.is_overridden",
+    "vllm.v1.attention.selector:AttentionSelectorConfig": "use_mla has_sink has_sliding_window",
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "allocate_slots get_block_ids block_pool "
+    "get_computed_blocks new_step_starts take_kv_cache_block_copies cache_blocks",
+    "vllm.v1.core.sched.output": "NewRequestData.from_request SchedulerOutput.make_empty "
+    "SchedulerOutput.new_block_ids_to_zero SchedulerOutput.kv_cache_block_copies "
+    "SchedulerOutput.preempted_req_ids SchedulerOutput.num_spec_tokens_to_schedule",
+    "vllm.v1.core.sched.scheduler:Scheduler": "_get_new_block_ids_to_zero kv_cache_manager "
+    "num_spec_tokens num_lookahead_tokens",
+    "vllm.v1.engine.core": "get_kv_cache_configs EngineCore.step_fn EngineCore.post_step "
+    "EngineCore.batch_queue EngineCore.request_block_hasher",
+    "vllm.v1.executor:Executor": "get_class execute_dummy_batch sample_tokens(non_block)",
+    "vllm.v1.kv_cache_interface": "AttentionSpec MambaSpec",
+    f"{_GPU}.attn_utils": "get_attn_cg_support",
+    f"{_GPU}.cudagraph_utils": "build_slot_mappings_by_layer BatchExecutionDescriptor.cg_mode "
+    "BatchExecutionDescriptor.num_reqs BatchExecutionDescriptor.num_tokens",
+    f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode run_fullgraph run_pw_graph",
+    f"{_GPU}.input_batch:InputBatch": "req_ids input_ids positions query_start_loc seq_lens "
+    "is_padding num_tokens num_tokens_after_padding num_scheduled_tokens",
+    f"{_GPU}.model_runner": "build_slot_mappings_by_layer init_kv_cache "
+    "dispatch_cg_and_sync_dp(need_eager)",
+    f"{_GPU}.model_runner:ExecuteModelState": "input_batch attn_metadata hidden_states "
+    "slot_mappings_by_layer",
+    f"{_GPU}.model_runner:GPUModelRunner": "initialize_kv_cache capture_model sample speculator "
+    "_dummy_sampler_run attn_groups cudagraph_manager execute_model_state kv_cache_config "
+    "kv_caches model_state req_states uses_inputs_embeds vocab_size",
+    f"{_GPU}.model_states.interface:ModelState": "prepare_inputs "
+    "prepare_attn(input_batch,cudagraph_mode,block_tables,slot_mappings,attn_groups)",
+    f"{_GPU}.sample.output": "SamplerOutput",
+    f"{_GPU}.states:RequestState": "req_id_to_index draft_tokens prefill_len "
+    "num_computed_tokens_np",
+}
+"""By module or class: its names, each with the parameters that it must take."""
+
+
+def unmet(assumed: Mapping[str, str] = ASSUMED) -> list[str]:
+    return [gap for place, names in assumed.items() for gap in _gaps(place, names.split())]
+
+
+def _gaps(place: str, names: list[str]) -> Iterator[str]:
+    module, _, inner = place.partition(":")
+    try:
+        root: Any = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        # Any other module that is missing is a fault of the installation.
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        yield f"the module {module}"
+        return
+    if inner and not hasattr(root, inner):
+        yield f"{module}.{inner}"
+        return
+    for name in names:
+        name, _, parameters = name.rstrip(")").partition("(")
+        *owners, last = path = [*filter(None, [inner]), *name.split(".")]
+        owner = functools.reduce(lambda outer, part: getattr(outer, part, None), owners, root)
+        where = ".".join([module, *path])
+        if not _has(owner, last):
+            yield where
+        elif parameters:
+            taken = inspect.signature(getattr(owner, last)).parameters
+            absent = (wanted for wanted in parameters.split(",") if wanted not in taken)
+            yield from (f"the parameter {wanted} of {where}" for wanted in absent)
+
+
+def _has(owner: Any, name: str) -> bool:
+    """An attribute of instances shows in the class's annotations, or in the code of its methods."""
+    if hasattr(owner, name):
+        return True
+    for cls in getattr(owner, "__mro__", ()):
+        methods = (inspect.unwrap(m) for m in vars(cls).values() if inspect.isfunction(m))
+        used = (getattr(method, "__code__", None) for method in methods)
+        if name in inspect.get_annotations(cls) or any(c and name in c.co_names for c in used):
+            return True
+    return False
