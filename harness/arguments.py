@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-PATH_OPTIONS = ("--results", "--scenarios", "--known-failures")
+PATH_OPTIONS = ("--results", "--scenarios", "--known-failures", "--model")
 
 
 def attach_paths(arguments: Iterable[str]) -> tuple[str, ...]:

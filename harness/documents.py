@@ -1,6 +1,7 @@
 """Reads TOML and JSON files as people save them, and writes files atomically."""
 
 import codecs
+import functools
 import json
 import os
 import re
@@ -28,6 +29,19 @@ def read_json(path: Path, schema: type[T], newest_format: int) -> T:
     return _read(path, schema, newest_format, MAX_JSON_BYTES, "JSON", json.loads)
 
 
+def read_foreign_json(path: Path) -> dict[str, Any]:
+    """A JSON object whose keys are not ours to check. Infinity is spelt as Transformers does."""
+    parse = functools.partial(json.loads, parse_constant=lambda name: {"__float__": name})
+    return _read(path, dict[str, Any], None, MAX_TOML_BYTES, "JSON", parse)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return _text(path, MAX_TOML_BYTES)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader sees the old file or the new one, never a part of either."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -47,14 +61,15 @@ def write_atomically(path: Path, content: bytes) -> None:
 def _read(
     path: Path,
     schema: type[T],
-    newest_format: int,
+    newest_format: int | None,
     max_bytes: int,
     language: str,
     parse: Callable[[str], Any],
 ) -> T:
     try:
         data = _parsed(_text(path, max_bytes), parse)
-        _check_format(data, newest_format)
+        if newest_format:
+            _check_format(data, newest_format)
         try:
             return msgspec.convert(data, schema)
         except msgspec.ValidationError:

@@ -47,21 +47,21 @@ def visible_gpus() -> tuple[Gpu, ...]:
     return gpus
 
 
-def places(gpus: tuple[Gpu, ...]) -> list[str]:
+def places(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) -> list[str]:
     """A GPU for each engine that fits, in an order that spreads the first few evenly."""
-    room = {gpu.id: gpu.free_bytes // GPU_BYTES_AN_ENGINE for gpu in gpus}
+    room = {gpu.id: gpu.free_bytes // engine_bytes for gpu in gpus}
     rounds = range(max(room.values(), default=0))
     spread = [gpu for turn in rounds for gpu, engines in room.items() if turn < engines]
     return spread or [gpu.id for gpu in sorted(gpus, key=lambda gpu: -gpu.free_bytes)[:1]]
 
 
-def engines_that_fit(gpus: tuple[Gpu, ...]) -> int:
+def engines_that_fit(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) -> int:
     limits = [len(os.sched_getaffinity(0)), _free_host_bytes() // HOST_BYTES_AN_ENGINE]
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     if quota.isdigit():
         limits.append(round(int(quota) / int(period)))
     if gpus:
-        limits.append(len(places(gpus)))
+        limits.append(len(places(gpus, engine_bytes)))
     return max(1, min(limits))
 
 

@@ -1,5 +1,6 @@
 """The files under cases/ that say which engines and scenarios make up the matrix."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,15 @@ class Row(Struct, frozen=True):
 class Matrix(Struct, frozen=True):
     rows: tuple[Row, ...]
     scenarios: tuple[Scenario, ...]
+    templates: tuple[Row, ...]
+    """The rows of the user's own model, still without it."""
+    left_out: int = 0
+    """How many scenarios do not fit the user's model or engine arguments."""
 
 
 class _Entry(Struct, forbid_unknown_fields=True):
-    name: str
-    model: str
+    name: str = ""
+    model: str | None = None
     dtype: str = "bfloat16"
     gate: tuple[GraphConfig, ...] = ()
     nightly: tuple[GraphConfig, ...] = ()
@@ -60,6 +65,7 @@ class _File(Struct, forbid_unknown_fields=True):
     limits: Limits
     model: dict[str, dict[str, Any]]
     setup: list[_Entry]
+    own_model: list[_Entry]
     nightly_scenarios: list[str] = []
 
 
@@ -67,21 +73,24 @@ def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     """The rows have no scenarios yet."""
     file = read_toml(CASES / ("emulated.toml" if emulated else "gpu.toml"), _File, 1)
     nightly = profile == "nightly"
-    rows = []
-    for entry in file.setup:
+    rows, templates = (tuple(_rows(e, file, nightly)) for e in (file.setup, file.own_model))
+    names = file.scenarios + (file.nightly_scenarios if nightly else [])
+    scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
+    return Matrix(rows, tuple(scenarios), templates)
+
+
+def _rows(entries: list[_Entry], file: _File, nightly: bool) -> Iterator[Row]:
+    for entry in entries:
         if graphs := entry.gate + (entry.nightly if nightly else ()):
             only = (entry.recurrent,) if entry.recurrent else entry.only
             excepted = entry.excepted + (() if nightly else entry.gate_except)
-            rows.append(Row(_setup(entry, file), graphs, only, excepted))
-    names = file.scenarios + (file.nightly_scenarios if nightly else [])
-    scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
-    return Matrix(tuple(rows), tuple(scenarios))
+            yield Row(_setup(entry, file), graphs, only, excepted)
 
 
 def _setup(entry: _Entry, file: _File) -> Setup:
     return Setup(
         entry.name,
-        _model(entry.model, file),
+        _model(entry.model, file) if entry.model else {},
         entry.dtype,
         convert(asdict(file.limits) | entry.limits, Limits),
         entry.options,

@@ -20,8 +20,9 @@ _RESERVED = (
     *("model", "dtype", "attention_backend", "compilation_config", "speculative_config"),
     *("enforce_eager", "async_scheduling", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", *_LARGEST),
+    *("hf_overrides", "hf_config_path", "load_format", "quantization", "trust_remote_code"),
 )
-"""With these changed behind its back, cgcheck would promise the wrong modes, or see no engine."""
+"""With these changed behind its back, cgcheck would promise wrong modes, or check another model."""
 
 
 def check_own_engine(engine: OwnEngine) -> None:
@@ -35,7 +36,7 @@ def check_own_engine(engine: OwnEngine) -> None:
             _check_range("capture_sizes", size, 1, _LARGEST["max_num_batched_tokens"])
     for name in engine.options:
         if name in _RESERVED:
-            instead = f"; use `engine.{name}`" if name in _LARGEST else ""
+            instead = f"; use `engine.{name}`" if name in OwnEngine.__struct_fields__ else ""
             raise BadInput(f"cgcheck sets the option {name!r} itself{instead}")
 
 
@@ -57,6 +58,7 @@ def changed_setup(setup: Setup, engine: OwnEngine) -> Setup:
         name=f"{setup.name}+{digest}",
         limits=replace(limits, capture_sizes=sizes, cache_tokens=cache),
         options=merged(setup.options, engine.options),
+        dtype=engine.dtype or setup.dtype,
         drafts=drafts,
         drafter=setup.drafter if drafts else None,
     )

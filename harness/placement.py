@@ -27,6 +27,13 @@ def place(rows: Sequence[Row], scenarios: Sequence[Scenario]) -> list[Row]:
     return [replace(row, scenarios=tuple(placed[name])) for name, row in by_name.items()]
 
 
+def fits(rows: Sequence[Row], scenario: Scenario) -> bool:
+    try:
+        return bool(_homes(rows, scenario))
+    except BadInput:
+        return False
+
+
 def _homes(rows: Sequence[Row], scenario: Scenario) -> list[Row]:
     if engine := scenario.engine:
         if engine.setup is not None:

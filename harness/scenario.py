@@ -88,6 +88,7 @@ class OwnEngine(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     cache_tokens: int | None = None
     capture_sizes: tuple[int, ...] | None = None
     drafts: int | None = None
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
     options: dict[str, Any] = {}
 
 

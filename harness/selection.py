@@ -32,6 +32,14 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     picked: bool = False
     """pytest's own options, such as -k, left cases out."""
     profile: Profile = "gate"
+    model: str = ""
+    """The user's own model, which takes the place of the matrix's."""
+    engine_args: tuple[str, ...] = ()
+
+    @property
+    def tailored(self) -> bool:
+        """The engines are not the matrix's own."""
+        return bool(self.model or self.engine_args)
 
     def covers(self, backend: str, mode: Mode, engine: str, scenario: str) -> bool:
         return (
@@ -48,6 +56,10 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         parts = [", ".join(n) for n in (self.backends, self.modes, self.engines, self.only) if n]
         if self.profile != "gate":
             parts.insert(0, f"the {self.profile} profile")
+        if self.model:
+            parts.insert(0, f"the model {self.model}")
+        if self.engine_args:
+            parts.append(", ".join(self.engine_args)[:200])
         if self.scenarios:
             parts.append(", ".join(self.files or self.scenarios)[:200])
         if self.shard:

@@ -11,7 +11,8 @@ from harness.matrix import backend_names, cross, select
 from harness.matrix_file import Row, read_matrix
 from harness.placement import place
 from harness.plugin.options import Request
-from harness.plugin.plan import Site, make_plan
+from harness.plugin.plan import make_plan
+from harness.plugin.site import Site
 from harness.scenario import short_form
 from harness.selection import Selection, Shard
 from harness.survey import Backend, Offer, Survey

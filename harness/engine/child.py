@@ -15,7 +15,8 @@ from harness.engine.blame import raised
 from harness.engine.channel import Channel
 from harness.engine.driver import Driver
 from harness.engine.probe import survey
-from harness.errors import BrokenRun
+from harness.errors import BadInput, BrokenRun
+from harness.own_model import OwnModel, Shrunk
 from harness.spec import EngineSpec
 
 
@@ -41,6 +42,9 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
             while True:
                 driver.run(connection.recv())
                 channel.send(messages.Done())
+        elif isinstance(task, OwnModel):
+            channel.enter("shrinking the model", "error")
+            channel.send(_shrunk(task))
         else:
             channel.enter("asking vLLM for its backends", "error")
             channel.send(survey(task, emulated))
@@ -49,6 +53,15 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
     except Exception as error:
         traceback.print_exc()
         channel.send(raised(error))
+
+
+def _shrunk(model: OwnModel) -> Shrunk | BadInput:
+    from harness.engine.shrink import shrink
+
+    try:
+        return shrink(model)
+    except BadInput as refusal:
+        return refusal
 
 
 def _load_plugins() -> None:

@@ -14,8 +14,9 @@ from typing import Any
 
 from harness.engine import messages
 from harness.engine.launcher import launcher_log, socket_path
-from harness.errors import BrokenRun
+from harness.errors import BadInput, BrokenRun
 from harness.evidence import EngineFacts, Evidence, Mishap, StepEvidence
+from harness.own_model import OwnModel, Shrunk
 from harness.scenario import Scenario
 from harness.spec import EngineSpec
 from harness.survey import Survey
@@ -119,10 +120,21 @@ def _new_log(launcher: Path) -> Path:
 
 
 def take_survey(launcher: Path, task: messages.SurveyTask, gpu: str | None) -> Survey:
+    survey: Survey = _ask(launcher, task, gpu)
+    return survey
+
+
+def shrink_model(launcher: Path, model: OwnModel, gpu: str | None) -> Shrunk:
+    answer: Shrunk | BadInput = _ask(launcher, model, gpu)
+    if isinstance(answer, BadInput):
+        raise BadInput(f"--model {model.given}: {answer}")
+    return answer
+
+
+def _ask(launcher: Path, task: messages.SurveyTask | OwnModel, gpu: str | None) -> Any:
     process = _Process(launcher, messages.Job(task, str(_new_log(launcher)), gpu), _IMPORT_SECONDS)
     try:
-        survey: Survey = process.receive()
-        return survey
+        return process.receive()
     except _Stopped as stop:
         mishap = stop.mishap
         raise BrokenRun(f"{mishap.during}: {mishap.cause}\n\n{mishap.log}".strip()) from None

@@ -8,7 +8,8 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import ModelRegistry
 
 from harness.engine import older
-from harness.engine.models import model_folder
+from harness.engine.models import CODE, model_folder
+from harness.errors import BrokenRun
 from harness.own_engine import merged
 from harness.spec import GraphConfig, Setup
 
@@ -16,6 +17,10 @@ _VLLM_COMPILE = 3
 
 
 def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool) -> Any:
+    if emulated and (
+        setup.dtype == "bfloat16" or "fp8" in str(setup.options.get("kv_cache_dtype"))
+    ):
+        raise BrokenRun("Triton's interpreter computes wrong values in bfloat16 and fp8")
     compiled = setup.compiler != "none"
     # vLLM overwrites the config field of this name with the variable.
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
@@ -24,6 +29,7 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     drafter_room = limits.max_num_seqs if setup.drafter else 0
     arguments: dict[str, Any] = {
         "model": _prepared(setup.model),
+        "trust_remote_code": CODE in setup.model,
         "dtype": setup.dtype,
         "attention_backend": backend,
         "skip_tokenizer_init": True,
@@ -67,5 +73,6 @@ def _prepared(model: dict[str, Any]) -> str:
     """vLLM would inspect the model's class in a new interpreter, which takes half a minute."""
     folder = model_folder(model)
     architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
-    ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
+    if known := ModelRegistry.models.get(architecture):
+        ModelRegistry.register_model(architecture, known.load_model_cls())
     return str(folder)

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.evidence import Inspection, RowError
+from harness.own_model import OwnModel
 from harness.spec import EngineSpec, Setup
 
 SCENARIO_MARK = "cgcheck: "
@@ -22,7 +23,7 @@ class SurveyTask(Struct):
 class Job(Struct):
     """The first message to a new process."""
 
-    task: SurveyTask | EngineSpec
+    task: SurveyTask | OwnModel | EngineSpec
     log: str
     gpu: str | None
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.masking_utils import eager_mask
 
+from harness.engine.models import has_code
 from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
 from harness.evidence import NOT_FINITE
@@ -21,6 +22,7 @@ _TOKENS_AT_ONCE = 4096
 _SHORTEST_COUNTED = 64
 """Recurrent layers pad a sequence to their chunk, so a shorter one takes no less memory."""
 _CALIBRATION_SHAPE = (4, 256)
+_MOST_NOISE = 0.2
 _CACHE_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
@@ -36,8 +38,13 @@ class Reference:
         transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
         transformers.AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation=_IMPLEMENTATION
+            folder,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=has_code(folder),
         )
+        if hasattr(sys.modules[type(model).__module__], "eager_attention_forward"):
+            model.config._attn_implementation = _IMPLEMENTATION
         self._model = model.base_model.to(device).eval()
         self._device = device
 
@@ -54,7 +61,7 @@ class Reference:
             done.update(zip(batch, hidden, strict=True))
         return [done[index] for index in range(len(sequences))]
 
-    def noise(self, dtype: torch.dtype, cache_dtype: str) -> float:
+    def noise(self, dtype: torch.dtype, cache_dtype: str, longest: int) -> float:
         """The largest row error of this model in these types. No code of vLLM has a say in it."""
         if cache_dtype not in _CACHE_DTYPES:
             known = ", ".join(_CACHE_DTYPES)
@@ -70,7 +77,11 @@ class Reference:
         seeded = torch.Generator().manual_seed(0)
         tokens = torch.randint(self._model.config.vocab_size, _CALIBRATION_SHAPE, generator=seeded)
         tokens = tokens.to(self._device)
-        return float(row_errors(_forward(rounded, tokens), _forward(self._model, tokens)).max())
+        tokens = tokens[:, :longest]
+        noise = float(row_errors(_forward(rounded, tokens), _forward(self._model, tokens)).max())
+        if noise > _MOST_NOISE:
+            raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, so no fault would show")
+        return noise
 
 
 class Truth:

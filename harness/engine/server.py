@@ -20,7 +20,8 @@ from pathlib import Path
 
 from harness.engine.assumptions import unmet
 from harness.engine.launcher import ready_path
-from harness.engine.messages import Exited, Job, SurveyTask
+from harness.engine.messages import Exited, Job
+from harness.spec import EngineSpec
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_FOR_A_TRIAL = 120
@@ -50,7 +51,9 @@ def main() -> None:
             except (EOFError, OSError):
                 continue
             arguments = (job, connection.fileno(), int(notices), emulated)
-            forked = emulated or isinstance(job.task, SurveyTask) or _cuda_survives_a_fork(job.gpu)
+            forked = (
+                emulated or not isinstance(job.task, EngineSpec) or _cuda_survives_a_fork(job.gpu)
+            )
             run = functools.partial(child.serve if forked else _serve_afresh, *arguments)
             _fork(functools.partial(_watch, listener, connection.fileno(), run))
     listener.close()

@@ -20,8 +20,9 @@ from harness.matrix import running_engines
 from harness.matrix_file import CASES
 from harness.plugin.collector import Collector
 from harness.plugin.options import Request, add_options, read_request, results_folder
-from harness.plugin.plan import Plan, Site, make_plan, open_site
+from harness.plugin.plan import Plan, make_plan
 from harness.plugin.runner import Runner
+from harness.plugin.site import Site, open_site
 from harness.report.content import BROKEN
 from harness.report.summary import setting
 from harness.report.text import counted
@@ -56,7 +57,9 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     plan = config.stash.get(_PLAN, None)
     if not plan or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
-    workers = min(engines_that_fit(plan.site.gpus), len(running_engines(plan.cases)))
+    workers = min(
+        engines_that_fit(plan.site.gpus, plan.engine_bytes), len(running_engines(plan.cases))
+    )
     return workers if workers > 1 else 0
 
 

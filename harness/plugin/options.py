@@ -8,10 +8,12 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import replace
 
+from harness.engine_args import read_engine_args
 from harness.errors import BadInput, choose
 from harness.matrix_file import CASES
+from harness.own_model import OwnModel, read_model
 from harness.results.known import Known, read_known
-from harness.scenario import Scenario, short_form, slug_of
+from harness.scenario import OwnEngine, Scenario, short_form, slug_of
 from harness.scenario_file import read_scenarios
 from harness.selection import PROFILES, Selection, Shard
 from harness.spec import MODES
@@ -23,6 +25,10 @@ _REPEATED = {
     "--batch": ("SPEC", "run these comma-separated steps, such as 3q1s200,2q1s201_q30"),
     "--scenarios": ("FILE", "run the scenarios of this TOML file"),
     "--only": ("NAME", "only the scenario of this name"),
+    "--engine-arg": (
+        "NAME=VALUE",
+        "give every engine this argument of vLLM, such as block_size=32",
+    ),
 }
 
 
@@ -36,12 +42,16 @@ class Request(Struct, frozen=True):
     emulate: bool
     require_gpu: bool
     hang_timeout: float
+    model: OwnModel | None = None
+    engine: OwnEngine = OwnEngine()
 
 
 def add_options(parser: pytest.Parser) -> None:
     add = parser.getgroup("cgcheck", "cgcheck (pytest's --strict also fails hazards)").addoption
     for option, (metavar, text) in _REPEATED.items():
         add(option, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
+    add("--model", metavar="NAME_OR_FOLDER", help="check this model's config, shrunk")
+    add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
     add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
     add("--results", default="results/latest", metavar="DIR", help="default: results/latest")
     add("--known-failures", metavar="FILE", help="use this file in place of cgcheck's own")
@@ -66,7 +76,10 @@ def read_request(config: pytest.Config) -> Request:
     if not 0 < options.hang_timeout <= 86400:
         raise BadInput("--hang-timeout must be above 0 and at most 86400 seconds")
     _check_writable(results_folder(config))
-    scenarios = _scenarios(options)
+    if options.trust_remote_code and options.model is None:
+        raise BadInput("--trust-remote-code needs --model")
+    scenarios, engine = _scenarios(options), read_engine_args(options.engine_arg)
+    model = None if options.model is None else read_model(options.model, options.trust_remote_code)
     modes = {choose("mode", mode, MODES) for mode in options.mode}
     selection = Selection(
         backends=tuple(options.backend),
@@ -77,10 +90,12 @@ def read_request(config: pytest.Config) -> Request:
         scenarios=tuple(scenario.slug for scenario in scenarios),
         shard=_shard(options),
         profile=choose("profile", options.profile, PROFILES),
+        model=model.name if model else "",
+        engine_args=tuple(sorted(argument.strip() for argument in options.engine_arg)),
     )
     known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
     flags = _strict(config), options.emulate, options.require_gpu
-    return Request(selection, scenarios, known, *flags, options.hang_timeout)
+    return Request(selection, scenarios, known, *flags, options.hang_timeout, model, engine)
 
 
 def results_folder(config: pytest.Config) -> Path:

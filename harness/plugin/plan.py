@@ -4,19 +4,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 import harness
-from harness.engine.client import take_survey
-from harness.engine.launcher import Launcher
-from harness.engine.messages import SurveyTask
-from harness.errors import BadInput, BrokenRun, choose
-from harness.machine import Gpu, places, visible_gpus
+from harness.errors import BadInput
 from harness.matrix import PlannedCase, backend_names, cross, select
-from harness.matrix_file import Matrix, Row, read_matrix
+from harness.matrix_file import Matrix, Row
 from harness.placement import place
 from harness.plugin.options import Request
+from harness.plugin.site import Site, placed_rows, site_matrix
+from harness.report.text import counted
 from harness.results.known import unused
 from harness.results.run import FORMAT, Environment, Run
 from harness.selection import Selection
 from harness.survey import Survey
+from harness.tailor import engine_bytes
 
 _NOT_CHECKED = (
     "tensor, pipeline, data and context parallelism",
@@ -26,45 +25,18 @@ _NOT_CHECKED = (
 _NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"
 
 
-class Site(Struct, frozen=True):
-    """One machine, as all of its workers share it."""
-
-    launcher: str
-    gpus: tuple[Gpu, ...]
-    survey: Survey
-
-
 class Plan(Struct, frozen=True):
     request: Request
     site: Site
     cases: list[PlannedCase]
     blank: Run
     """The result file, before any case has run."""
-
-
-def open_site(request: Request, notices: int | None) -> tuple[Site, Launcher]:
-    """Refuses what it can before the slow import of vLLM."""
-    gpus = () if request.emulate else visible_gpus()
-    if request.require_gpu and not gpus:
-        raise BrokenRun("--require-gpu was given, and no NVIDIA GPU is visible")
-    matrix = read_matrix(not gpus, request.selection.profile)
-    rows = place(matrix.rows, request.scenarios or matrix.scenarios)
-    for name in request.selection.only:
-        choose("scenario", name, (s.slug for s in request.scenarios or matrix.scenarios))
-    launcher = Launcher(emulated=not gpus, notices=notices)
-    try:
-        setups = tuple(row.setup for row in rows)
-        task = SurveyTask(setups, request.selection.backends, ask_all=False)
-        survey = take_survey(launcher.folder, task, next(iter(places(gpus)), None))
-    except BaseException:
-        launcher.close()
-        raise
-    return Site(str(launcher.folder), gpus, survey), launcher
+    engine_bytes: int
 
 
 def make_plan(request: Request, site: Site) -> Plan:
-    matrix = read_matrix(not site.gpus, request.selection.profile)
-    rows = place(matrix.rows, request.scenarios or matrix.scenarios)
+    matrix = site_matrix(request, site.gpus, site.model)
+    rows = placed_rows(request, matrix)
     lost = _lost_setups(rows, request.selection, site.survey)
     named = backend_names(request.selection.backends, site.survey)
     whole = cross(rows, site.survey, named)
@@ -87,12 +59,29 @@ def make_plan(request: Request, site: Site) -> Plan:
         incomplete=lost,
         selection=selection,
         strict=request.strict,
-        not_checked=_NOT_CHECKED if site.gpus else (*_NOT_CHECKED, _NOT_EMULATED),
+        shrunk=site.model.changes if site.model else (),
+        not_checked=_not_checked(
+            site, 0 if request.scenarios or selection.only else matrix.left_out
+        ),
+        declared={
+            backend.name: tuple(dict.fromkeys(offer.claim for offer in backend.offers))
+            for backend in site.survey.backends
+            if backend.name not in not_run
+        },
         backends_not_run=not_run,
         unused_known_failures=_unused_known(request, matrix, site.survey, named),
         cases=[],
     )
-    return Plan(request, site, cases, blank)
+    return Plan(request, site, cases, blank, engine_bytes(matrix, site.model))
+
+
+def _not_checked(site: Site, left_out: int) -> tuple[str, ...]:
+    return (
+        *_NOT_CHECKED,
+        *([] if site.gpus else [_NOT_EMULATED]),
+        *(f"the setup {name}, since {why}" for name, why in site.survey.too_new.items()),
+        *([f"{counted(left_out, 'scenario')} beyond these engines' limits"] if left_out else []),
+    )
 
 
 def _lost_setups(rows: list[Row], selection: Selection, survey: Survey) -> str:
@@ -111,7 +100,7 @@ def _unused_known(
     request: Request, matrix: Matrix, survey: Survey, named: tuple[str, ...]
 ) -> tuple[str, ...]:
     """Judged on the whole matrix: an entry outside the selection is not stale."""
-    if not request.known:
+    if not request.known or request.selection.tailored:
         return ()
     cases = cross(place(matrix.rows, (*matrix.scenarios, *request.scenarios)), survey, named)
     absent = {backend.name for backend in survey.backends} - {c.engine.backend for c in cases}

@@ -25,7 +25,7 @@ class Runner:
 
     def __init__(self, plan: Plan, worker: int) -> None:
         self._plan = plan
-        gpus = places(plan.site.gpus)
+        gpus = places(plan.site.gpus, plan.engine_bytes)
         self._gpu = gpus[worker % len(gpus)] if gpus else None
         self._engine: Engine | None = None
         self._introduced = False
@@ -105,6 +105,9 @@ class Runner:
             *("--backend", engine.backend, "--mode", engine.mode),
             *("--engine", f"{engine.setup.name}/{engine.graphs}"),
             *_scenario_options(planned.scenario),
+            *([f"--model={request.model.given}"] if request.model else []),
+            *(["--trust-remote-code"] if request.model and request.model.code else []),
+            *(f"--engine-arg={argument}" for argument in request.selection.engine_args),
             *([] if profile == "gate" else ["--profile", profile]),
             *(["--strict"] if request.strict else []),
             *([] if self._plan.site.gpus else ["--emulate"]),

@@ -114,7 +114,8 @@ def _growth(old: Case, new: Case, noise: float) -> Iterator[Change]:
 
 def _selected(old: Selection, new: Selection) -> Callable[[Case], bool]:
     """Which of the old cases the new run should have."""
-    if new.picked or (old.profile, new.profile) == ("nightly", "gate"):
+    other_engines = (old.model, old.engine_args) != (new.model, new.engine_args)
+    if new.picked or other_engines or (old.profile, new.profile) == ("nightly", "gate"):
         return lambda case: False
     if new.files and new.files == old.files:
         # A scenario that was taken out of the same files has vanished.

@@ -8,6 +8,7 @@ import msgspec
 
 from harness.report import summary
 from harness.report.content import PASSED, Report
+from harness.report.support import HEADINGS, graph_support
 from harness.report.text import command
 from harness.results.run import VERDICTS, Case
 
@@ -42,6 +43,8 @@ def render_html(report: Report) -> str:
         summary=summary,
         columns=columns,
         grid=grid,
+        headings=HEADINGS,
+        support=graph_support(run),
         verdicts=[*VERDICTS, *(["missing"] if absent else [])],
         groups_open=_GROUPS_OPEN,
         # Without a `<`, no text can end the script element that holds this.

@@ -4,6 +4,7 @@ import re
 
 from harness.report import summary
 from harness.report.content import Group, Report
+from harness.report.support import HEADINGS, graph_support
 from harness.report.text import printable
 from harness.results.run import Run
 
@@ -57,6 +58,10 @@ def _summary(run: Run) -> list[str]:
             table.append([_text(backend), *(f"**{c}**" if " " in c else c for c in cells)])
         blocks += ["\n".join(f"| {' | '.join(row)} |" for row in table), summary.LEGEND]
         blocks += [_LEFT_OUT] * (len(rows) > _MOST_ROWS)
+    if backends := graph_support(run)[:_MOST_ROWS]:
+        lines = [HEADINGS, ["---"] * len(HEADINGS), *(map(_text, b.cells) for b in backends)]
+        blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        blocks += [f"**{_text(b.refutation)}**" for b in backends if b.refuted_by]
     return [*blocks, *map(_text, summary.notes(run))]
 
 

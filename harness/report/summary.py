@@ -62,6 +62,8 @@ def notes(run: Run) -> list[str]:
         )
     if part := run.selection.describe():
         lines.append(f"Selection: {part}.")
+    if run.selection.model:
+        lines.append(f"The model has random weights. Shrunk: {'; '.join(run.shrunk) or 'nothing'}.")
     hazards = sum(any(finding.hazard for finding in case.findings) for case in run.cases)
     if hazards:
         effect = "" if run.strict else "; --strict fails them"

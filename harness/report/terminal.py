@@ -4,6 +4,7 @@ import textwrap
 
 from harness.report import summary
 from harness.report.content import PASSED, Report
+from harness.report.support import HEADINGS, graph_support
 from harness.report.text import printable
 from harness.results.run import Run
 from harness.survey import Survey
@@ -28,13 +29,12 @@ def render_terminal(report: Report, colour: bool) -> str:
 
 
 def render_summary(run: Run, colour: bool) -> str:
-    lines = [*_grid(run, colour), printable(f"{summary.headline(run)} ({summary.setting(run)})")]
+    lines = [*_grid(run, colour), *_support(run, colour)]
+    lines += [printable(f"{summary.headline(run)} ({summary.setting(run)})")]
     if run.incomplete:
         lines.append(_styled(printable(f"INCOMPLETE: {run.incomplete}"), "fail", colour))
     for note in summary.notes(run):
-        lines += textwrap.wrap(
-            printable(note), _WIDTH, subsequent_indent="  ", break_on_hyphens=False
-        )
+        lines += _wrapped(note)
     return "\n".join(lines) + "\n"
 
 
@@ -44,8 +44,7 @@ def render_backends(survey: Survey) -> str:
         claims = dict.fromkeys(offer.claim for offer in backend.offers)
         runs = f"no: {backend.reason}" if backend.reason else "yes"
         rows.append((backend.name, " or ".join(claims) or backend.declared or "unknown", runs))
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    lines = [f"{name:{first}}  {claim:{second}}  {runs}" for name, claim, runs in rows]
+    lines = _columns(rows)
     lines.append(f"Device: {survey.device}; vLLM {survey.versions['vllm']}")
     return "".join(f"{printable(line)}\n" for line in lines)
 
@@ -69,6 +68,25 @@ def _grid(run: Run, colour: bool) -> list[str]:
             text = summary.cell_text(cell).rjust(width)
             lines[number] += gap + _styled(text, summary.worst(cell), colour)
     return [modes, batches, *lines, summary.LEGEND, ""]
+
+
+def _support(run: Run, colour: bool) -> list[str]:
+    if not (backends := graph_support(run)):
+        return []
+    lines = _columns([HEADINGS, *(backend.cells for backend in backends)])
+    for refuted in (backend for backend in backends if backend.refuted_by):
+        lines += (_styled(line, "fail", colour) for line in _wrapped(refuted.refutation))
+    return [*lines, ""]
+
+
+def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
+    first, second = (max(len(printable(row[column])) for row in rows) for column in (0, 1))
+    cells = (map(printable, row) for row in rows)
+    return [f"{name:{first}}  {claim:{second}}  {rest}" for name, claim, rest in cells]
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _styled(text: str, style: str | None, colour: bool) -> str:

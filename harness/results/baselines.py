@@ -1,4 +1,4 @@
-"""The folder of accepted runs, one for each device and profile."""
+"""The folder of accepted runs, one for each device, model and profile."""
 
 import re
 from pathlib import Path
@@ -36,9 +36,14 @@ def accept(run: Run, baselines: Path) -> Path:
 
 
 def _folder(run: Run, baselines: Path) -> Path:
-    name = re.sub(r"[^a-z0-9]+", "-", run.environment.device.lower()).strip("-")
-    return baselines / (name or "unknown") / _within_device(run)
+    return baselines / _plain(run.environment.device) / _within_device(run)
 
 
 def _within_device(run: Run) -> Path:
-    return Path("" if run.selection.profile == "gate" else run.selection.profile)
+    selection = run.selection
+    model = f"model-{_plain(selection.model)}" if selection.model else ""
+    return Path(model, "" if selection.profile == "gate" else selection.profile)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-") or "unknown"

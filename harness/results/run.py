@@ -100,7 +100,11 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
     """Why not every selected case has a verdict."""
     selection: Selection = Selection()
     strict: bool = False
+    shrunk: tuple[str, ...] = ()
+    """How the user's own model was changed."""
     not_checked: tuple[str, ...] = ()
+    declared: dict[str, tuple[Claim, ...]] = {}
+    """Each backend's graph support, which may depend on the setup."""
     backends_not_run: dict[str, str] = {}
     unused_known_failures: tuple[str, ...] = ()
     engines: list[EngineRecord] = []
