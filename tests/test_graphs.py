@@ -56,6 +56,12 @@ def test_a_kernel_that_was_left_out_does_not_put_the_others_out_of_step():
     )
 
 
+def test_long_graphs_that_differ_are_counted():
+    assert changes([launch()] * 900, [launch()] * 800) == (
+        "the graph has 900 launches, and the step 800 others",
+    )
+
+
 def test_a_graph_holds_the_live_blocks_outside_its_pool_that_it_points_into():
     def segment(address, pool):
         used = {"size": 512, "requested_size": 40, "state": "active_allocated"}

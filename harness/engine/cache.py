@@ -10,7 +10,8 @@ from harness.errors import BrokenRun
 
 class Cache:
     def __init__(self, layers: list[torch.Tensor], manager: Any, dtype: torch.dtype) -> None:
-        self._layers = [as_floats(layer, dtype) for layer in layers]
+        views = {(t.data_ptr(), t.shape, t.stride(), t.dtype): t for t in layers}
+        self._layers = [as_floats(layer, dtype) for layer in views.values()]
         self._null_blocks = [layer[0].clone() for layer in self._layers]
         self._manager = manager
 

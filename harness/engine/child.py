@@ -62,6 +62,8 @@ def _shrunk(model: OwnModel) -> Shrunk | BadInput:
         return shrink(model)
     except BadInput as refusal:
         return refusal
+    except Exception as error:
+        return BadInput(f"it cannot be shrunk: {raised(error).cause}")
 
 
 def _load_plugins() -> None:

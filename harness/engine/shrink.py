@@ -168,8 +168,9 @@ def _narrower(draft: _Draft) -> Iterator[dict[str, Any]]:
             yield {key: min(count, _EXPERTS), "num_experts_per_tok": min(count, _EXPERTS)} | groups
     # Where the config does not state the size of a head, vLLM works it out from the hidden size.
     stated = draft.config.to_dict()
-    if stated.get("head_dim") or stated.get("qk_nope_head_dim"):
-        narrow = 16 * draft.config.num_attention_heads
+    heads = draft.get("num_attention_heads")
+    if heads and (stated.get("head_dim") or stated.get("qk_nope_head_dim")):
+        narrow = 16 * heads
         if draft.config.hidden_size > max(narrow, _WIDE):
             head = {"head_dim": stated["head_dim"]} if stated.get("head_dim") else {}
             yield {"hidden_size": narrow * max(1, _WIDE // 2 // narrow)} | head

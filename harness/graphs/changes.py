@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from harness.graphs import Launch
 
 VARIANT = "the variant"
+_MOST_ALIGNED = 400
 _WORD = 8
 
 
@@ -19,12 +20,13 @@ def launch_changes(
     if _names(again) != _names(fresh):
         again = fresh
     changes: list[str] = []
-    matcher = difflib.SequenceMatcher(None, _names(old), _names(fresh), autojunk=False)
-    for tag, old_start, old_end, start, end in matcher.get_opcodes():
+    for tag, old_start, old_end, start, end in _aligned(_names(old), _names(fresh)):
         were, are = old[old_start:old_end], fresh[start:end]
         if tag == "equal":
             for launches in zip(were, are, again[start:end], strict=True):
                 changes += _changed_values(*launches, is_address)
+        elif tag == "unaligned":
+            changes.append(f"the graph has {len(were)} launches, and the step {len(are)} others")
         else:
             changes += [f"{launch.name} is missing from the graph" for launch in are]
             changes += [f"{launch.name} is only in the graph" for launch in were]
@@ -38,6 +40,13 @@ def old_values(old: bytes, fresh: bytes, is_address: Callable[[int], bool]) -> b
         now if any(is_address(int.from_bytes(word, "little")) for word in (was, now)) else was
         for was, now in words
     )
+
+
+def _aligned(old: list[str], fresh: list[str]) -> Sequence[tuple[str, int, int, int, int]]:
+    """Aligning takes cubic time where kernels repeat, so long graphs are only counted."""
+    if old == fresh or max(len(old), len(fresh)) > _MOST_ALIGNED:
+        return [("equal" if old == fresh else "unaligned", 0, len(old), 0, len(fresh))]
+    return difflib.SequenceMatcher(None, old, fresh, autojunk=False).get_opcodes()
 
 
 def _names(launches: Sequence[Launch]) -> list[str]:

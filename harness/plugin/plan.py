@@ -14,6 +14,7 @@ from harness.report.text import counted
 from harness.results.known import unused
 from harness.results.run import FORMAT, Environment, Run
 from harness.selection import Selection
+from harness.spec import Claim
 from harness.survey import Survey
 from harness.tailor import engine_bytes
 
@@ -63,16 +64,23 @@ def make_plan(request: Request, site: Site) -> Plan:
         not_checked=_not_checked(
             site, 0 if request.scenarios or selection.only else matrix.left_out
         ),
-        declared={
-            backend.name: tuple(dict.fromkeys(offer.claim for offer in backend.offers))
-            for backend in site.survey.backends
-            if backend.name not in not_run
-        },
+        declared=_declared(whole, site.survey, not_run),
         backends_not_run=not_run,
         unused_known_failures=_unused_known(request, matrix, site.survey, named),
         cases=[],
     )
     return Plan(request, site, cases, blank, engine_bytes(matrix, site.model))
+
+
+def _declared(
+    cases: list[PlannedCase], survey: Survey, not_run: dict[str, str]
+) -> dict[str, tuple[Claim, ...]]:
+    used = {(case.engine.backend, case.engine.setup.name) for case in cases}
+    return {
+        b.name: tuple(dict.fromkeys(o.claim for o in b.offers if (b.name, o.setup) in used))
+        for b in survey.backends
+        if b.name not in not_run
+    }
 
 
 def _not_checked(site: Site, left_out: int) -> tuple[str, ...]:
