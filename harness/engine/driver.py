@@ -39,12 +39,13 @@ class Driver:
         self._cache = Cache(runner.kv_caches, stage.core.scheduler.kv_cache_manager, dtype)
         self._inspector = None if spec.setup.own_scheduler else Inspector(stage)
         models = filter(None, (spec.setup.model, spec.setup.drafter))
-        self._references = [Reference(model_folder(model), runner.device) for model in models]
-        cache_dtype, longest = config.cache_config.cache_dtype, spec.setup.limits.max_model_len
+        longest = spec.setup.limits.max_model_len
+        self._references = [Reference(model_folder(m), runner.device, longest) for m in models]
+        cache_dtype = config.cache_config.cache_dtype
         self.facts = EngineFacts(
             claim=claim,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
-            noise=max(each.noise(dtype, cache_dtype, longest) for each in self._references),
+            noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
             compiled_in_capture=stage.recorder.compiled_in_capture,
         )
 

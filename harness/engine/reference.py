@@ -34,7 +34,7 @@ _CACHE_DTYPES = {
 
 
 class Reference:
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, max_length: int) -> None:
         transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
         transformers.AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
@@ -46,10 +46,12 @@ class Reference:
         if hasattr(sys.modules[type(model).__module__], "eager_attention_forward"):
             model.config._attn_implementation = _IMPLEMENTATION
         self._model = model.base_model.to(device).eval()
-        self._device = device
+        self._device, self._max_length = device, max_length
 
     def hidden_states(self, sequences: Sequence[list[int]]) -> list[torch.Tensor]:
         """In batches that are padded on the right, where a causal model does not look."""
+        # The tokens that are sampled last may lie beyond a table of positions.
+        sequences = [sequence[: self._max_length] for sequence in sequences]
         waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         done: dict[int, torch.Tensor] = {}
         while waiting:
@@ -61,7 +63,7 @@ class Reference:
             done.update(zip(batch, hidden, strict=True))
         return [done[index] for index in range(len(sequences))]
 
-    def noise(self, dtype: torch.dtype, cache_dtype: str, longest: int) -> float:
+    def noise(self, dtype: torch.dtype, cache_dtype: str) -> float:
         """The largest row error of this model in these types. No code of vLLM has a say in it."""
         if cache_dtype not in _CACHE_DTYPES:
             known = ", ".join(_CACHE_DTYPES)
@@ -76,8 +78,7 @@ class Reference:
             module.cgcheck_cache_dtype = _CACHE_DTYPES[cache_dtype]
         seeded = torch.Generator().manual_seed(0)
         tokens = torch.randint(self._model.config.vocab_size, _CALIBRATION_SHAPE, generator=seeded)
-        tokens = tokens.to(self._device)
-        tokens = tokens[:, :longest]
+        tokens = tokens[:, : self._max_length].to(self._device)
         noise = float(row_errors(_forward(rounded, tokens), _forward(self._model, tokens)).max())
         if noise > _MOST_NOISE:
             raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, so no fault would show")

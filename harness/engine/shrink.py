@@ -43,7 +43,11 @@ class _Draft:
         self.kinds = [(kind, *_geometry(layer)) for kind, layer in zip(types, layers, strict=True)]
 
     def get(self, key: str) -> Any:
-        return getattr(self.config, key, None)
+        """Where layers differ in a value, Transformers refuses to give one for all."""
+        try:
+            return getattr(self.config, key, None)
+        except Exception:
+            return getattr(self.config.per_layer_config[0], key, None)
 
     def changed(self, changes: dict[str, Any]) -> "_Draft | None":
         """None if the changes break the model, or touch what has to be kept."""
