@@ -134,6 +134,8 @@ class EngineFacts(Struct, frozen=True):
     """The largest row error that rounding alone causes in the reference model."""
     compiled_in_capture: str = ""
     """The source line for which torch.compile ran while a graph was being captured."""
+    decodes_prompt_tokens: bool = True
+    """This release of vLLM takes one prompt token on a context for a decode."""
 
 
 class Mishap(Struct, frozen=True):

@@ -13,7 +13,13 @@ Role = Literal["target", "first draft", "later drafts"]
 """A drafter reads the step's tokens and one more, and then decodes a token at a time."""
 
 
-def promised_mode(engine: EngineSpec, claim: Claim, step: Step, role: Role = "target") -> Mode:
+def promised_mode(
+    engine: EngineSpec,
+    claim: Claim,
+    step: Step,
+    role: Role = "target",
+    decodes_prompt_tokens: bool = True,
+) -> Mode:
     graphs, setup = _lowered(engine, claim), engine.setup
     largest = max(setup.limits.capture_sizes)
     if role == "later drafts":
@@ -22,6 +28,7 @@ def promised_mode(engine: EngineSpec, claim: Claim, step: Step, role: Role = "ta
     # An idle step is one uniform decode.
     requests, tokens = len(step.queries) or 1, step.tokens or length
     uniform = step.uniform == length or not step.queries
+    uniform &= decodes_prompt_tokens or all(query.decode for query in step.queries)
     if graphs == "NONE" or tokens > largest:
         return "eager"
     if graphs in ("PIECEWISE", "FULL"):
@@ -31,10 +38,14 @@ def promised_mode(engine: EngineSpec, claim: Claim, step: Step, role: Role = "ta
     return "piecewise" if graphs == "FULL_AND_PIECEWISE" else "eager"
 
 
-def unclaimed(engine: EngineSpec, claim: Claim, step: Step) -> str | None:
+def unclaimed(
+    engine: EngineSpec, claim: Claim, step: Step, decodes_prompt_tokens: bool = True
+) -> str | None:
     """Why `step` is not promised the mode of the engine's cases, if it is not."""
-    if promised_mode(engine, claim, step) == engine.mode:
+    if promised_mode(engine, claim, step, "target", decodes_prompt_tokens) == engine.mode:
         return None
+    if promised_mode(engine, claim, step) == engine.mode:
+        return "this release of vLLM gives no decode graph to a batch with a prompt chunk"
     largest = max(engine.setup.limits.capture_sizes)
     if promised_mode(engine, "ALWAYS", step) != engine.mode:
         return f"the last step has {step.tokens} tokens, and the largest graph takes {largest}"

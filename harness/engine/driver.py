@@ -8,6 +8,7 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 
+from harness.engine import older
 from harness.engine.cache import Cache
 from harness.engine.channel import Channel
 from harness.engine.deep.inspector import Inspector
@@ -47,6 +48,7 @@ class Driver:
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
             noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
             compiled_in_capture=stage.recorder.compiled_in_capture,
+            decodes_prompt_tokens=older.decodes_prompt_tokens(),
         )
 
     def run(self, scenario: Scenario) -> None:

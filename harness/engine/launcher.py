@@ -14,6 +14,8 @@ import harness
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_USE_V2_MODEL_RUNNER": "1",
+    # Before vLLM 0.33, attention stays out of breakable graphs only if this is set at the import.
+    "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
     # No network. Without the last one, NVIDIA's server would pick FlashInfer's decode kernel.
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
@@ -28,6 +29,17 @@ def layer_specs(group: Any) -> dict[str, Any]:
 
 def block_size(group: Any) -> int:
     return int(getattr(group, "block_size", None) or group.kv_cache_spec.block_size)
+
+
+def cached_prefix(manager: Any, request: Any, most: int) -> Any:
+    """Before 0.33, the lookup takes no limit."""
+    limited = len(inspect.signature(manager.get_computed_blocks).parameters) > 1
+    return manager.get_computed_blocks(request, *([most] if limited else []))
+
+
+def decodes_prompt_tokens() -> bool:
+    """Before 0.31, a batch with a prompt chunk gets no decode graph, even if that is one token."""
+    return not _is_before((0, 31))
 
 
 def before_sizing_the_cache(notify: Callable[[Any, Any], None]) -> None:

@@ -6,6 +6,7 @@ import torch
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import RequestStatus
 
+from harness.engine import older
 from harness.engine.sampler import forced_samples, new_request
 from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
@@ -106,7 +107,7 @@ class ExactScheduler:
         """What a new request has not computed by itself comes from the prefix cache."""
         shared, cached = query.start - request.num_computed_tokens, None
         if shared:
-            cached, found, *_ = self._cache.get_computed_blocks(request, shared)
+            cached, found, *_ = older.cached_prefix(self._cache, request, shared)
             if found != shared:
                 raise BrokenRun(f"vLLM's prefix cache has {found} of the {shared} shared tokens")
         blocks = self._cache.allocate_slots(

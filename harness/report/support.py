@@ -49,7 +49,8 @@ def graph_support(run: Run) -> list[Support]:
 def _support(backend: str, declared: tuple[Claim, ...], cases: list[Case]) -> Support:
     """A fault that also shows without FULL graphs verifies nothing, and refutes nothing."""
     full = [case for case in cases if case.mode == "full"]
-    elsewhere = {_cause(case) for case in cases if case.mode != "full"}
+    others = (finding for case in cases if case.mode != "full" for finding in case.findings)
+    elsewhere = {finding.kind for finding in others if not finding.hazard}
     wrong = sorted(filter(_cause, full), key=lambda case: (_tested(case), len(case.id), case.id))
     ceiling = _tested(wrong[0]) if wrong else len(_CLAIMS)
     shown = (_shown(case) for case in full if case.verdict == "pass")

@@ -62,10 +62,10 @@ def _verdict(
     if faults:
         return "known", excuses
     last = _last_step(evidence)
-    if not (evidence.facts and last and last.against_reference):
+    if not ((facts := evidence.facts) and last and last.against_reference):
         return "error", "the last step was never compared"
     # The started engine has the last word on what its builders claim.
-    if reason := unclaimed(planned.engine, evidence.facts.claim, last.step):
+    if reason := unclaimed(planned.engine, facts.claim, last.step, facts.decodes_prompt_tokens):
         return "unsupported", reason
     if entries:
         return "fail", f"unexpected pass; remove or narrow the known failure: {excuses}"
