@@ -4,7 +4,7 @@ import ctypes
 import time
 
 from .catalogue import patch
-from .tools import after_triton_build, after_triton_launch, capturing
+from .tools import after, after_triton_build, after_triton_launch, capturing, model_runner
 
 UNLUCKY_LENGTH = 13
 
@@ -80,3 +80,24 @@ def graph_stores_other_values():
             values[block, last % size] *= 2
 
     after_triton_launch(spoil)
+
+
+@patch
+def slot_mappings_made_elsewhere():
+    """As a later vLLM might: the function is still there, and the runner goes round it."""
+    module = model_runner()
+    original = module.build_slot_mappings_by_layer
+
+    def go_round(*_):
+        module.build_slot_mappings_by_layer = original
+
+    after(module.GPUModelRunner, "load_model", go_round)
+
+
+@patch
+def batch_loses_a_field():
+    def forget(runner, _):
+        if runner.execute_model_state and runner.req_states.req_id_to_index:
+            del runner.execute_model_state.input_batch.req_ids
+
+    after(model_runner().GPUModelRunner, "execute_model", forget)

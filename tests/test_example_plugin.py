@@ -1,0 +1,60 @@
+"""The example plugin, built and installed as its author would."""
+
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from harness.results.run import read_run
+from tests.processes import CGCHECK, CHECKOUT, call, environment
+
+SMALL = ["--engine-arg=capture_sizes=[8]", "--engine-arg=max_num_batched_tokens=64"]
+RUN = [*CGCHECK, "run", "-n", "0", "--backend", "example_attn", *SMALL]
+BATCHES = ["--batch", "q1s6_q1s3", "--batch", "q1s6_q5"]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    status, output = call(build, CHECKOUT / "examples/plugin")
+    assert status == 0, output
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    return folder / "site"
+
+
+def edited(installed, folder, file, old, new):
+    site = shutil.copytree(installed, folder / "site")
+    source = site / "example_attention" / file
+    assert old in source.read_text()
+    source.write_text(source.read_text().replace(old, new))
+    return environment(PYTHONPATH=f"{CHECKOUT}:{site}")
+
+
+def test_it_passes_with_the_support_that_it_declares(installed, tmp_path):
+    env = environment(PYTHONPATH=f"{CHECKOUT}:{installed}")
+    status, output = call([*RUN, *BATCHES, "--engine", "llama"], tmp_path, env)
+    assert status == 0 and "5 pass, 1 unsupported" in output
+    assert "EXAMPLE_ATTN  UNIFORM_SINGLE_TOKEN_DECODE  UNIFORM_SINGLE_TOKEN_DECODE\n" in output
+
+
+def test_it_fails_once_it_claims_more(installed, tmp_path):
+    env = edited(installed, tmp_path, "backend.py", ".UNIFORM_SINGLE_TOKEN_DECODE", ".ALWAYS")
+    status, output = call([*RUN, *BATCHES, "--engine", "llama", "--mode", "full"], tmp_path, env)
+    assert status == 1 and "frozen-launch" in output
+    assert "EXAMPLE_ATTN  ALWAYS                  UNIFORM_SINGLE_TOKEN_DECODE, REFUTED" in output
+
+
+def test_a_layer_that_it_turns_down_is_unsupported_and_alone_is_no_pass(installed, tmp_path):
+    env = edited(installed, tmp_path, "backend.py", "if self.logits_soft_cap or", "if True or")
+    status, output = call([*RUN, *BATCHES, "--mode", "eager"], tmp_path, env)
+    assert status == 3 and "neither a soft cap nor ALiBi" in output
+    assert set(read_run(tmp_path / "results/latest").count()) == {"unsupported"}
+
+
+def test_a_plugin_that_cannot_be_imported_stops_the_run(installed, tmp_path):
+    env = edited(installed, tmp_path, "__init__.py", "def register", "import absent\ndef register")
+    status, output = call([*CGCHECK, "run"], tmp_path, env)
+    assert status == 3 and "the plugin example_attention cannot be imported" in output
+    assert "No module named 'absent'" in output
