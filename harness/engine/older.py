@@ -94,6 +94,7 @@ def allow_drafts() -> None:
 
 class _BlankProposer:
     supports_mm_inputs = False
+    num_query_per_req, num_extra_query_per_req = 1, 0
 
     def __init__(self, drafts: int, device: torch.device) -> None:
         self._drafts, self._device = drafts, device
