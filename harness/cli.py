@@ -151,5 +151,7 @@ def _backends(options: argparse.Namespace) -> int:
         survey = take_survey(launcher.folder, task, next(iter(places(gpus)), None))
     finally:
         launcher.close()
+    if not survey.backends:
+        raise BrokenRun(f"vLLM cannot configure any setup: {next(iter(survey.refusals.values()))}")
     print(render_backends(survey), end="")
     return 0
