@@ -30,7 +30,7 @@ def test_a_cloned_seq_lens_fails_full_mode_and_passes_piecewise(start):
 @pytest.mark.parametrize(
     ("fault", "graphs", "expected"),
     [
-        ("repacked-block-table", "FULL", ["changed-layout", "frozen-launch"]),
+        ("repacked-block-table", "FULL", ["changed-layout", "padding-leak"]),
         ("newest-key-dropped", "FULL", ["reference-mismatch"]),
         ("scale-off-by-a-tenth", "NONE", ["reference-mismatch"]),
         ("graphs-never-dispatched", "FULL", ["wrong-mode"]),

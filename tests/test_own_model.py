@@ -117,7 +117,8 @@ def test_a_folder_without_a_usable_config_is_refused(tmp_path, text, cause):
 @pytest.fixture
 def hub():
     """Serves one model's config on loopback, and notes what is asked for."""
-    asked, body = [], (CONFIGS / "gpt2.json").read_bytes()
+    # So few positions that a test's last token lies at the very end of their table.
+    asked, body = [], json.dumps(published("gpt2") | {"n_positions": 8}).encode()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -148,7 +149,7 @@ def test_a_name_fetches_only_the_config_and_a_failure_says_how_to_repeat_it(tmp_
 
     cases = ["--engine", "NONE", "--engine", "FULL", "--batch", "q1s8", "-n", "0"]
     command = [*CGCHECK, "run", "--model", "org/gpt2", *SMALL, *cases]
-    status, output = call([*command, "--engine-arg=max_model_len=8"], tmp_path, env)
+    status, output = call(command, tmp_path, env)
     assert status == 1 and "Shrunk: num_hidden_layers 12 -> 2" in output
     failed, passed = read_run(tmp_path / "results/latest").cases
     assert (failed.verdict, passed.verdict) == ("fail", "pass") and "/gpt2+" in failed.id

@@ -55,4 +55,4 @@ class Channel:
                 self.notify("compiling kernels; the first run on a machine can take minutes")
             if compiling or programs != Channel.programs_interpreted:
                 programs = Channel.programs_interpreted
-                self.send(Pulse())
+                self.send(Pulse(compiling))

@@ -42,6 +42,8 @@ class Phase(Struct):
 class Pulse(Struct):
     """Slow work is going on, so silence is not a hang."""
 
+    compiling: bool
+
 
 class Compared(Struct):
     label: str

@@ -1,0 +1,140 @@
+"""`make bench`: times the gate, and a fresh process for each engine in turn as the baseline."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks import stopwatch
+from benchmarks.stopwatch import IMPORT, SURVEY, Lap
+from harness.machine import visible_gpus
+from harness.report.summary import headline, setting
+from harness.results.run import Run, read_run
+
+FOLDER = Path("results/bench")
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+class Timed(NamedTuple):
+    run: Run
+    start: float
+    seconds: float
+    laps: list[Lap]
+    host_bytes: int
+    gpu_bytes: int
+
+    def spent(self, *activities: str) -> float:
+        return sum(lap.seconds for lap in self.laps if lap.activity in activities)
+
+    @property
+    def cases_by_engine(self) -> Counter[str]:
+        """Of those that ran."""
+        return Counter(case.engine for case in self.run.cases if case.error is not None)
+
+
+def timed_run(name: str, options: list[str]) -> Timed:
+    """Memory is what the machine has less of while the run lasts, so it should be idle."""
+    results = FOLDER / name
+    results.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "harness", "run", "-q", "-p", stopwatch.__name__, *options]
+    free = least = _free_bytes()
+    with tempfile.TemporaryDirectory() as laps, (results / "output.log").open("w") as log:
+        env = os.environ | {stopwatch.FOLDER: laps}
+        start = time.time()
+        process = subprocess.Popen(
+            [*command, f"--results={results}"], env=env, stdout=log, stderr=log
+        )
+        while (status := _ended(process)) is None:
+            host, gpu = _free_bytes()
+            least = min(least[0], host), min(least[1], gpu)
+        seconds = time.time() - start
+        if status not in (0, 1):
+            sys.exit(f"the run ended with status {status}; see {log.name}")
+        used = free[0] - least[0], free[1] - least[1]
+        return Timed(read_run(results), start, seconds, [*stopwatch.read_laps(Path(laps))], *used)
+
+
+def _ended(process: "subprocess.Popen[bytes]") -> int | None:
+    try:
+        return process.wait(_SECONDS_BETWEEN_LOOKS)
+    except subprocess.TimeoutExpired:
+        return None
+
+
+def _free_bytes() -> tuple[int, int]:
+    return psutil.virtual_memory().available, sum(gpu.free_bytes for gpu in visible_gpus())
+
+
+def describe(gate: Timed) -> str:
+    survey = next(lap for lap in gate.laps if lap.activity == SURVEY)
+    planned = survey.start + survey.seconds
+    engines = [lap for lap in gate.laps if lap.start > survey.start]
+    first = min(lap.start for lap in engines)
+    wall = {
+        "import": survey.start - gate.start,
+        "survey": planned - survey.start,
+        "workers' start and collection": first - planned,
+        "engines": gate.start + gate.seconds - first,
+    }
+    inside: defaultdict[str, float] = defaultdict(float)
+    for lap in engines:
+        # An engine waits for no import, only for its fork.
+        inside[stopwatch.START if lap.activity == IMPORT else lap.activity] += lap.seconds
+    lines = [f"{headline(gate.run)} ({setting(gate.run)})", f"Gate: {gate.seconds:.0f} s"]
+    lines += [f"  {seconds:6.0f} s  {name}" for name, seconds in wall.items()]
+    lines.append(f"Summed over its {len(gate.cases_by_engine)} engines:")
+    lines += [
+        f"  {seconds:6.0f} s  {name}"
+        for name, seconds in sorted(inside.items(), key=lambda it: -it[1])
+    ]
+    memory = f"{gate.host_bytes / 1e9:.1f} GB of host memory, {gate.gpu_bytes / 1e9:.1f} GB of GPU"
+    return "\n".join([*lines, f"Peak: {memory}"])
+
+
+def baseline_seconds(gate: Timed, size: int, options: list[str]) -> float:
+    """Cases scale with their number, and the rest with that of engines. The survey is left out."""
+    counts = gate.cases_by_engine
+    engines = sorted(counts)
+    size = min(size, len(engines))
+    sample = [engines[(2 * n + 1) * len(engines) // (2 * size)] for n in range(size)]
+    fixed = in_cases = 0.0
+    for engine in sample:
+        alone = timed_run("alone", [*_without_engines(options), "-n0", f"--engine={engine}"])
+        cases = alone.spent(stopwatch.STEPS, stopwatch.CHECKS, stopwatch.EAGER, stopwatch.REFERENCE)
+        seconds = alone.seconds - alone.spent(SURVEY)
+        print(f"  {seconds:6.0f} s  {engine}, alone", flush=True)
+        fixed, in_cases = fixed + seconds - cases, in_cases + cases
+    sampled_cases = sum(counts[engine] for engine in sample)
+    return fixed * len(engines) / size + in_cases * counts.total() / sampled_cases
+
+
+def _without_engines(options: list[str]) -> list[str]:
+    """`--engine` adds up, and each run of the baseline is to have one."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--engine", action="append")
+    return parser.parse_known_args(options)[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other options go to `cgcheck run`.", allow_abbrev=False
+    )
+    parser.add_argument("--sample", type=int, default=4, help="engines of the baseline; 0 for none")
+    own, options = parser.parse_known_args()
+    gate = timed_run("gate", options)
+    print(describe(gate), flush=True)
+    if own.sample > 0:
+        print("Baseline:")
+        seconds = baseline_seconds(gate, own.sample, options)
+        print(f"  {seconds:6.0f} s  for all engines, {seconds / gate.seconds:.1f} times the gate")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""A pytest plugin that books an engine's time to what the engine says that it is doing."""
+
+import os
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from harness.engine import client, messages
+from harness.evidence import EngineFacts
+
+FOLDER = "CGCHECK_STOPWATCH"
+IMPORT, SURVEY, START, COMPILATION = "import", "survey", "engine start", "compilation"
+REFERENCE, STEPS, CHECKS, EAGER = "reference", "steps", "deep checks' reruns", "eager repeats"
+WORKER = "judging and reporting"
+_SECONDS_A_PULSE = 0.5
+_BY_WORDS = {
+    "reference": REFERENCE,
+    "deep checks": CHECKS,
+    "repeated eagerly": EAGER,
+    "asking vLLM": SURVEY,
+}
+
+
+class Lap(msgspec.Struct, array_like=True):
+    activity: str
+    start: float
+    seconds: float
+
+
+def read_laps(folder: Path) -> Iterator[Lap]:
+    for file in folder.glob("*.jsonl"):
+        yield from msgspec.json.Decoder(Lap).decode_lines(file.read_bytes())
+
+
+class _TimedConnection(Connection):
+    """A process has one connection at a time."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor)
+        self._file = Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("ab")  # noqa: SIM115
+        self._activity, self._since, self._compiling = IMPORT, time.time(), 0.0
+        self._started = False
+
+    def recv(self) -> Any:
+        match message := super().recv():
+            case messages.Phase(during):
+                named = (activity for words, activity in _BY_WORDS.items() if words in during)
+                self._turn_to(next(named, STEPS if self._started else START))
+            case messages.Pulse(compiling=True):
+                self._compiling += _SECONDS_A_PULSE
+            case EngineFacts() | messages.Done():
+                self._started = True
+                self._turn_to(WORKER)
+        return message
+
+    def close(self) -> None:
+        self._turn_to(WORKER)
+        self._file.close()
+        super().close()
+
+    def _turn_to(self, activity: str) -> None:
+        now = time.time()
+        compiling = min(self._compiling, now - self._since)
+        laps = [Lap(self._activity, self._since, now - self._since - compiling)]
+        laps += [Lap(COMPILATION, self._since, compiling)] * bool(compiling)
+        self._file.write(msgspec.json.Encoder().encode_lines(laps))
+        self._activity, self._since, self._compiling = activity, now, 0.0
+
+
+def pytest_addoption() -> None:
+    """The earliest hook: the survey comes before pytest is configured."""
+    vars(client)["Connection"] = _TimedConnection

@@ -1,0 +1,38 @@
+"""The arithmetic of `make bench`, on made-up timings."""
+
+from benchmarks import gate
+from benchmarks.stopwatch import IMPORT, START, STEPS, SURVEY, Lap
+from tests.samples import case, run
+
+
+def timed(seconds, laps, cases=()):
+    return gate.Timed(run(*cases), 0.0, seconds, laps, 2 * 10**9, 10**9)
+
+
+GATE = timed(
+    40.0,
+    [Lap(IMPORT, 1, 11), Lap(SURVEY, 12, 3), Lap(START, 20, 6), Lap(START, 21, 7)],
+    [
+        case(str(n), backend=b, error=0.0)
+        for b, count in (("A", 30), ("B", 10))
+        for n in range(count)
+    ],
+)
+
+
+def test_the_wall_time_is_split_at_the_survey_and_at_the_first_engine():
+    words = " ".join(gate.describe(GATE).split())
+    assert "12 s import 3 s survey 5 s workers' start and collection 20 s engines" in words
+    assert "2 engines: 13 s engine start" in words
+
+
+def test_the_baseline_scales_starts_by_engines_and_steps_by_cases(monkeypatch):
+    asked = []
+
+    def alone(name, options):
+        asked.append(options)
+        return timed(25.0, [Lap(SURVEY, 0, 3), Lap(STEPS, 0, 2)])
+
+    monkeypatch.setattr(gate, "timed_run", alone)
+    assert gate.baseline_seconds(GATE, 1, ["--engine", "llama", "--strict"]) == 2 * 20 + 4 * 2
+    assert asked == [["--strict", "-n0", "--engine=B/llama/full"]]
