@@ -34,4 +34,6 @@ def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu():
     for case in RUN.cases:
         entries = [entry for entry in known if entry.matches(planned[case.id], case.padded)]
         faults = {finding.kind for finding in case.findings if not finding.hazard}
-        assert faults - {"frozen-launch"} == {kind for entry in entries for kind in entry.kinds}, case.id
+        assert faults - {"frozen-launch"} == {kind for entry in entries for kind in entry.kinds}, (
+            case.id
+        )

@@ -96,6 +96,14 @@ def test_a_compilation_that_a_capture_survives_is_a_hazard_with_its_source_line(
     assert "for planted_faults/mishaps.py:" in case.findings[0].message
 
 
+def test_only_what_a_server_would_compile_counts_against_the_recompile_limit(start):
+    sizes = "q1,q1s2_q1,q1s3_q1s2_q1"
+    graphed = start("two-compilations-at-most", "FULL", sizes=(4,))
+    assert graphed(sizes).verdict == graphed("q5,q1s6").verdict == "pass"
+    # No graph is this large, so a server would compile for it too.
+    assert kinds(graphed("q6,q1s7")) == ["crash"]
+
+
 def test_a_sync_during_capture_names_its_source_line(planted):
     (finding,) = planted("sync-in-forward")("q1s6").findings
     assert finding.kind == "capture-failed"

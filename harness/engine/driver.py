@@ -8,7 +8,7 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 
-from harness.engine import older
+from harness.engine import older, patches
 from harness.engine.cache import Cache
 from harness.engine.channel import Channel
 from harness.engine.deep.inspector import Inspector
@@ -66,10 +66,11 @@ class Driver:
             return
         # Graphs came first: an eager pass could leave the right values in a stale buffer.
         repeated = self._play(scenario, tokens, eagerly=True)
-        for eager, output in zip(repeated, outputs, strict=True):
-            if list(eager.spans) != list(output.spans):
-                raise BrokenRun("the eager repeat was given other batches")
-            self._compare(output, "eager", eager.rows)
+        with patches.beyond_the_recompile_limit(self._stage.recorder):
+            for eager, output in zip(repeated, outputs, strict=True):
+                if list(eager.spans) != list(output.spans):
+                    raise BrokenRun("the eager repeat was given other batches")
+                self._compare(output, "eager", eager.rows)
 
     def _compare(
         self, output: Output, source: Literal["eager", "reference"], truth: torch.Tensor

@@ -86,6 +86,18 @@ def new_tensors_hold(value: float) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def beyond_the_recompile_limit(recorder: Recorder) -> Iterator[None]:
+    """A server makes no eager repeats, so what they compile must not use up a backend's limit."""
+    config: Any = torch._dynamo.config
+    limit, before = config.recompile_limit, recorder.compilations
+    config.recompile_limit = max(limit, config.accumulated_recompile_limit)
+    try:
+        yield
+    finally:
+        config.recompile_limit = limit + recorder.compilations - before
+
+
 def _drafter_inputs(runner: Any) -> object:
     buffers, tables = runner.speculator.input_buffers, runner.block_tables.input_block_tables
     return SimpleNamespace(drafter=buffers, drafter_block_tables=tables)
@@ -202,6 +214,7 @@ def _watch_compilation(recorder: Recorder) -> None:
     """Inside a capture it fails only if it waits for the GPU, as it does to tune a kernel."""
 
     def started(*args: Any) -> None:
+        recorder.compilations += 1
         if torch.cuda.is_current_stream_capturing():
             line = culprit(traceback.extract_stack()) or "an unknown line"
             recorder.compiled_in_capture = recorder.compiled_in_capture or line

@@ -56,6 +56,7 @@ class Recorder:
         self.runner: Any = None
         self.caches: dict[str, Any] = {}
         self.eager_only = False
+        self.compilations = 0
         self.compiled_in_capture = ""
         self._captures: dict[Any, _Capture] = {}
         self._passes: dict[Role, _Pass] = {}

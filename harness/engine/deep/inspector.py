@@ -69,7 +69,8 @@ class Inspector:
         during = f"{turn.label}: {turn.step.text[:100]}"
         stage.enter(f"{during}, run again by the deep checks")
         trials = Trials(stage, self._layers, self._claims, self._before, self._seeded)
-        rerun(stage, trials, turn.step.queries, seen)
+        with patches.beyond_the_recompile_limit(stage.recorder):
+            rerun(stage, trials, turn.step.queries, seen)
         trials.reset()
         self._audit.restore()
         stage.enter(during)

@@ -48,6 +48,16 @@ def compilation_in_a_capture():
 
 
 @patch
+def two_compilations_at_most():
+    """Each size of batch takes one, as each kind of shape does in FlexAttention."""
+    import torch
+
+    torch._dynamo.config.recompile_limit = 2
+    double = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True, dynamic=False)
+    after_triton_launch(lambda given: capturing() or double(torch.ones(len(given["q"]))))
+
+
+@patch
 def nan_in_padding_rows():
     """vllm#57094: a row of length zero is divided by zero. No real row changes."""
 
