@@ -65,6 +65,10 @@ def engines_that_fit(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENG
     return max(1, min(limits))
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cgcheck")
+
+
 def _free_host_bytes() -> int:
     free: int = psutil.virtual_memory().available
     container = _read("/sys/fs/cgroup/memory.max")

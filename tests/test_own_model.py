@@ -61,6 +61,11 @@ def test_a_published_config_keeps_its_heads_and_says_what_it_lost(shrink):
     )
 
 
+def test_a_config_that_does_not_state_the_size_of_a_head_keeps_its_width(shrink):
+    shrunk = shrink(published("pythia-1.4b"))
+    assert (shrunk.config["hidden_size"], shrunk.dtype) == (2048, "float16")
+
+
 def test_a_wide_model_gets_narrow_without_changing_the_size_of_a_head(shrink):
     shrunk = shrink({"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32})
     assert (shrunk.config["hidden_size"], shrunk.config["head_dim"]) == (512, 128)

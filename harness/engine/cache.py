@@ -1,8 +1,9 @@
 """Puts the KV cache into a known state that no request has a use for."""
 
-import random
+from operator import attrgetter
 from typing import Any
 
+import numpy
 import torch
 
 from harness.errors import BrokenRun
@@ -41,9 +42,9 @@ class Cache:
         if self._manager.enable_caching and not self._manager.reset_prefix_cache():
             raise BrokenRun("the last scenario has left blocks in use")
         queue = self._manager.block_pool.free_block_queue
-        blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=lambda block: block.block_id)
-        random.Random(seed).shuffle(blocks)
-        queue.append_n(blocks)
+        blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=attrgetter("block_id"))
+        order = numpy.random.RandomState(seed % 2**32).permutation(len(blocks))
+        queue.append_n([blocks[index] for index in order.tolist()])
 
 
 def as_floats(layer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

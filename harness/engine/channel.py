@@ -14,7 +14,7 @@ from harness.engine.messages import Blame, Phase, Pulse
 
 _COMPILERS = re.compile(
     r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
-    r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension"
+    r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension|/harness/engine/builds\.py"
 )
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOOKS_BEFORE_NOTICE = 6

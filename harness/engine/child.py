@@ -6,15 +6,17 @@ import signal
 import traceback
 from importlib import metadata
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from vllm import envs
 from vllm.plugins import load_general_plugins
 
-from harness.engine import messages
+from harness.engine import builds, messages
 from harness.engine.blame import raised
 from harness.engine.channel import Channel
 from harness.engine.driver import Driver
 from harness.engine.probe import survey
+from harness.engine.shelf import Shelf
 from harness.errors import BadInput, BrokenRun
 from harness.own_model import OwnModel, Shrunk
 from harness.spec import EngineSpec
@@ -37,7 +39,10 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
         _load_plugins()
         if isinstance(task, EngineSpec):
             channel.notify("starting")
-            driver = Driver(task, channel, emulated)
+            folder = Path(job.log).parent
+            builds.take_turns(folder)
+            shelf = Shelf(folder / "references") if job.shares_references else None
+            driver = Driver(task, channel, emulated, shelf)
             channel.send(driver.facts)
             while True:
                 driver.run(connection.recv())

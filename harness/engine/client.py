@@ -145,11 +145,18 @@ def _ask(launcher: Path, task: messages.SurveyTask | OwnModel, gpu: str | None) 
 class Engine:
     """Starts at its first scenario, and again after a scenario that it did not survive."""
 
-    def __init__(self, launcher: Path, spec: EngineSpec, gpu: str | None, patience: float) -> None:
+    def __init__(
+        self,
+        launcher: Path,
+        spec: EngineSpec,
+        gpu: str | None,
+        patience: float,
+        shares_references: bool = False,
+    ) -> None:
         self.spec = spec
         self._log = _new_log(launcher)
         self._log_read = 0
-        job = messages.Job(spec, str(self._log), gpu)
+        job = messages.Job(spec, str(self._log), gpu, shares_references)
         self._launch = functools.partial(_Process, launcher, job, patience)
         self._process: _Process | None = None
         self._facts: EngineFacts | None = None

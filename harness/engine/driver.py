@@ -17,6 +17,7 @@ from harness.engine.messages import SCENARIO_MARK, Compared
 from harness.engine.models import model_folder
 from harness.engine.reference import Reference, Truth, row_errors
 from harness.engine.served_player import play_served
+from harness.engine.shelf import Shelf
 from harness.engine.stage import Output, Stage
 from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
@@ -24,10 +25,17 @@ from harness.evidence import EngineFacts, RowError
 from harness.scenario import Scenario
 from harness.spec import EngineSpec
 
+_AGREEMENT = 2
+"""Within this many times the rounding noise, an engine vouches for the reference's rows."""
+
 
 class Driver:
-    def __init__(self, spec: EngineSpec, channel: Channel, emulated: bool) -> None:
+    def __init__(
+        self, spec: EngineSpec, channel: Channel, emulated: bool, shelf: Shelf | None
+    ) -> None:
         self._spec = spec
+        self._shelf = shelf
+        self._worst = 0.0
         self._channel = channel
         channel.enter("loading the model", "error")
         self._stage = stage = Stage(spec, channel, emulated)
@@ -55,13 +63,17 @@ class Driver:
         print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
         self._channel.enter("running the reference model", "error")
         tokens = Tokens(scenario, self._stage.runner.vocab_size, 1 + self._spec.setup.drafts)
-        truths = [Truth(self._references[0], tokens, scenario.steps)]
-        truths += [Truth(drafter, tokens, ()) for drafter in self._references[1:]]
+        truths = [Truth(self._references[0], tokens, scenario.steps, self._shelf)]
+        truths += [Truth(drafter, tokens, (), self._shelf) for drafter in self._references[1:]]
         torch.accelerator.synchronize()
-        outputs = []
+        outputs, self._worst = [], 0.0
         for output in self._play(scenario, tokens, eagerly=False):
             outputs.append(output)
             self._compare(output, "reference", truths[output.of_drafter].rows(output.spans))
+        # A faulty kernel can overwrite the reference's memory, and that must fail no other engine.
+        if self._worst <= _AGREEMENT * self.facts.noise:
+            for truth in truths:
+                truth.share()
         if self._spec.graphs == "NONE":
             return
         # Graphs came first: an eager pass could leave the right values in a stale buffer.
@@ -81,6 +93,7 @@ class Driver:
                 RowError(span.request, span.start + int(part.argmax()), float(part.max()))
                 for span, part in zip(output.spans, parts, strict=True)
             )
+            self._worst = max(self._worst, *(row.error for row in worst))
             self._channel.send(Compared(output.label, source, worst))
 
         self._stage.downloads.start(row_errors(output.rows, truth), send)

@@ -26,6 +26,8 @@ class Job(Struct):
     task: SurveyTask | OwnModel | EngineSpec
     log: str
     gpu: str | None
+    shares_references: bool = False
+    """Other engines of the run have the same model, and will want the same rows."""
 
 
 class Started(Struct):

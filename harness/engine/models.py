@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import math
-import os
 import re
 import shutil
 import tempfile
@@ -16,6 +15,8 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
+
+from harness.machine import cache_folder
 
 CODE = "cgcheck_code"
 """The key of a config under which a model's own Python files travel."""
@@ -70,7 +71,7 @@ def _write_code(config: dict[str, Any], folder: Path) -> None:
 
 
 def _cached(name: str, recipe: str, write: Callable[[Path], None]) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cgcheck", "models")
+    cache = cache_folder() / "models"
     folder = cache / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)

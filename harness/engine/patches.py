@@ -1,6 +1,7 @@
 """Every patch of vLLM and PyTorch that an engine needs on any device."""
 
 import contextlib
+import gc
 import importlib
 import math
 import traceback
@@ -96,6 +97,14 @@ def beyond_the_recompile_limit(recorder: Recorder) -> Iterator[None]:
         yield
     finally:
         config.recompile_limit = limit + recorder.compilations - before
+
+
+@contextlib.contextmanager
+def imports_stay_frozen() -> Iterator[None]:
+    """vLLM thaws the heap twice as it starts, and then walks and copies the launcher's pages."""
+    with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
+        yield
+    gc.freeze()
 
 
 def _drafter_inputs(runner: Any) -> object:

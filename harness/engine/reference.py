@@ -11,6 +11,7 @@ import transformers
 from transformers.masking_utils import eager_mask
 
 from harness.engine.models import has_code
+from harness.engine.shelf import Shelf
 from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
 from harness.evidence import NOT_FINITE
@@ -46,12 +47,15 @@ class Reference:
         if hasattr(sys.modules[type(model).__module__], "eager_attention_forward"):
             model.config._attn_implementation = _IMPLEMENTATION
         self._model = model.base_model.to(device).eval()
-        self._device, self._max_length = device, max_length
+        self.device, self._max_length = device, max_length
+        self.recipe = folder.name, max_length
 
-    def hidden_states(self, sequences: Sequence[list[int]]) -> list[torch.Tensor]:
-        """In batches that are padded on the right, where a causal model does not look."""
-        # The tokens that are sampled last may lie beyond a table of positions.
-        sequences = [sequence[: self._max_length] for sequence in sequences]
+    def cut(self, sequences: Iterable[list[int]]) -> list[list[int]]:
+        """The tokens that are sampled last may lie beyond a table of positions."""
+        return [sequence[: self._max_length] for sequence in sequences]
+
+    def hidden_states(self, sequences: Sequence[list[int]]) -> torch.Tensor:
+        """One sequence after another. Batches are padded on the right, where no token looks."""
         waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         done: dict[int, torch.Tensor] = {}
         while waiting:
@@ -59,9 +63,9 @@ class Reference:
             count = max(1, _TOKENS_AT_ONCE // max(longest, _SHORTEST_COUNTED))
             batch, waiting = waiting[:count], waiting[count:]
             padded = [sequences[i] + [0] * (longest - len(sequences[i])) for i in batch]
-            hidden = _forward(self._model, torch.tensor(padded).to(self._device, non_blocking=True))
+            hidden = _forward(self._model, torch.tensor(padded).to(self.device, non_blocking=True))
             done.update(zip(batch, hidden, strict=True))
-        return [done[index] for index in range(len(sequences))]
+        return torch.cat([done[n][: len(sequence)] for n, sequence in enumerate(sequences)])
 
     def noise(self, dtype: torch.dtype, cache_dtype: str) -> float:
         """The largest row error of this model in these types. No code of vLLM has a say in it."""
@@ -78,7 +82,7 @@ class Reference:
             module.cgcheck_cache_dtype = _CACHE_DTYPES[cache_dtype]
         seeded = torch.Generator().manual_seed(0)
         tokens = torch.randint(self._model.config.vocab_size, _CALIBRATION_SHAPE, generator=seeded)
-        tokens = tokens[:, : self._max_length].to(self._device)
+        tokens = tokens[:, : self._max_length].to(self.device)
         noise = float(row_errors(_forward(rounded, tokens), _forward(self._model, tokens)).max())
         if noise > _MOST_NOISE:
             raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, so no fault would show")
@@ -88,12 +92,23 @@ class Reference:
 class Truth:
     """What one model must compute for one scenario."""
 
-    def __init__(self, reference: Reference, tokens: Tokens, steps: Iterable[Step]) -> None:
+    def __init__(
+        self, reference: Reference, tokens: Tokens, steps: Iterable[Step], shelf: Shelf | None
+    ) -> None:
         # Rejected drafts lead off the request's own sequence, and need one of theirs.
         astray = [query for step in steps for query in step.queries if query.rejected]
-        sequences = [*tokens.of.values(), *map(tokens.through, astray)]
+        sequences = reference.cut([*tokens.of.values(), *map(tokens.through, astray)])
         keys: list[int | Query] = [*tokens.of, *astray]
-        self._rows = dict(zip(keys, reference.hidden_states(sequences), strict=True))
+        self._shelf, self._recipe = shelf, (reference.recipe, sequences)
+        rows = shelf.take(self._recipe) if shelf else None
+        self._all = (
+            reference.hidden_states(sequences) if rows is None else rows.to(reference.device)
+        )
+        self._rows = dict(zip(keys, self._all.split(list(map(len, sequences))), strict=True))
+
+    def share(self) -> None:
+        if self._shelf:
+            self._shelf.put(self._recipe, self._all)
 
     def rows(self, spans: Iterable[Query]) -> torch.Tensor:
         return torch.cat(

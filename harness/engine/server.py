@@ -30,6 +30,7 @@ _SECONDS_FOR_A_TRIAL = 120
 def main() -> None:
     device, folder, listener_fd, notices = sys.argv[1:5]
     emulated = device == "emulated"
+    gc.disable()  # The import makes a million objects and little garbage.
     if emulated:
         importlib.import_module("harness.engine.emulation.patches").install()
     if gaps := unmet():
@@ -38,8 +39,12 @@ def main() -> None:
         )
     from harness.engine import child
 
+    # Most models bring this in. Their own modules are left to the engines: some start CUDA.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("openai")
     # vLLM collects garbage many times as it starts, and would walk all that is imported each time.
     gc.freeze()
+    gc.enable()
     listener = socket.socket(fileno=int(listener_fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     ready_path(Path(folder)).touch()

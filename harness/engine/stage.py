@@ -47,7 +47,8 @@ class Stage:
             patches.watch_drafter(self.recorder, self._adopt_drafter)
         backend = None if spec.setup.recurrent else spec.backend
         self.config = vllm_config(spec.setup, backend, spec.graphs, emulated)
-        self.core: Any = EngineCore(self.config, Executor.get_class(self.config), False)
+        with patches.imports_stay_frozen():
+            self.core: Any = EngineCore(self.config, Executor.get_class(self.config), False)
         self.runner: Any = self.recorder.runner
         torch.accelerator.synchronize()
 

@@ -71,6 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
     plan = config.stash.get(_PLAN, None)
     if _gateways(config):
         config.option.dist = "loadgroup"
+        config.option.loadscopereorder = False  # The workers put the slowest engines first.
         # Workers parse these again, when the results folder exists.
         arguments = attach_paths(config.invocation_params.args)
         config.invocation_params = dataclasses.replace(config.invocation_params, args=arguments)

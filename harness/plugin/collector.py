@@ -1,6 +1,8 @@
 """The plugin of pytest's main process: gathers the cases into the results folder."""
 
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
+from harness.plugin.order import remember_durations
 from harness.plugin.parcel import ATTRIBUTE, Parcel, unpack
 from harness.report.content import BROKEN
 from harness.report.terminal import render_summary
@@ -26,6 +29,7 @@ class Collector:
         self._planned = self._collected = 0
         self._cases: dict[str, Case] = {}
         self._engines: dict[str, EngineRecord] = {}
+        self._seconds: defaultdict[str, list[float]] = defaultdict(list)
         self._troubles: list[str] = []
         self._saved_at = 0.0
         self._final: Run | None = None
@@ -52,7 +56,9 @@ class Collector:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
         if packed := vars(report).pop(ATTRIBUTE, None):
-            self._add(unpack(packed))
+            self._add(parcel := unpack(packed))
+            if parcel.engine:
+                self._seconds[parcel.engine.id].append(report.duration)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -70,6 +76,7 @@ class Collector:
             if cases and all(case.verdict == "unsupported" for case in cases):
                 self._troubles.append(f"no case could run: {cases[0].id}: {cases[0].reason}")
         self._final = self._save("; ".join(dict.fromkeys(self._troubles)))
+        self._remember_durations(self._final)
         counts = self._final.count()
         if counts["fail"] and not broken:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -83,6 +90,13 @@ class Collector:
             terminalreporter.section("cgcheck")
             terminalreporter.write(render_summary(self._final, terminalreporter.hasmarkup))
             terminalreporter.write_line(f"Results: {self._path / FILE_NAME}")
+
+    def _remember_durations(self, run: Run) -> None:
+        """Only those of engines that ran all of the matrix's scenarios say much about the next."""
+        selection = run.selection
+        if not (run.incomplete or selection.scenarios or selection.only or selection.picked):
+            means = {engine: statistics.mean(times) for engine, times in self._seconds.items()}
+            remember_durations(run.environment.device, means)
 
     def _expect(self, ids: Sequence[str]) -> None:
         """The last run's files stay until there is a case to run."""

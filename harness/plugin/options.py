@@ -12,6 +12,7 @@ from harness.engine_args import read_engine_args
 from harness.errors import BadInput, choose
 from harness.matrix_file import CASES
 from harness.own_model import OwnModel, read_model
+from harness.plugin.order import Durations, read_durations
 from harness.results.known import Known, read_known
 from harness.scenario import OwnEngine, Scenario, short_form, slug_of
 from harness.scenario_file import read_scenarios
@@ -44,6 +45,7 @@ class Request(Struct, frozen=True):
     hang_timeout: float
     model: OwnModel | None = None
     engine: OwnEngine = OwnEngine()
+    durations: Durations = {}
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -95,7 +97,9 @@ def read_request(config: pytest.Config) -> Request:
     )
     known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
     flags = _strict(config), options.emulate, options.require_gpu
-    return Request(selection, scenarios, known, *flags, options.hang_timeout, model, engine)
+    return Request(
+        selection, scenarios, known, *flags, options.hang_timeout, model, engine, read_durations()
+    )
 
 
 def results_folder(config: pytest.Config) -> Path:

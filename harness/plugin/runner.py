@@ -9,6 +9,7 @@ from harness.engine.client import Engine
 from harness.evidence import Evidence, Mishap
 from harness.machine import places
 from harness.matrix import PlannedCase
+from harness.plugin.order import slowest_first
 from harness.plugin.parcel import ATTRIBUTE, Parcel, pack
 from harness.plugin.plan import Plan
 from harness.report.failure import describe_failure
@@ -16,6 +17,7 @@ from harness.results.folder import pointer_lines
 from harness.results.run import Case
 from harness.results.verdict import decide, engine_record
 from harness.scenario import Scenario
+from harness.spec import EngineSpec
 
 _PARCEL = pytest.StashKey[Parcel]()
 
@@ -34,11 +36,15 @@ class Runner:
         if metafunc.function.__name__ != "test_case" or "result" not in metafunc.fixturenames:
             return
         grouped = metafunc.config.pluginmanager.hasplugin("xdist")
+        planned = self._plan.cases
+        if hasattr(metafunc.config, "workerinput"):
+            seconds = self._plan.request.durations.get(self._plan.site.survey.device, {})
+            planned = slowest_first(planned, seconds)
         cases = [
             pytest.param(
                 c, id=c.id, marks=[pytest.mark.xdist_group(c.engine.id)] if grouped else []
             )
-            for c in self._plan.cases
+            for c in planned
         ]
         metafunc.parametrize("result", cases, indirect=True)
 
@@ -93,8 +99,13 @@ class Runner:
         if not self._engine or self._engine.spec.id != planned.engine.id:
             self.close()
             launcher, patience = Path(self._plan.site.launcher), self._plan.request.hang_timeout
-            self._engine = Engine(launcher, planned.engine, self._gpu, patience)
+            shares = self._shares_its_model(planned.engine)
+            self._engine = Engine(launcher, planned.engine, self._gpu, patience, shares)
         return self._engine
+
+    def _shares_its_model(self, engine: EngineSpec) -> bool:
+        others = (case.engine for case in self._plan.cases if not case.unsupported)
+        return any(o.setup.model == engine.setup.model and o.id != engine.id for o in others)
 
     def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
         request, engine = self._plan.request, planned.engine
