@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness import __version__
+from harness.arguments import add_shared_options, attach_paths
 from harness.errors import BadInput, BrokenRun
 
 _BAD_INPUT, _BROKEN, _INTERRUPTED = 2, 3, 130
 _LATEST, _BASELINES = Path("results/latest"), Path("results/baselines")
+_EXPLORED = Path("results/explore")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="run the matrix; `cgcheck run --help` lists the options")
 
+    _add_explore(commands)
+
     report = commands.add_parser(
         "report",
         help="compare two runs, or a run with its baseline",
@@ -72,10 +76,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_explore(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    explore = commands.add_parser(
+        "explore",
+        help="search for failures with generated scenarios, and shrink them",
+        epilog="Exit status: 0 nothing found, 1 a finding, 2 bad input, 3 broken run, 130 stopped.",
+    )
+    explore.set_defaults(command=_explore, batch=[], shard_id=None, num_shards=None)
+    add = explore.add_argument
+    add("--minutes", type=float, metavar="N", help="how long to search (default: 5)")
+    add("--rounds", type=int, metavar="N", help="search on this many engines, and then stop")
+    add("--seed", type=int, metavar="S", help="default: a new one, which is printed")
+    add(
+        "--from",
+        dest="scenarios",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="shrink this file's failing scenarios, and generate none",
+    )
+    add("-n", "--workers", type=int, metavar="N", help="engines at once (default: all that fit)")
+    add("--results", type=Path, default=_EXPLORED, metavar="DIR", help="default: %(default)s")
+    add("--strict", action="store_true", help="take hazards for findings")
+    add_shared_options(add)
+
+
+def _explore(options: argparse.Namespace) -> int:
+    from harness.explore.command import explore
+
+    return explore(options)
+
+
 def _run(arguments: list[str]) -> int:
     import pytest
 
-    from harness.arguments import attach_paths
     from harness.matrix_file import CASES
 
     workers = [] if any(a.startswith(("--tx", "no:xdist")) for a in arguments) else ["-n", "auto"]

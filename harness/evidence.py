@@ -136,6 +136,8 @@ class EngineFacts(Struct, frozen=True):
     """The source line for which torch.compile ran while a graph was being captured."""
     decodes_prompt_tokens: bool = True
     """This release of vLLM takes one prompt token on a context for a decode."""
+    block_sizes: tuple[int, ...] = ()
+    """Those of its cache groups, in tokens."""
 
 
 class Mishap(Struct, frozen=True):

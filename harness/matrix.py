@@ -38,11 +38,11 @@ def cross(rows: Iterable[Row], survey: Survey, named: Iterable[str]) -> list[Pla
             if row and row.takes(backend.name) and (offer.by_default or backend.name in named):
                 for graphs in row.graphs:
                     engine = EngineSpec(backend.name, row.setup, graphs)
-                    cases += _cases_of(engine, offer.claim, row.scenarios)
+                    cases += cases_of(engine, offer.claim, row.scenarios)
     return cases
 
 
-def _cases_of(
+def cases_of(
     engine: EngineSpec, claim: Claim, scenarios: Iterable[Scenario]
 ) -> Iterator[PlannedCase]:
     for scenario in scenarios:

@@ -31,11 +31,24 @@ class Row(Struct, frozen=True):
         return backend not in self.excepted and (not self.only or backend in self.only)
 
 
+class Reach(Struct, frozen=True, forbid_unknown_fields=True):
+    """The most that `cgcheck explore` draws."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    cache_tokens: int
+    largest_capture: int
+    steps_a_scenario: int
+    steps_a_round: int
+
+
 class Matrix(Struct, frozen=True):
     rows: tuple[Row, ...]
     scenarios: tuple[Scenario, ...]
     templates: tuple[Row, ...]
     """The rows of the user's own model, still without it."""
+    reach: Reach
     left_out: int = 0
     """How many scenarios do not fit the user's model or engine arguments."""
 
@@ -63,6 +76,7 @@ class _Entry(Struct, forbid_unknown_fields=True):
 class _File(Struct, forbid_unknown_fields=True):
     scenarios: list[str]
     limits: Limits
+    explore: Reach
     model: dict[str, dict[str, Any]]
     setup: list[_Entry]
     own_model: list[_Entry]
@@ -76,7 +90,7 @@ def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     rows, templates = (tuple(_rows(e, file, nightly)) for e in (file.setup, file.own_model))
     names = file.scenarios + (file.nightly_scenarios if nightly else [])
     scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
-    return Matrix(rows, tuple(scenarios), templates)
+    return Matrix(rows, tuple(scenarios), templates, file.explore)
 
 
 def _rows(entries: list[_Entry], file: _File, nightly: bool) -> Iterator[Row]:

@@ -11,6 +11,8 @@ from harness.errors import BadInput
 from harness.scenario import slug_of
 
 CONFIG = "config.json"
+CODE = "cgcheck_code"
+"""The key of a config under which a model's own Python files travel."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 

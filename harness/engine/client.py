@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 import uuid
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,14 @@ from harness.survey import Survey
 
 _IMPORT_SECONDS = 900
 _LONGEST_PHASE_SECONDS = 3600
+_SECONDS_BETWEEN_LOOKS = 0.2
 _LOG_TAIL = 3000
 _STACK = "(most recent call first):"
 _FRAMES = 10
+
+
+class Cancelled(Exception):
+    """The engine's owner no longer waits for it."""
 
 
 class _Stopped(Exception):
@@ -34,7 +40,14 @@ class _Stopped(Exception):
 
 
 class _Process:
-    def __init__(self, launcher: Path, job: messages.Job, patience: float) -> None:
+    def __init__(
+        self,
+        launcher: Path,
+        job: messages.Job,
+        patience: float,
+        cancelled: Callable[[], bool] = bool,
+    ) -> None:
+        self._cancelled = cancelled
         self._launcher = launcher
         self._job = job
         self._patience = patience
@@ -55,7 +68,7 @@ class _Process:
         since = time.monotonic()
         while True:
             patience = self._patience if self._phase.blame != "error" else _IMPORT_SECONDS
-            if not self._connection.poll(patience):
+            if not self._answers_within(patience):
                 raise self._hung(f"no progress for {patience:g} s")
             if time.monotonic() - since > _LONGEST_PHASE_SECONDS:
                 raise self._hung(f"still busy after {_LONGEST_PHASE_SECONDS} s")
@@ -85,6 +98,15 @@ class _Process:
             while self._socket.recv(1 << 16):
                 pass
         self._connection.close()
+
+    def _answers_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._cancelled():
+            if self._connection.poll(min(seconds, _SECONDS_BETWEEN_LOOKS)):
+                return True
+            if time.monotonic() > deadline:
+                return False
+        raise Cancelled
 
     def _hung(self, cause: str) -> _Stopped:
         if self._pid:
@@ -152,12 +174,13 @@ class Engine:
         gpu: str | None,
         patience: float,
         shares_references: bool = False,
+        cancelled: Callable[[], bool] = bool,
     ) -> None:
         self.spec = spec
         self._log = _new_log(launcher)
         self._log_read = 0
         job = messages.Job(spec, str(self._log), gpu, shares_references)
-        self._launch = functools.partial(_Process, launcher, job, patience)
+        self._launch = functools.partial(_Process, launcher, job, patience, cancelled)
         self._process: _Process | None = None
         self._facts: EngineFacts | None = None
         self._failed_start: Mishap | None = None

@@ -8,9 +8,10 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import ModelRegistry
 
 from harness.engine import older
-from harness.engine.models import CODE, model_folder
+from harness.engine.models import model_folder
 from harness.errors import BrokenRun
 from harness.own_engine import merged
+from harness.own_model import CODE
 from harness.spec import GraphConfig, Setup
 
 _VLLM_COMPILE = 3

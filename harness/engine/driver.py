@@ -51,12 +51,14 @@ class Driver:
         longest = spec.setup.limits.max_model_len
         self._references = [Reference(model_folder(m), runner.device, longest) for m in models]
         cache_dtype = config.cache_config.cache_dtype
+        groups = runner.kv_cache_config.kv_cache_groups
         self.facts = EngineFacts(
             claim=claim,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
             noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
             compiled_in_capture=stage.recorder.compiled_in_capture,
             decodes_prompt_tokens=older.decodes_prompt_tokens(),
+            block_sizes=tuple(sorted(set(map(older.block_size, groups)))),
         )
 
     def run(self, scenario: Scenario) -> None:

@@ -38,7 +38,7 @@ def play_exactly(
         if inspector:
             inspector.after_step()
         stage.downloads.finish()
-    executor.execute_model(scheduler.farewell())
+    executor.execute_model(scheduler.last_farewell())
 
 
 def _finish(

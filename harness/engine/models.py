@@ -17,9 +17,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
 from harness.machine import cache_folder
+from harness.own_model import CODE
 
-CODE = "cgcheck_code"
-"""The key of a config under which a model's own Python files travel."""
 _SCORE_SPREAD = 2.0
 """The deviation of attention scores. Near zero, a long context would average any error away."""
 _OWN_SCORE = 8.0

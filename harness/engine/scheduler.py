@@ -25,6 +25,8 @@ class ExactScheduler:
         self._tokens = tokens
         self._requests: dict[int, Any] = {}
         self._finished: set[str] = set()
+        self._waiting: set[str] = set()
+        """The requests that were preempted and have not come back."""
         self.sampled: dict[str, list[int]] = {}
         """What each request of the step samples: nothing, in the middle of its prompt."""
         self._rejected: dict[str, int] = {}
@@ -33,6 +35,8 @@ class ExactScheduler:
         self._cache.new_step_starts()
         output = self.farewell()
         output.preempted_req_ids = set(map(self._free, turn.step.preempted))
+        self._waiting |= output.preempted_req_ids
+        self._waiting -= {str(query.request) for query in turn.step.queries}
         self.sampled, self._rejected = {}, {}
         for query in turn.step.queries:
             self._add(output, query, turn.prompt_lengths.get(query.request))
@@ -68,6 +72,11 @@ class ExactScheduler:
         output = SchedulerOutput.make_empty()
         output.finished_req_ids, self._finished = self._finished, set()
         return output
+
+    def last_farewell(self) -> Any:
+        """A request that never resumed is aborted, since the next pass uses its name again."""
+        self._finished |= self._waiting
+        return self.farewell()
 
     def _free(self, number: int) -> str:
         self._cache.free(self._requests.pop(number))

@@ -9,9 +9,9 @@ import transformers
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.models import ModelRegistry
 
-from harness.engine.models import CODE, build_model
+from harness.engine.models import build_model
 from harness.errors import BadInput
-from harness.own_model import OwnModel, Shrunk
+from harness.own_model import CODE, OwnModel, Shrunk
 
 _MOST_PARAMETERS, _MOST_LAYERS = 400_000_000, 500
 _VOCABULARY, _WIDTH, _EXPERTS = 512, 256, 4

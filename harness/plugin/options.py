@@ -8,6 +8,7 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import replace
 
+from harness.arguments import add_repeated, add_shared_options
 from harness.engine_args import read_engine_args
 from harness.errors import BadInput, choose
 from harness.matrix_file import CASES
@@ -18,19 +19,6 @@ from harness.scenario import OwnEngine, Scenario, short_form, slug_of
 from harness.scenario_file import read_scenarios
 from harness.selection import PROFILES, Selection, Shard
 from harness.spec import MODES
-
-_REPEATED = {
-    "--backend": ("NAME", "only this attention backend"),
-    "--mode": ("MODE", "only eager, piecewise or full"),
-    "--engine": ("NAME", "only engines whose id has these parts, such as llama/FULL"),
-    "--batch": ("SPEC", "run these comma-separated steps, such as 3q1s200,2q1s201_q30"),
-    "--scenarios": ("FILE", "run the scenarios of this TOML file"),
-    "--only": ("NAME", "only the scenario of this name"),
-    "--engine-arg": (
-        "NAME=VALUE",
-        "give every engine this argument of vLLM, such as block_size=32",
-    ),
-}
 
 
 class Request(Struct, frozen=True):
@@ -50,34 +38,25 @@ class Request(Struct, frozen=True):
 
 def add_options(parser: pytest.Parser) -> None:
     add = parser.getgroup("cgcheck", "cgcheck (pytest's --strict also fails hazards)").addoption
-    for option, (metavar, text) in _REPEATED.items():
-        add(option, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
-    add("--model", metavar="NAME_OR_FOLDER", help="check this model's config, shrunk")
-    add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
-    add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
+    add_shared_options(add)
+    add_repeated(add, "--batch", "SPEC", "run these comma-separated steps, such as 3q1s200,2q1s201")
+    add_repeated(add, "--scenarios", "FILE", "run the scenarios of this TOML file")
     add("--results", default="results/latest", metavar="DIR", help="default: results/latest")
-    add("--known-failures", metavar="FILE", help="use this file in place of cgcheck's own")
-    add("--require-gpu", action="store_true", help="stop if there is no GPU, and never emulate")
-    add("--emulate", action="store_true", help="emulate on the CPU even if there is a GPU")
     add("--shard-id", type=int, metavar="N", help="run this shard, counted from 0")
     add("--num-shards", type=int, metavar="N", help="split the engines into this many shards")
     add("--cgcheck-run", action="store_true", help=argparse.SUPPRESS)
-    add(
-        "--hang-timeout",
-        type=float,
-        default=120,
-        metavar="SECONDS",
-        help="how long an engine may neither answer nor compile (default: 120)",
-    )
 
 
 def read_request(config: pytest.Config) -> Request:
-    options = config.option
+    return request_of(config.option, _strict(config), results_folder(config))
+
+
+def request_of(options: argparse.Namespace, strict: bool, results: Path) -> Request:
     if options.require_gpu and options.emulate:
         raise BadInput("--require-gpu and --emulate exclude each other")
     if not 0 < options.hang_timeout <= 86400:
         raise BadInput("--hang-timeout must be above 0 and at most 86400 seconds")
-    _check_writable(results_folder(config))
+    _check_writable(results)
     if options.trust_remote_code and options.model is None:
         raise BadInput("--trust-remote-code needs --model")
     scenarios, engine = _scenarios(options), read_engine_args(options.engine_arg)
@@ -96,7 +75,7 @@ def read_request(config: pytest.Config) -> Request:
         engine_args=tuple(sorted(argument.strip() for argument in options.engine_arg)),
     )
     known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
-    flags = _strict(config), options.emulate, options.require_gpu
+    flags = strict, options.emulate, options.require_gpu
     return Request(
         selection, scenarios, known, *flags, options.hang_timeout, model, engine, read_durations()
     )

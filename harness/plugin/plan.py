@@ -11,7 +11,7 @@ from harness.placement import place
 from harness.plugin.options import Request
 from harness.plugin.site import Site, placed_rows, site_matrix
 from harness.report.text import counted
-from harness.results.known import unused
+from harness.results.known import Known, unused
 from harness.results.run import FORMAT, Environment, Run
 from harness.selection import Selection
 from harness.spec import Claim
@@ -33,6 +33,23 @@ class Plan(Struct, frozen=True):
     blank: Run
     """The result file, before any case has run."""
     engine_bytes: int
+
+    @property
+    def known(self) -> list[Known]:
+        return [e for e in self.request.known if e.holds_for(self.blank.environment.vllm)]
+
+    @property
+    def run_options(self) -> tuple[str, ...]:
+        """Those that any command which repeats a case needs."""
+        request, profile = self.request, self.request.selection.profile
+        return (
+            *([f"--model={request.model.given}"] if request.model else []),
+            *(["--trust-remote-code"] if request.model and request.model.code else []),
+            *(f"--engine-arg={argument}" for argument in request.selection.engine_args),
+            *([] if profile == "gate" else ["--profile", profile]),
+            *(["--strict"] if request.strict else []),
+            *([] if self.site.gpus else ["--emulate"]),
+        )
 
 
 def make_plan(request: Request, site: Site) -> Plan:

@@ -108,22 +108,14 @@ class Runner:
         return any(o.setup.model == engine.setup.model and o.id != engine.id for o in others)
 
     def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
-        request, engine = self._plan.request, planned.engine
-        version = self._plan.blank.environment.vllm
-        known = [entry for entry in request.known if entry.holds_for(version)]
-        profile = request.selection.profile
+        plan, engine = self._plan, planned.engine
         repeat = (
             *("--backend", engine.backend, "--mode", engine.mode),
             *("--engine", f"{engine.setup.name}/{engine.graphs}"),
             *_scenario_options(planned.scenario),
-            *([f"--model={request.model.given}"] if request.model else []),
-            *(["--trust-remote-code"] if request.model and request.model.code else []),
-            *(f"--engine-arg={argument}" for argument in request.selection.engine_args),
-            *([] if profile == "gate" else ["--profile", profile]),
-            *(["--strict"] if request.strict else []),
-            *([] if self._plan.site.gpus else ["--emulate"]),
+            *plan.run_options,
         )
-        return decide(planned, evidence, known, request.strict, repeat)
+        return decide(planned, evidence, plan.known, plan.request.strict, repeat)
 
 
 def _scenario_options(scenario: Scenario) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ class Expectation(NamedTuple):
 
 PATCHES = {}
 EXPECTED = {}
+RARE = {}
 
 
 def patch(function):
@@ -26,6 +27,16 @@ def patch(function):
 def fault(backend, kind, engine="llama/FULL", hazard=False):
     def register(function):
         EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind, engine, hazard)
+        return patch(function)
+
+    return register
+
+
+def rare(kind):
+    """One of TRITON_ATTN or the runner that only the gate's lessons trigger, if anything does."""
+
+    def register(function):
+        RARE[function.__name__.replace("_", "-")] = kind
         return patch(function)
 
     return register

@@ -1,0 +1,1 @@
+"""`cgcheck explore`: generates scenarios, and shrinks those that fail."""

@@ -1,0 +1,117 @@
+"""What the steps that really ran have covered."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from harness.evidence import StepEvidence
+from harness.explore.edges import windows
+from harness.explore.lab import Trial
+from harness.scenario import Query
+
+EDGES = (
+    "decodes alone",
+    "decodes beside prompts",
+    "prompt chunks on a context",
+    "drafts",
+    "rejected drafts",
+    "idle",
+    "preemption",
+    "a request that sits out",
+    "an arrival after blocks were freed",
+    "a shared prefix",
+    "padding",
+    "a captured size exactly",
+    "one token above a captured size",
+    "above the largest graph",
+    "max_num_seqs requests",
+    "max_num_batched_tokens tokens",
+    "a block filled or begun",
+    "the window reached or passed",
+    "the full length",
+)
+
+
+class Coverage:
+    def __init__(self) -> None:
+        self.scenarios: Counter[str] = Counter()
+        self.engines: defaultdict[str, set[str]] = defaultdict(set)
+        self.modes: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """By backend, the steps that ran in each mode."""
+        self.edges: Counter[str] = Counter()
+        self.hazards: Counter[str] = Counter()
+        self.known = 0
+        self.refusals: set[str] = set()
+
+    @property
+    def steps(self) -> int:
+        return sum(modes.total() for modes in self.modes.values())
+
+    def add(self, trial: Trial) -> None:
+        """Context prefills and a drafter's passes are checked too, and not counted."""
+        backend, mishap = trial.case.backend, trial.evidence.mishap
+        if mishap and mishap.kind == "refusal":
+            self.refusals.add(f"{trial.target.base.id}: {mishap.cause}")
+        if not trial.evidence.facts:
+            return
+        steps = [s for s in trial.evidence.steps if s.role == "target" and s.label[:4] == "step"]
+        self.scenarios[backend] += 1
+        self.engines[backend].add(trial.target.spec.id)
+        self.modes[backend].update(step.dispatched for step in steps)
+        self.edges.update(_between_steps(trial, steps))
+        for step in steps:
+            self.edges.update(name for name, met in _within(trial, step).items() if met)
+        self.hazards.update({f"{backend} {f.kind}" for f in trial.case.findings if f.hazard})
+        self.known += trial.known
+
+
+def _within(trial: Trial, seen: StepEvidence) -> dict[str, object]:
+    assert trial.evidence.facts is not None
+    step, spec, blocks = seen.step, trial.target.spec, trial.evidence.facts.block_sizes
+    if not (queries := step.queries):
+        return {"idle": True}
+    limits = spec.setup.limits
+    sizes = () if spec.graphs == "NONE" else limits.capture_sizes
+    return {
+        "decodes alone": all(query.decode for query in queries),
+        "decodes beside prompts": len({query.decode for query in queries}) > 1,
+        "prompt chunks on a context": any(query.start and not query.decode for query in queries),
+        "drafts": any(query.drafts for query in queries),
+        "rejected drafts": any(query.rejected for query in queries),
+        "preemption": step.preempted,
+        "padding": seen.padded,
+        "a captured size exactly": step.tokens in sizes,
+        "one token above a captured size": step.tokens - 1 in sizes,
+        "above the largest graph": sizes and step.tokens > max(sizes),
+        "max_num_seqs requests": len(queries) == limits.max_num_seqs,
+        "max_num_batched_tokens tokens": step.tokens == limits.max_num_batched_tokens,
+        "a block filled or begun": any(_at_a_block(q, size) for q in queries for size in blocks),
+        "the window reached or passed": any(
+            query.start <= window <= query.end
+            for query in queries
+            for window in windows(spec.setup)
+        ),
+        "the full length": any(query.end >= limits.max_model_len - 1 for query in queries),
+    }
+
+
+def _at_a_block(query: Query, size: int) -> bool:
+    return query.end >= size and query.end % size <= 1
+
+
+def _between_steps(trial: Trial, steps: list[StepEvidence]) -> Iterator[str]:
+    batches = [seen.step for seen in steps if seen.step.queries]
+    last = {query.request: number for number, step in enumerate(batches) for query in step.queries}
+    sharers = {share.request for share in trial.scenario.shares}
+    earlier: set[int] = set()
+    freed = False
+    for number, step in enumerate(batches):
+        acting = {query.request for query in step.queries}
+        freed = freed or bool(step.preempted)
+        if any(last[request] > number for request in earlier - acting):
+            yield "a request that sits out"
+        if freed and any(query.start == 0 for query in step.queries):
+            yield "an arrival after blocks were freed"
+        if acting & sharers:
+            yield "a shared prefix"
+        earlier |= acting
+        freed = freed or any(last[request] == number for request in acting)

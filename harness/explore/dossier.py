@@ -1,0 +1,112 @@
+"""One finding, and its two files, which hold its best repeat from the first sighting on."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from harness.documents import write_atomically
+from harness.explore.bug_report import bug_report
+from harness.explore.lab import Symptom, Trial
+from harness.explore.scenario_text import scenario_file
+from harness.explore.shrink import size_of
+from harness.plugin.plan import Plan
+from harness.report.failure import describe_failure
+from harness.report.text import command, counted
+
+State = Literal["seen", "confirmed", "shrunk", "not confirmed"]
+_MEANINGS: dict[State, str] = {
+    "seen": "It was seen once, and not tried in a fresh engine.",
+    "confirmed": "A fresh engine shows it. A smaller scenario may do so too.",
+    "shrunk": "A fresh engine shows it, and none of the smaller scenarios that were tried does.",
+    "not confirmed": "A fresh engine did not show it again, so it may be a race or depend on "
+    "uninitialised memory.",
+}
+
+
+class Dossier:
+    trial: Trial
+
+    def __init__(
+        self, plan: Plan, folder: Path, origin: str, say: Callable[[str], None], symptom: Symptom
+    ) -> None:
+        self._plan, self._origin, self._say = plan, origin, say
+        self.symptom = symptom
+        self.file = _free_name(folder, re.sub(r"[^\w-]", "_", "-".join(symptom[:2]).lower()))
+        self.state: State = "seen"
+        self.round: float = math.inf
+        self.engines: Counter[str] = Counter()
+
+    def sighted(self, number: int, trial: Trial) -> None:
+        self.engines[trial.target.base.id] += 1
+        if number < self.round:
+            self.round, self.trial = number, trial
+            self._save()
+
+    def confirmed(self, trial: Trial) -> None:
+        self.trial, self.state = trial, "confirmed"
+        self._save()
+
+    def conclude(self, state: State) -> None:
+        self.state = state
+        self._save()
+
+    @property
+    def size(self) -> str:
+        steps, requests, tokens, *_ = size_of(self.trial.scenario)
+        parts = counted(steps, "step"), counted(requests, "request"), counted(tokens, "token")
+        earlier = len(self.trial.history) - 1
+        return ", ".join(parts) + (f", after {counted(earlier, 'scenario')}" if earlier else "")
+
+    def describe(self) -> str:
+        case = replace(self.trial.case, repeat=self._repeat(str(self.file)))
+        seen = (
+            f"Seen {counted(self.engines.total(), 'time')}, on {', '.join(sorted(self.engines))}."
+        )
+        lines = [describe_failure(case, most_findings=4), f"{self.size}. {_MEANINGS[self.state]}"]
+        return "\n".join([*lines, seen, f"Report: {self.file.with_suffix('.md')}"])
+
+    def _repeat(self, file: str) -> tuple[str, ...]:
+        """The file names the setup."""
+        spec = self.trial.target.spec
+        engine = "--backend", spec.backend, "--engine", spec.graphs
+        return *engine, f"--scenarios={file}", *self._plan.run_options
+
+    def _save(self) -> None:
+        target, history, name = self.trial.target, self.trial.history, self.file.stem
+        names = [*(f"before {name} {number}" for number in range(1, len(history))), name]
+        about = f"{self.symptom.kind} on {target.base.id}. {_MEANINGS[self.state]}"
+        scenarios = [
+            replace(target.pinned(each), name=title, about=about if title == name else "")
+            for each, title in zip(history, names, strict=True)
+        ]
+        text = scenario_file(scenarios)
+        write_atomically(self.file, text.encode())
+        report = bug_report(
+            self.trial,
+            self.symptom,
+            self._plan.blank.environment,
+            f"{self._origin} {_MEANINGS[self.state]}",
+            (self.file.name, text, command(self._repeat(self.file.name))),
+        )
+        write_atomically(self.file.with_suffix(".md"), report.encode())
+        self._say(f"{self.state}: {self.symptom.kind} on {target.base.id} ({self.size})")
+
+
+def _free_name(folder: Path, stem: str) -> Path:
+    """The findings of earlier runs stay, also those of one that shares the folder right now."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        file = folder / f"{stem}{f'-{number}' * (number > 1)}.toml"
+        if not file.with_suffix(".md").exists():
+            try:
+                file.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return file
+    raise AssertionError

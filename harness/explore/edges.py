@@ -1,0 +1,76 @@
+"""Draws numbers that lean toward an engine's edges, and the engines themselves."""
+
+import math
+from collections.abc import Sequence
+from random import Random
+
+from msgspec import convert
+from msgspec.structs import asdict
+
+from harness.explore.target import Target
+from harness.matrix_file import Reach
+from harness.scenario import OwnEngine
+from harness.spec import Claim, EngineSpec, Setup
+
+_SHORTEST_MODEL = 24
+_MOST_DRAFTS = 4
+_MOST_SIZES = 6
+
+
+def varied(rng: Random, base: EngineSpec, claim: Claim, reach: Reach, fixed: OwnEngine) -> Target:
+    """What the user has `fixed` stays as it is."""
+    limits = base.setup.limits
+    drafts = base.setup.drafts
+    if drafts and fixed.drafts is None:
+        drafts = rng.choice([drafts, rng.randint(1, _MOST_DRAFTS)])
+    seats = fixed.max_num_seqs or _limit(rng, 1, min(reach.max_num_seqs, limits.max_num_seqs))
+    length = fixed.max_model_len or _limit(
+        rng, _SHORTEST_MODEL, min(reach.max_model_len, limits.max_model_len)
+    )
+    if fixed.max_num_batched_tokens:
+        seats = min(seats, max(1, fixed.max_num_batched_tokens // (1 + drafts)))
+    budget = fixed.max_num_batched_tokens or _limit(
+        rng, seats * (1 + drafts), reach.max_num_batched_tokens
+    )
+    most = min(reach.largest_capture, budget, seats * length)
+    largest = _limit(rng, 1 + drafts, most)
+    others = range(rng.randrange(_MOST_SIZES))
+    sizes = {largest, *(_rounded(rng, spread(rng, 1, largest)) for _ in others)}
+    # vLLM's scheduler lets requests overlap in its own way, so its cache is not made tight.
+    cache = _limit(rng, length, min(reach.cache_tokens, limits.cache_tokens))
+    drawn = {
+        "max_num_seqs": seats,
+        "max_num_batched_tokens": budget,
+        "max_model_len": length,
+        "cache_tokens": None if base.setup.own_scheduler else cache,
+        "capture_sizes": tuple(sorted(sizes)),
+        "drafts": None if drafts == base.setup.drafts else drafts,
+    }
+    given = asdict(fixed)
+    changes = {key: value for key, value in drawn.items() if given[key] is None}
+    return Target(base, claim, convert(changes, OwnEngine))
+
+
+def spread(rng: Random, least: int, most: int) -> int:
+    """Every order of magnitude is as likely as the next."""
+    drawn = int(math.exp(rng.uniform(math.log(least), math.log(max(least, most) + 1))))
+    return max(least, min(drawn, most))
+
+
+def near(rng: Random, edges: Sequence[int]) -> int:
+    return max(1, rng.choice(edges) + rng.choice((-1, 0, 0, 1)))
+
+
+def windows(setup: Setup) -> list[int]:
+    found = (setup.model.get(key) for key in ("sliding_window", "attention_chunk_size"))
+    return [size for size in found if isinstance(size, int) and size > 0]
+
+
+def _limit(rng: Random, least: int, most: int) -> int:
+    """Mostly roomy, since a tight limit leaves few scenarios."""
+    return max(least, _rounded(rng, max(spread(rng, least, most) for _ in range(3))))
+
+
+def _rounded(rng: Random, value: int) -> int:
+    """Servers use round numbers, and bugs hide among the others."""
+    return rng.choice([value, value, 1 << (value.bit_length() - 1), value - value % 8 or value])

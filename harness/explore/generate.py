@@ -1,0 +1,184 @@
+"""Generates scenarios that vLLM's scheduler could have made, leaning toward an engine's edges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from harness.explore.edges import near, spread, windows
+from harness.explore.script import Act, Acts, Script, Verb
+from harness.explore.target import Target
+from harness.explore.traffic import Request, Traffic
+from harness.scenario import Scenario
+from harness.spec import Setup
+
+_ATTEMPTS = 100
+
+
+@dataclass(frozen=True)
+class _Habits:
+    """Chances. Each scenario draws its own, since one with a bit of everything repeats nothing."""
+
+    idle: float
+    finish: float
+    preempt: float
+    sit_out: float
+    uniform: float
+    echo: float
+    lookalike: float
+    share: float
+
+
+def generate(
+    rng: Random, target: Target, blocks: Sequence[int], most_steps: int
+) -> Scenario | None:
+    """None only if the engine has room for no case at all."""
+    for _ in range(_ATTEMPTS):
+        script = tell(rng, target.spec.setup, blocks, rng.randint(1, most_steps))
+        if scenario := target.case_of(script):
+            return scenario
+    return target.case_of(Script({}, []))
+
+
+def tell(rng: Random, setup: Setup, blocks: Sequence[int], steps: int) -> Script:
+    story = _Story(rng, setup, blocks)
+    for _ in range(steps):
+        story.go_on()
+    return story.traffic.script
+
+
+class _Story:
+    def __init__(self, rng: Random, setup: Setup, blocks: Sequence[int]) -> None:
+        def rarely(chance: float) -> float:
+            return rng.choice((0, chance, 3 * chance))
+
+        self._rng, self._setup, self._blocks = rng, setup, blocks
+        self.traffic = Traffic(setup.limits)
+        block = setup.options.get("enable_prefix_caching") and setup.options.get("block_size")
+        self._prefix_block = block if isinstance(block, int) else 0
+        self._habits = _Habits(
+            idle=rarely(0.1),
+            finish=rarely(0.1),
+            preempt=0 if setup.own_scheduler else rarely(0.15),
+            sit_out=rarely(0.15),
+            uniform=rng.choice((0.2, 0.6, 0.9)),
+            echo=rarely(0.2),
+            lookalike=rarely(0.1),
+            share=rarely(0.25) if self._prefix_block else 0,
+        )
+        self._most_requests = max(spread(rng, 1, setup.limits.max_num_seqs) for _ in range(2))
+        self._latest: Acts = ()
+
+    def go_on(self) -> None:
+        traffic, habits = self.traffic, self._habits
+        if not self._happens(habits.idle):
+            live = traffic.live
+            for request in live:
+                if request.length >= traffic.longest or self._happens(habits.finish):
+                    traffic.finish(request)
+                elif request.length and self._happens(habits.preempt * min(1, 3 / len(live))):
+                    traffic.preempt(request)
+            if self._latest and self._happens(habits.echo):
+                self._echo()
+            elif self._happens(habits.uniform):
+                self._uniform()
+            else:
+                self._mixed()
+            if not traffic.tokens:
+                traffic.start_over()
+        acts = traffic.end_step()
+        self._latest = [act for act in acts if act.verb != "preempt"] or self._latest
+
+    def _uniform(self) -> None:
+        """All requests decode, or have a prompt chunk that looks like a decode."""
+        tokens, limits = 1 + self._setup.drafts, self._setup.limits
+        ready = [request for request in self._willing() if request.can("decode")]
+        edges = [*(-(-size // tokens) for size in limits.capture_sizes), limits.max_num_seqs]
+        width = self._rng.choice([len(ready) or 1, near(self._rng, edges), self._width()])
+        for request in [*ready, *[None] * width][:width]:
+            lookalike = self._happens(self._habits.lookalike)
+            context = 0 if lookalike and self._happens(0.3) else self._length(width)
+            if request := request or self.traffic.arrive(context, tokens):
+                prompts = (lookalike or not request.length) and request.can("prompt")
+                self._act(request, "prompt" if prompts else "decode", tokens)
+
+    def _mixed(self) -> None:
+        rng, limits = self._rng, self._setup.limits
+        prompting: list[Request | None] = []
+        ragged = self._happens(0.5)
+        for request in self._willing():
+            if request.can("decode") and not (request.can("prompt") and self._happens(0.4)):
+                drafts = rng.randint(0, self._setup.drafts) if ragged else self._setup.drafts
+                self._act(request, "decode", 1 + drafts)
+            else:
+                prompting.append(request)
+        prompting += [None] * rng.choice([0 if prompting else 1, 1, 2, self._width()])
+        edges = [*limits.capture_sizes, spread(rng, 1, limits.max_num_batched_tokens)]
+        total = near(rng, edges if self._happens(0.95) else [limits.max_num_batched_tokens])
+        for left, waiting in zip(range(len(prompting), 0, -1), prompting, strict=True):
+            if member := waiting or self._newcomer():
+                room = total - self.traffic.tokens - (left - 1)
+                self._act(member, "prompt", self._chunk(member, room, last=left == 1))
+
+    def _echo(self) -> None:
+        """The step before, with one thing changed, as a plan that is reused could overlook."""
+        rng, acts = self._rng, list(self._latest)
+        prompts = [index for index, act in enumerate(acts) if act.verb == "prompt"]
+        replaced = rng.randrange(len(acts) + 1)
+        if len(prompts) > 1 and self._happens(0.7):
+            one, other = rng.sample(prompts, 2)
+            both = acts[one].tokens + acts[other].tokens
+            acts[one] = acts[one]._replace(tokens=rng.randint(1, both - 1))
+            acts[other] = acts[other]._replace(tokens=both - acts[one].tokens)
+        for index, act in enumerate(acts):
+            request: Request | None = self.traffic.requests[act.request]
+            assert request is not None
+            if index == replaced or not (self.traffic.is_free(request) and request.can(act.verb)):
+                request = self.traffic.arrive(request.length or request.lost, act.tokens)
+            if request:
+                self._act(request, act.verb, act.tokens)
+
+    def _willing(self) -> list[Request]:
+        free = filter(self.traffic.is_free, self.traffic.live)
+        willing = [request for request in free if not self._happens(self._habits.sit_out)]
+        if self._happens(0.3):
+            self._rng.shuffle(willing)
+        return willing
+
+    def _newcomer(self) -> Request | None:
+        block = self._prefix_block
+        if self._happens(self._habits.share) and (sources := self.traffic.sources(block)):
+            source, length = self._rng.choice(sources)
+            return self.traffic.share(source, block * self._rng.randint(1, length // block))
+        return self.traffic.arrive(self._length(1) if self._happens(0.4) else 0, 1)
+
+    def _chunk(self, request: Request, room: int, last: bool) -> int:
+        if request.lost > request.length and self._happens(0.6):
+            return request.lost + 1 - request.length
+        if self._happens(0.25) and (to_edge := self._length(1) - request.length) > 0:
+            return to_edge
+        if room < 1:
+            return self._rng.randint(1, 2 + self._setup.drafts)
+        return room if last else spread(self._rng, 1, room)
+
+    def _act(self, request: Request, verb: Verb, tokens: int) -> None:
+        tokens = min(tokens, self.traffic.room_for(request))
+        if tokens > 0 and request.can(verb):
+            drafts = tokens - 1 if verb == "decode" else 0
+            rejected = self._rng.choice([0, drafts, self._rng.randint(0, drafts)])
+            self.traffic.add(Act(request.number, verb, tokens, rejected))
+
+    def _width(self) -> int:
+        return spread(self._rng, 1, self._most_requests)
+
+    def _length(self, among: int) -> int:
+        """Just short of an edge, so that the next steps reach and cross it."""
+        rng, longest = self._rng, self.traffic.longest
+        fair = max(1, min(longest, self._setup.limits.cache_tokens // (2 * among)))
+        some, block = spread(rng, 1, fair), rng.choice(self._blocks)
+        edges = [block * -(-some // block), 1 << some.bit_length(), some, rng.randint(2, 6)]
+        edges += windows(self._setup)
+        edge = longest if self._happens(0.15 / among) else rng.choice(edges)
+        return max(1, min(edge - rng.randint(0, 3 + self._setup.drafts), longest - 1))
+
+    def _happens(self, chance: float) -> bool:
+        return self._rng.random() < chance

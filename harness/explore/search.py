@@ -1,0 +1,93 @@
+"""Runs rounds side by side, and investigates what they find in the order of the rounds."""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from harness.engine.client import Cancelled
+from harness.explore.coverage import Coverage
+from harness.explore.dossier import Dossier
+from harness.explore.investigate import Investigation
+from harness.explore.lab import ERROR, Lab, Symptom, Trial
+from harness.explore.rounds import Round
+
+NewLab = Callable[[Callable[[], bool]], Lab]
+"""It gets a way to ask whether its work is cancelled."""
+
+
+class Search:
+    """Of several sightings, the earliest round's is shrunk, whichever came first by the clock."""
+
+    def __init__(
+        self,
+        rounds: Iterable[Round],
+        open_dossier: Callable[[Symptom], Dossier],
+        seconds: float = math.inf,
+    ) -> None:
+        self._rounds = enumerate(rounds)
+        self._open_dossier = open_dossier
+        self._deadline = time.monotonic() + seconds
+        self.lock = threading.Lock()
+        self.stopped = threading.Event()
+        self.coverage = Coverage()
+        self.dossiers: dict[Symptom, Dossier] = {}
+        self.finished_rounds = 0
+        self._over: set[int] = set()
+        self._all_over_before = 0
+        self._ripe: deque[Dossier] = deque()
+
+    def work(self, new_lab: NewLab) -> None:
+        """Returns when nothing is left. Investigations go on after the time is up."""
+        while not self.stopped.is_set():
+            with self.lock:
+                dossier = self._ripe.popleft() if self._ripe else None
+                turn = None if dossier or self._time_is_up() else next(self._rounds, None)
+            if not (dossier or turn):
+                return
+            lab = new_lab(self.stopped.is_set if dossier else self._time_is_up)
+            with contextlib.closing(lab), contextlib.suppress(Cancelled):
+                if dossier:
+                    _investigate(lab, dossier)
+                elif turn:
+                    self._play(lab, *turn)
+
+    def _time_is_up(self) -> bool:
+        return self.stopped.is_set() or time.monotonic() > self._deadline
+
+    def _play(self, lab: Lab, number: int, round_: Round) -> None:
+        try:
+            for trial in round_(lab):
+                with self.lock:
+                    self._note(number, trial)
+            with self.lock:
+                self.finished_rounds += 1
+        finally:
+            with self.lock:
+                self._end(number)
+
+    def _note(self, number: int, trial: Trial) -> None:
+        self.coverage.add(trial)
+        for symptom in trial.symptoms[:1]:
+            if symptom not in self.dossiers:
+                self.dossiers[symptom] = self._open_dossier(symptom)
+            self.dossiers[symptom].sighted(number, trial)
+
+    def _end(self, number: int) -> None:
+        self._over.add(number)
+        while (oldest := self._all_over_before) in self._over:
+            self._over.remove(oldest)
+            self._all_over_before += 1
+            found = (d for d in self.dossiers.values() if d.round == oldest)
+            self._ripe += (dossier for dossier in found if dossier.symptom.kind != ERROR)
+
+
+def _investigate(lab: Lab, dossier: Dossier) -> None:
+    investigation = Investigation(lab, dossier.trial, dossier.symptom, dossier.confirmed)
+    if investigation.confirm():
+        investigation.shrink()
+        dossier.conclude("shrunk" if len(dossier.trial.history) == 1 else "confirmed")
+    else:
+        dossier.conclude("not confirmed")
