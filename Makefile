@@ -12,7 +12,7 @@ has = $(shell $(PYTHON) -c 'import sys, importlib.util as u; \
 python_for = $(if $(call has,$(1)),$(PYTHON),.venv/bin/python)
 setup_for = $(if $(call has,$(1)),,.venv/ready)
 
-.PHONY: check test report baseline faults bench bench-report
+.PHONY: check test report baseline faults rare-faults bench bench-report
 
 check: $(call setup_for,$(RUN_NEEDS))
 	$(call python_for,$(RUN_NEEDS)) -m pytest -n auto cases $(ARGS)
@@ -32,6 +32,9 @@ baseline: $(call setup_for,$(REPORT_NEEDS))
 
 faults: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m tests.fault_table $(FAULTS) -- $(ARGS)
+
+rare-faults: $(call setup_for,$(RUN_NEEDS))
+	@$(call python_for,$(RUN_NEEDS)) -m tests.rare_table $(ARGS)
 
 bench: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m benchmarks.gate $(ARGS)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from harness.promise import Role
+from harness.promise import Role, Rules
 from harness.scenario import Step
 from harness.spec import Claim, Mode
 
@@ -134,8 +134,7 @@ class EngineFacts(Struct, frozen=True):
     """The largest row error that rounding alone causes in the reference model."""
     compiled_in_capture: str = ""
     """The source line for which torch.compile ran while a graph was being captured."""
-    decodes_prompt_tokens: bool = True
-    """This release of vLLM takes one prompt token on a context for a decode."""
+    rules: Rules = Rules()
     block_sizes: tuple[int, ...] = ()
     """Those of its cache groups, in tokens."""
 

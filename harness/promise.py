@@ -6,6 +6,8 @@ It is worked out from the configuration alone, so that a faulty dispatcher canno
 import math
 from typing import Literal
 
+from msgspec import Struct
+
 from harness.scenario import Step
 from harness.spec import Claim, EngineSpec, GraphConfig, Mode, Setup
 
@@ -13,12 +15,24 @@ Role = Literal["target", "first draft", "later drafts"]
 """A drafter reads the step's tokens and one more, and then decodes a token at a time."""
 
 
+class Rules(Struct, frozen=True):
+    """Those of vLLM's promises that depend on its release."""
+
+    decodes_prompt_tokens: bool = True
+    """One prompt token on a context counts as a decode."""
+    narrows_wide_graphs: bool = True
+    """A decode graph for more than max_num_seqs requests is captured at that many, not dropped."""
+
+
+_NEWEST = Rules()
+
+
 def promised_mode(
     engine: EngineSpec,
     claim: Claim,
     step: Step,
     role: Role = "target",
-    decodes_prompt_tokens: bool = True,
+    rules: Rules = _NEWEST,
 ) -> Mode:
     graphs, setup = _lowered(engine, claim), engine.setup
     largest = max(setup.limits.capture_sizes)
@@ -28,24 +42,24 @@ def promised_mode(
     # An idle step is one uniform decode.
     requests, tokens = len(step.queries) or 1, step.tokens or length
     uniform = step.uniform == length or not step.queries
-    uniform &= decodes_prompt_tokens or all(query.decode for query in step.queries)
+    uniform &= rules.decodes_prompt_tokens or all(query.decode for query in step.queries)
     if graphs == "NONE" or tokens > largest:
         return "eager"
     if graphs in ("PIECEWISE", "FULL"):
         return "piecewise" if graphs == "PIECEWISE" else "full"
-    if uniform and requests <= _widest_decode(setup):
+    if uniform and requests <= _widest_decode(setup, rules):
         return "full"
     return "piecewise" if graphs == "FULL_AND_PIECEWISE" else "eager"
 
 
-def unclaimed(
-    engine: EngineSpec, claim: Claim, step: Step, decodes_prompt_tokens: bool = True
-) -> str | None:
+def unclaimed(engine: EngineSpec, claim: Claim, step: Step, rules: Rules = _NEWEST) -> str | None:
     """Why `step` is not promised the mode of the engine's cases, if it is not."""
-    if promised_mode(engine, claim, step, "target", decodes_prompt_tokens) == engine.mode:
+    if promised_mode(engine, claim, step, "target", rules) == engine.mode:
         return None
     if promised_mode(engine, claim, step) == engine.mode:
-        return "this release of vLLM gives no decode graph to a batch with a prompt chunk"
+        too_wide = len(step.queries) > _widest_decode(engine.setup, rules)
+        batch = "this wide with these captured sizes" if too_wide else "with a prompt chunk"
+        return f"this release of vLLM gives no decode graph to a batch {batch}"
     largest = max(engine.setup.limits.capture_sizes)
     if promised_mode(engine, "ALWAYS", step) != engine.mode:
         return f"the last step has {step.tokens} tokens, and the largest graph takes {largest}"
@@ -64,8 +78,9 @@ def _lowered(engine: EngineSpec, claim: Claim) -> GraphConfig:
     return engine.graphs
 
 
-def _widest_decode(setup: Setup) -> int:
+def _widest_decode(setup: Setup, rules: Rules) -> int:
     """Each captured size is rounded up to whole requests, and dropped if it outgrows the rest."""
     length, sizes = 1 + setup.drafts, setup.limits.capture_sizes
     widths = (math.ceil(size / length) for size in sizes)
-    return max((width for width in widths if width * length <= max(sizes)), default=0)
+    seats = math.inf if rules.narrows_wide_graphs else setup.limits.max_num_seqs
+    return max((n for n in widths if n * length <= max(sizes) and n <= seats), default=0)

@@ -55,6 +55,12 @@ def judge(name, run):
     return Line(name, backend, outcome, f"{len(failed)} of {len(run.cases)}", findings, *alone)
 
 
+def planted(name):
+    """The environment of a run with this fault."""
+    paths = [str(Path(__file__).parent / "faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PLANTED_FAULT": name, "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def try_fault(name, options, one_engine):
     if one_engine:
         options = ["-n", "0", f"--engine={EXPECTED[name].engine}", *options]
@@ -65,12 +71,10 @@ def try_fault(name, options, one_engine):
     backend, folder = EXPECTED[name].backend, FOLDER / name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").unlink(missing_ok=True)
-    paths = [str(Path(__file__).parent / "faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {"PLANTED_FAULT": name, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-m", "harness", "run", "--backend", backend, f"--results={folder}"]
     done = subprocess.run(
         [*command, *options],
-        env=env,
+        env=planted(name),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from harness.engine.assumptions import unmet
-from harness.promise import unclaimed
+from harness.promise import Rules, unclaimed
 from harness.scenario import Query, Step
 from tests.processes import CGCHECK, CHECKOUT, call, environment
 from tests.samples import engine
@@ -72,4 +72,4 @@ def test_a_change_that_shows_only_in_a_step_is_an_error_and_no_fault(start, patc
 def test_a_release_that_keeps_prompt_chunks_out_of_decode_graphs_is_not_held_to_them():
     step, decodes = Step((Query(0, 5, 1, decode=False),)), engine("FULL_AND_PIECEWISE")
     assert unclaimed(decodes, "ALWAYS", step) is None
-    assert "prompt chunk" in unclaimed(decodes, "ALWAYS", step, decodes_prompt_tokens=False)
+    assert "prompt chunk" in unclaimed(decodes, "ALWAYS", step, Rules(decodes_prompt_tokens=False))

@@ -11,7 +11,7 @@ from harness.spec import EngineSpec
 
 def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """The dispatcher's word is not enough: a graph of that mode must have been replayed."""
-    promised = promised_mode(engine, facts.claim, step.step, step.role, facts.decodes_prompt_tokens)
+    promised = promised_mode(engine, facts.claim, step.step, step.role, facts.rules)
     ran = " and ".join(step.replayed) or "eager"
     if ran == step.dispatched == promised:
         return

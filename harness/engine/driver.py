@@ -57,7 +57,7 @@ class Driver:
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
             noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
             compiled_in_capture=stage.recorder.compiled_in_capture,
-            decodes_prompt_tokens=older.decodes_prompt_tokens(),
+            rules=older.rules(),
             block_sizes=tuple(sorted(set(map(older.block_size, groups)))),
         )
 

@@ -16,6 +16,7 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import model_runner
 
 from harness.engine.hooks import around
+from harness.promise import Rules
 from harness.spec import Setup
 
 
@@ -37,9 +38,10 @@ def cached_prefix(manager: Any, request: Any, most: int) -> Any:
     return manager.get_computed_blocks(request, *([most] if limited else []))
 
 
-def decodes_prompt_tokens() -> bool:
-    """Before 0.31, a batch with a prompt chunk gets no decode graph, even if that is one token."""
-    return not _is_before((0, 31))
+def rules() -> Rules:
+    return Rules(
+        decodes_prompt_tokens=not _is_before((0, 31)), narrows_wide_graphs=not _is_before((0, 34))
+    )
 
 
 def before_sizing_the_cache(notify: Callable[[Any, Any], None]) -> None:

@@ -79,7 +79,7 @@ def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]
         print(summary(search, plan.blank, with_edges=not options.scenarios))
     if not options.scenarios:
         print(f"Seed: {seed}")
-    if any(symptom.kind != ERROR for symptom in search.dossiers):
+    if any(dossier.symptom.kind != ERROR for dossier in search.dossiers):
         return _FOUND
     if search.stopped.is_set():
         return _INTERRUPTED

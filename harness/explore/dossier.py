@@ -41,12 +41,18 @@ class Dossier:
         self.state: State = "seen"
         self.round: float = math.inf
         self.engines: Counter[str] = Counter()
+        self._news = ""
 
     def sighted(self, number: int, trial: Trial) -> None:
         self.engines[trial.target.base.id] += 1
         if number < self.round:
             self.round, self.trial = number, trial
             self._save()
+
+    def absorb(self, other: "Dossier") -> None:
+        self.engines += other.engines
+        other.file.unlink(missing_ok=True)
+        other.file.with_suffix(".md").unlink(missing_ok=True)
 
     def confirmed(self, trial: Trial) -> None:
         self.trial, self.state = trial, "confirmed"
@@ -95,7 +101,10 @@ class Dossier:
             (self.file.name, text, command(self._repeat(self.file.name))),
         )
         write_atomically(self.file.with_suffix(".md"), report.encode())
-        self._say(f"{self.state}: {self.symptom.kind} on {target.base.id} ({self.size})")
+        news = f"{self.state}: {self.symptom.kind} on {target.base.id} ({self.size}), in {self.file.name}"
+        if news != self._news:
+            self._say(news)
+        self._news = news
 
 
 def _free_name(folder: Path, stem: str) -> Path:

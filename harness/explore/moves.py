@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from harness.explore.script import Act, Acts, Script
 from harness.scenario import Share
 
+_Place = int | tuple[int, int]
+"""A request's context, or an act within a step."""
 _MOST_PAIRED = 12
 _BLOCKS = (16, 64)
 """A number is also tried at the same place within a smaller block."""
@@ -64,23 +66,24 @@ def _shorter_all_round(script: Script) -> Iterator[Script]:
 
 
 def _smaller_pairs(script: Script) -> Iterator[Script]:
-    """Or it may need two steps to keep the same number of tokens."""
-    acts = ((n, i, act) for n, step in enumerate(script.steps) for i, act in enumerate(step))
-    large = [(n, i, act) for n, i, act in acts if act.verb == "prompt" and act.tokens > 1]
+    """Or it may need two steps, perhaps one for the contexts, to have as many tokens."""
+    sizes: list[tuple[int, _Place]] = [(n, request) for request, n in script.contexts.items()]
+    for number, step in enumerate(script.steps):
+        sizes += [(act.tokens, (number, i)) for i, act in enumerate(step) if act.verb == "prompt"]
+    large = [(size, place) for size, place in sizes if size > 1]
     for pair in itertools.combinations(large if len(large) <= _MOST_PAIRED else [], 2):
-        least = min(act.tokens for *_, act in pair)
+        least = min(size for size, _ in pair)
         for lower in _below(least, 1):
             edited = script
-            for number, index, act in pair:
-                smaller = act._replace(tokens=act.tokens - least + lower)
-                edited = _with_act(edited, number, index, smaller)
+            for size, place in pair:
+                edited = _resized(edited, place, size - least + lower)
             yield edited
 
 
 def _shorter_contexts(script: Script) -> Iterator[Script]:
     for request, context in script.contexts.items():
         for lower in _below(context, 0):
-            yield script._replace(contexts={**script.contexts, request: lower})
+            yield _resized(script, request, lower)
 
 
 def _smaller_acts(script: Script) -> Iterator[Script]:
@@ -91,7 +94,7 @@ def _smaller_acts(script: Script) -> Iterator[Script]:
                 edited = _with_act(script, number, index, smaller)
                 yield edited
                 context = script.contexts[act.request] + act.tokens - tokens
-                yield edited._replace(contexts={**script.contexts, act.request: context})
+                yield _resized(edited, act.request, context)
             for rejected in range(act.rejected):
                 yield _with_act(script, number, index, act._replace(rejected=rejected))
             if act.verb == "prompt" and act.tokens == 1:
@@ -158,3 +161,9 @@ def _with_step(script: Script, number: int, step: Acts) -> Script:
 def _with_act(script: Script, number: int, index: int, act: Act) -> Script:
     step = script.steps[number]
     return _with_step(script, number, [*step[:index], act, *step[index + 1 :]])
+
+
+def _resized(script: Script, place: _Place, size: int) -> Script:
+    if isinstance(place, int):
+        return script._replace(contexts={**script.contexts, place: size})
+    return _with_act(script, *place, script.steps[place[0]][place[1]]._replace(tokens=size))

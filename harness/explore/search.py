@@ -33,7 +33,8 @@ class Search:
         self.lock = threading.Lock()
         self.stopped = threading.Event()
         self.coverage = Coverage()
-        self.dossiers: dict[Symptom, Dossier] = {}
+        self.dossiers: list[Dossier] = []
+        self._by_symptom: dict[Symptom, Dossier] = {}
         self.finished_rounds = 0
         self._over: set[int] = set()
         self._all_over_before = 0
@@ -71,17 +72,30 @@ class Search:
     def _note(self, number: int, trial: Trial) -> None:
         self.coverage.add(trial)
         for symptom in trial.symptoms[:1]:
-            if symptom not in self.dossiers:
-                self.dossiers[symptom] = self._open_dossier(symptom)
-            self.dossiers[symptom].sighted(number, trial)
+            if symptom not in self._by_symptom:
+                self.dossiers.append(self._open_dossier(symptom))
+                self._by_symptom[symptom] = self.dossiers[-1]
+            self._by_symptom[symptom].sighted(number, trial)
 
     def _end(self, number: int) -> None:
         self._over.add(number)
         while (oldest := self._all_over_before) in self._over:
             self._over.remove(oldest)
             self._all_over_before += 1
-            found = (d for d in self.dossiers.values() if d.round == oldest)
-            self._ripe += (dossier for dossier in found if dossier.symptom.kind != ERROR)
+            for dossier in [each for each in self.dossiers if each.round == oldest]:
+                self._ripen(dossier)
+
+    def _ripen(self, dossier: Dossier) -> None:
+        """One cause may move many tensors, and which comes first depends on the batch."""
+        alike = [each for each in dossier.trial.symptoms if each.kind == dossier.symptom.kind]
+        for earlier in sorted(self.dossiers, key=lambda each: each.round):
+            if earlier.round < dossier.round and earlier.symptom in alike:
+                earlier.absorb(dossier)
+                self._by_symptom[dossier.symptom] = earlier
+                self.dossiers.remove(dossier)
+                return
+        if dossier.symptom.kind != ERROR:
+            self._ripe.append(dossier)
 
 
 def _investigate(lab: Lab, dossier: Dossier) -> None:

@@ -10,7 +10,7 @@ from harness.spec import MODES
 
 
 def tally(search: Search) -> str:
-    errors = sum(symptom.kind == ERROR for symptom in search.dossiers)
+    errors = sum(dossier.symptom.kind == ERROR for dossier in search.dossiers)
     parts = [
         counted(search.finished_rounds, "round"),
         counted(search.coverage.scenarios.total(), "scenario"),
@@ -22,7 +22,7 @@ def tally(search: Search) -> str:
 
 def summary(search: Search, blank: Run, with_edges: bool) -> str:
     coverage = search.coverage
-    dossiers = sorted(search.dossiers.values(), key=lambda dossier: dossier.round)
+    dossiers = sorted(search.dossiers, key=lambda dossier: dossier.round)
     blocks = [_backends(coverage), _edges(coverage) if with_edges else ""] * bool(coverage.steps)
     blocks += [dossier.describe() for dossier in dossiers]
     notes = [f"{tally(search)} ({setting(blank)})"]

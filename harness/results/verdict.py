@@ -65,7 +65,7 @@ def _verdict(
     if not ((facts := evidence.facts) and last and last.against_reference):
         return "error", "the last step was never compared"
     # The started engine has the last word on what its builders claim.
-    if reason := unclaimed(planned.engine, facts.claim, last.step, facts.decodes_prompt_tokens):
+    if reason := unclaimed(planned.engine, facts.claim, last.step, facts.rules):
         return "unsupported", reason
     if entries:
         return "fail", f"unexpected pass; remove or narrow the known failure: {excuses}"

@@ -8,13 +8,15 @@ from .tools import after, block_tables, model_runner, triton_attn
 
 @rare("reference-mismatch")
 def offsets_kept_for_equal_totals():
-    """The builder refills its query offsets only if the number of requests or tokens changes."""
+    """The graphs' query offsets are refilled only if the number of requests or tokens changes."""
     Builder = triton_attn().TritonAttentionMetadataBuilder
     original = Builder.build
 
     def build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs):
         built = original(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
         offsets, on_host = built.query_start_loc, common_attn_metadata.query_start_loc_cpu
+        if on_host[-1] > builder.vllm_config.compilation_config.max_cudagraph_capture_size:
+            return built
         buffer = vars(builder).setdefault("own_offsets", offsets.new_zeros(4097))
         totals = len(offsets), int(on_host.diff().count_nonzero()), int(on_host[-1])
         if totals != vars(builder).get("totals"):

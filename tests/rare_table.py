@@ -1,0 +1,88 @@
+"""`make rare-faults`: has `cgcheck explore` look for each fault that needs a rare sequence."""
+
+import argparse
+import re
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+from pathlib import Path
+
+from harness.errors import BadInput, choose
+from harness.explore.shrink import size_of
+from harness.machine import visible_gpus
+from harness.matrix_file import CASES
+from harness.results.run import read_run
+from harness.scenario_file import read_scenarios
+from tests.fault_table import planted
+from tests.faults.planted_faults.catalogue import RARE
+
+FOLDER = Path("results/faults")
+CGCHECK = [sys.executable, "-m", "harness"]
+LESSONS = ("scenarios/lessons.toml", "scenarios/odd-limits.toml")
+HEADINGS = "Fault", "Finding", "Found after", "Shrunk after", "To", "Without lessons", "Lessons"
+
+
+def explore(name, options):
+    """Stops at the first finding that is shrunk. Times count from the start of the command."""
+    folder = FOLDER / name / f"explore-{time.strftime('%Y%m%d-%H%M%S')}"
+    command = [*CGCHECK, "explore", "--backend=TRITON_ATTN", f"--results={folder}", *options]
+    start, found = time.monotonic(), None
+    with subprocess.Popen(
+        command, env=planted(name), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as process:
+        for line in process.stderr:
+            seconds = f"{time.monotonic() - start:.0f} s"
+            if "] seen: " in line:
+                found = found or seconds
+            elif shrunk := re.search(r"\] shrunk: (\S+) .* in (\S+\.toml)$", line):
+                process.send_signal(signal.SIGTERM)
+                steps, requests, *_ = size_of(read_scenarios(folder / shrunk[2])[-1])
+                size = f"{steps} steps, {requests} requests"
+                return [shrunk[1], found, seconds, size], steps <= 4 and requests <= 4
+    return ["MISSED" if found is None else "NOT SHRUNK", found or "", "", ""], False
+
+
+def failures(name, part, files):
+    folder = FOLDER / name / part
+    (folder / "results.json").unlink(missing_ok=True)
+    command = [*CGCHECK, "run", "--backend=TRITON_ATTN", f"--results={folder}"]
+    command += [f"--scenarios={CASES / file}" for file in files]
+    done = subprocess.run(command, env=planted(name), capture_output=True, text=True)
+    if done.returncode not in (0, 1):
+        sys.exit(f"the run with {name} is broken:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    run = read_run(folder)
+    return run.count()["fail"], len(run.cases)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("faults", nargs="*", metavar="NAME")
+    parser.add_argument("--seed", default="1")
+    parser.add_argument("--minutes", default="10")
+    parser.add_argument("--no-gate", action="store_true", help="only explore")
+    options = parser.parse_args()
+    try:
+        names = [choose("fault", name, RARE) for name in options.faults] or list(RARE)
+    except BadInput as error:
+        sys.exit(str(error))
+    gpus = visible_gpus()
+    gate = tomllib.loads((CASES / ("gpu.toml" if gpus else "emulated.toml")).read_text())
+    others = [file for file in gate["scenarios"] if file not in LESSONS]
+    print("|", " | ".join(HEADINGS), "|\n|" + "---|" * len(HEADINGS))
+    good = True
+    for name in names:
+        cells, fine = explore(name, ["--seed", options.seed, "--minutes", options.minutes])
+        if not options.no_gate:
+            counts = failures(name, "others", others), failures(name, "lessons", LESSONS)
+            cells += [f"{failed} of {cases} fail" for failed, cases in counts]
+            fine &= counts[0][0] == 0 < counts[1][0]
+        print("|", " | ".join([f"`{name}`", *cells]), "|", flush=True)
+        good &= fine
+    print(f"\nDevice: {gpus[0].name if gpus else 'emulated'}. The findings are in {FOLDER}.")
+    return 0 if good else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
