@@ -3,10 +3,11 @@
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from harness.engine.assumptions import unmet
 from harness.promise import Rules, unclaimed
-from harness.scenario import Query, Step
+from harness.scenario import Query, Step, short_form
 from tests.processes import CGCHECK, CHECKOUT, call, environment
 from tests.samples import engine
 
@@ -67,6 +68,16 @@ def test_a_run_on_a_vllm_whose_internals_moved_stops_and_names_them_all(tmp_path
 def test_a_change_that_shows_only_in_a_step_is_an_error_and_no_fault(start, patch, cause):
     case = start(patch, "NONE")("q2")
     assert (case.verdict, case.findings) == ("error", ()) and cause in case.reason
+
+
+def test_a_release_that_drops_graphs_wider_than_max_num_seqs_is_not_held_to_them():
+    decodes = engine("FULL_AND_PIECEWISE")
+    limits = replace(decodes.setup.limits, max_num_seqs=6)
+    decodes = replace(decodes, setup=replace(decodes.setup, limits=limits))
+    four, five = short_form(None, ["4q1s2", "5q1s9"]).steps
+    older = Rules(narrows_wide_graphs=False)
+    assert unclaimed(decodes, "ALWAYS", five) is unclaimed(decodes, "ALWAYS", four, older) is None
+    assert "this wide" in unclaimed(decodes, "ALWAYS", five, older)
 
 
 def test_a_release_that_keeps_prompt_chunks_out_of_decode_graphs_is_not_held_to_them():

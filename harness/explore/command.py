@@ -28,6 +28,7 @@ from harness.report.text import printable
 
 _FOUND, _BROKEN, _INTERRUPTED = 1, 3, 130
 _DEFAULT_MINUTES = 5
+_MOST, _MOST_WORKERS = 1_000_000, 256
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -50,9 +51,11 @@ def _request(options: argparse.Namespace) -> Request:
         raise BadInput(f"--from generates nothing, so it takes no {searching[0]}")
     if options.only and not options.scenarios:
         raise BadInput("--only picks a scenario of the file that --from names")
-    for name in ("minutes", "rounds", "workers"):
-        if (value := vars(options)[name]) is not None and not 0 < value < math.inf:
-            raise BadInput(f"--{name} must be above 0")
+    for name in ("minutes", "rounds"):
+        if (value := vars(options)[name]) is not None and not 0 < value <= _MOST:
+            raise BadInput(f"--{name} must be above 0, and at most {_MOST:,}")
+    if options.workers is not None and not 0 < options.workers <= _MOST_WORKERS:
+        raise BadInput(f"--workers must be from 1 to {_MOST_WORKERS}")
     request = request_of(options, options.strict, options.results.expanduser())
     # Whoever brings a scenario wants it shrunk, whether or not its failure is known.
     return replace(request, known=()) if options.scenarios else request

@@ -101,7 +101,8 @@ class Dossier:
             (self.file.name, text, command(self._repeat(self.file.name))),
         )
         write_atomically(self.file.with_suffix(".md"), report.encode())
-        news = f"{self.state}: {self.symptom.kind} on {target.base.id} ({self.size}), in {self.file.name}"
+        what = f"{self.symptom.kind} on {target.base.id} ({self.size})"
+        news = f"{self.state}: {what}, in {self.file.name}"
         if news != self._news:
             self._say(news)
         self._news = news

@@ -36,6 +36,8 @@ def varied(rng: Random, base: EngineSpec, claim: Claim, reach: Reach, fixed: Own
     largest = _limit(rng, 1 + drafts, most)
     others = range(rng.randrange(_MOST_SIZES))
     sizes = {largest, *(_rounded(rng, spread(rng, 1, largest)) for _ in others)}
+    if min(sizes) > (whole := largest - largest % (1 + drafts)):
+        sizes.add(whole)  # Or there would be no decode graph.
     # vLLM's scheduler lets requests overlap in its own way, so its cache is not made tight.
     cache = _limit(rng, length, min(reach.cache_tokens, limits.cache_tokens))
     drawn = {

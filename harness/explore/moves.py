@@ -24,6 +24,20 @@ def _fewer_steps(script: Script) -> Iterator[Script]:
         yield script._replace(steps=steps)
 
 
+def _sooner_end(script: Script) -> Iterator[Script]:
+    """The last step may be there only for its mode, which more drafts give the one before it."""
+    if len(script.steps) > 1:
+        *earlier, step, last = script.steps
+        full = max(act.tokens for act in last)
+        filled = [
+            act._replace(tokens=full, rejected=act.rejected + full - act.tokens)
+            if act.verb == "decode" and act.tokens < full
+            else act
+            for act in step
+        ]
+        yield script._replace(steps=[*earlier, filled])
+
+
 def _fewer_requests(script: Script) -> Iterator[Script]:
     requests = script.requests
     for start, end in _spans(len(requests)):
@@ -115,6 +129,7 @@ def _less_shared(script: Script) -> Iterator[Script]:
 MOVES: Sequence[Callable[[Script], Iterable[Script]]] = (
     _nothing,
     _fewer_steps,
+    _sooner_end,
     _fewer_requests,
     _fewer_acts,
     _reused_requests,

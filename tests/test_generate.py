@@ -1,0 +1,147 @@
+"""The engines and scenarios that `cgcheck explore` generates, and the files that it writes."""
+
+import datetime
+from random import Random
+
+import pytest
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from harness.evidence import EngineFacts, Evidence, StepEvidence
+from harness.explore.coverage import EDGES, Coverage
+from harness.explore.edges import varied
+from harness.explore.generate import generate, tell
+from harness.explore.lab import Trial
+from harness.explore.scenario_text import scenario_file
+from harness.explore.script import joined, script_of
+from harness.explore.target import Target
+from harness.matrix import cross
+from harness.matrix_file import read_matrix
+from harness.own_engine import check_own_engine
+from harness.placement import place
+from harness.scenario import OwnEngine, short_form
+from harness.scenario_file import read_scenarios
+from harness.schedule import beyond_limits, schedule
+from harness.spec import EngineSpec
+from harness.survey import Backend, Offer, Survey
+from tests.samples import case
+from tests.seeded import given
+
+MATRICES = [read_matrix(emulated, "nightly") for emulated in (False, True)]
+SEEDS = st.integers(0, 1 << 30)
+PLAIN = OwnEngine()
+
+
+def drawn(seed, fixed=PLAIN, matrix=None):
+    rng = Random(seed)
+    matrix = matrix or rng.choice(MATRICES)
+    row = rng.choice(matrix.rows)
+    base = EngineSpec("ANY", row.setup, rng.choice(row.graphs))
+    target = varied(rng, base, "ALWAYS", matrix.reach, fixed)
+    return rng, row, target, generate(rng, target, [16], matrix.reach.steps_a_scenario)
+
+
+@given(SEEDS)
+def test_a_story_stays_within_the_limits_and_does_only_what_vllm_s_scheduler_would(seed):
+    rng, _, target, _ = drawn(seed)
+    limits = target.spec.setup.limits
+    script = tell(rng, target.spec.setup, [16], 16)
+    while script.steps and not script.steps[-1]:
+        script.steps.pop()
+    if not script.steps:
+        return
+    scenario = script.scenario()
+    assert beyond_limits(scenario, limits) is None
+    decoding, lost, lengths = set(), {}, {}
+    for step in scenario.steps:
+        decoding -= set(step.preempted)
+        lost |= {request: lengths[request] for request in step.preempted}
+        for query in step.queries:
+            assert query.end < limits.max_model_len and query.drafts <= target.spec.setup.drafts
+            if query.decode:
+                assert query.start > lost.get(query.request, 0)
+                decoding.add(query.request)
+            assert query.decode == (query.request in decoding)
+            lengths[query.request] = query.kept
+
+
+@given(SEEDS)
+def test_a_saved_scenario_is_a_case_of_the_same_engine_with_the_same_steps(tmp_path_factory, seed):
+    _, row, target, scenario = drawn(seed)
+    check_own_engine(target.changes)
+    file = tmp_path_factory.getbasetemp() / "saved.toml"
+    file.write_text(scenario_file([target.pinned(scenario)]))
+    (read,) = read_scenarios(file)
+    assert read == target.pinned(scenario)
+    rows = place([replace(row, only=(), graphs=(target.base.graphs,))], [read])
+    offers = tuple(Offer(each.setup.name, "ALWAYS", True) for each in rows)
+    (planned,) = cross(rows, Survey("", {}, (Backend("ANY", offers),)), ())
+    assert (planned.engine, planned.unsupported) == (target.spec, None)
+
+
+@given(st.text(st.characters(codec="utf-8")), st.text(st.characters(codec="utf-8"), min_size=1))
+def test_any_text_and_value_of_a_user_s_options_is_written_as_it_was(tmp_path_factory, text, key):
+    values = [text, True, 1.5, float("inf"), -3, datetime.date(2020, 1, 2), {key: []}]
+    scenario = replace(short_form("a", ["q1"]), engine=OwnEngine(options={"one": values}))
+    file = tmp_path_factory.getbasetemp() / "options.toml"
+    file.write_bytes(scenario_file([scenario]).encode())
+    assert read_scenarios(file) == [scenario]
+
+
+@pytest.mark.parametrize("matrix", MATRICES)
+def test_every_scenario_of_the_matrix_survives_as_a_script_and_as_a_file(matrix, tmp_path):
+    (tmp_path / "all.toml").write_text(scenario_file(matrix.scenarios))
+    assert tuple(read_scenarios(tmp_path / "all.toml")) == matrix.scenarios
+    for scenario in matrix.scenarios:
+        assert script_of(scenario).scenario().text == scenario.text
+
+
+@given(SEEDS)
+def test_joined_scenarios_fit_their_engine_and_keep_every_batch(seed):
+    rng, _, target, first = drawn(seed)
+    limits, second = target.spec.setup.limits, generate(rng, target, [16], 6)
+    whole = joined([first, second], limits).scenario()
+    turns = [turn for part in (first, second) for turn in schedule(part, limits)]
+    assert whole.text == ",".join(turn.step.text for turn in turns) and target.takes(whole)
+
+
+def test_a_seed_gives_the_same_engine_and_scenario_and_another_seed_does_not():
+    assert drawn(7)[2:] == drawn(7)[2:] != drawn(8)[2:]
+
+
+@given(SEEDS)
+def test_what_the_user_has_fixed_is_not_varied(seed):
+    changes = drawn(seed, OwnEngine(max_model_len=8192, drafts=3))[2].changes
+    assert changes.max_model_len is changes.drafts is None and changes.max_num_seqs
+
+
+def covered(target, scenario):
+    steps = [StepEvidence("step", step, "full", (), 0, 4) for step in scenario.steps]
+    evidence = Evidence(EngineFacts("ALWAYS", "FULL", 0.1, block_sizes=(16,)), steps)
+    return Trial(target, (scenario,), evidence, case(), (), False)
+
+
+@pytest.mark.parametrize("matrix", MATRICES)
+def test_a_few_hundred_scenarios_reach_every_edge(matrix):
+    coverage = Coverage()
+    for seed in range(400):
+        coverage.add(covered(*drawn(seed, matrix=matrix)[2:]))
+    assert set(+coverage.edges) == set(EDGES)
+
+
+def test_coverage_counts_only_what_a_scenario_has():
+
+    target = Target(EngineSpec("ANY", MATRICES[1].rows[0].setup, "FULL"), "ALWAYS", PLAIN)
+    coverage = Coverage()
+    coverage.add(covered(target, short_form(None, ["q1s16_q1s4", "idle", "q1s5", "q1s17_q6"])))
+    assert coverage.steps == 4 and coverage.edges == {
+        "decodes alone": 2,
+        "decodes beside prompts": 1,
+        "idle": 1,
+        "padding": 2,
+        "a captured size exactly": 2,
+        "one token above a captured size": 1,
+        "a block filled or begun": 2,
+        "a request that sits out": 1,
+        "an arrival after blocks were freed": 1,
+    }
