@@ -1,6 +1,7 @@
 """`make bench`: times the gate, and a fresh process for each engine in turn as the baseline."""
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
@@ -12,9 +13,10 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks import stopwatch
+from benchmarks import conditions, stopwatch
 from benchmarks.stopwatch import IMPORT, SURVEY, Lap
 from harness.machine import visible_gpus
+from harness.matrix_file import read_matrix
 from harness.report.summary import headline, setting
 from harness.results.run import Run, read_run
 
@@ -127,10 +129,26 @@ def main() -> None:
         description=__doc__, epilog="Other options go to `cgcheck run`.", allow_abbrev=False
     )
     parser.add_argument("--sample", type=int, default=4, help="engines of the baseline; 0 for none")
+    parser.add_argument("--cold", action="store_true", help="start with empty kernel caches")
+    parser.add_argument("--free-gpu", type=float, metavar="GB", help="leave only this much free")
+    parser.add_argument("--times", type=int, metavar="N", help="then run N times the scenarios")
     own, options = parser.parse_known_args()
-    gate = timed_run("gate", options)
+    with contextlib.ExitStack() as stack:
+        if own.cold:
+            stack.enter_context(conditions.cold_caches())
+        if own.free_gpu:
+            stack.enter_context(conditions.little_gpu_memory(own.free_gpu))
+        gate = timed_run("gate", options)
     print(describe(gate), flush=True)
-    if own.sample > 0:
+    if own.times:
+        file = FOLDER / "multiplied.toml"
+        matrix = read_matrix(gate.run.environment.emulated, gate.run.selection.profile)
+        file.write_text(conditions.multiplied(matrix, own.times))
+        more = timed_run("multiplied", [*options, f"--scenarios={file}"])
+        ratio = more.seconds / gate.seconds
+        print(f"With {own.times} times the scenarios, {ratio:.1f} times as long:")
+        print(describe(more), flush=True)
+    if own.sample > 0 and not (own.cold or own.free_gpu or own.times):
         print("Baseline:")
         seconds = baseline_seconds(gate, own.sample, options)
         print(f"  {seconds:6.0f} s  for all engines, {seconds / gate.seconds:.1f} times the gate")

@@ -1,7 +1,10 @@
 """The arithmetic of `make bench`, on made-up timings."""
 
-from benchmarks import gate
+from benchmarks import conditions, gate
 from benchmarks.stopwatch import IMPORT, START, STEPS, SURVEY, Lap
+from harness.matrix_file import read_matrix
+from harness.placement import place
+from harness.scenario_file import read_scenarios
 from tests.samples import case, run
 
 
@@ -36,3 +39,14 @@ def test_the_baseline_scales_starts_by_engines_and_steps_by_cases(monkeypatch):
     monkeypatch.setattr(gate, "timed_run", alone)
     assert gate.baseline_seconds(GATE, 1, ["--engine", "llama", "--strict"]) == 2 * 20 + 4 * 2
     assert asked == [["--strict", "-n0", "--engine=B/llama/full"]]
+
+
+def test_ten_times_the_scenarios_all_run_and_mostly_have_tokens_of_their_own(tmp_path):
+    matrix = read_matrix(emulated=False)
+    (tmp_path / "more.toml").write_text(conditions.multiplied(matrix, 10))
+    more = read_scenarios(tmp_path / "more.toml")
+    assert len({scenario.slug for scenario in more}) == 10 * len(matrix.scenarios)
+    assert len({scenario.seed for scenario in more}) > 8 * len(matrix.scenarios)
+    assert len(place(matrix.rows, more)[0].scenarios) == 10 * len(
+        place(matrix.rows, matrix.scenarios)[0].scenarios
+    )

@@ -62,3 +62,7 @@ def test_a_dead_engine_costs_one_case(start, fault, kind, cause):
     assert (finding.kind, finding.step) == (kind, f"step 1 of 1: {UNLUCKY}")
     assert cause in finding.message and "planted_faults" in finding.log
     assert run(DECODES).verdict == "pass"
+
+
+def test_an_engine_that_compiles_for_longer_than_the_timeout_is_not_taken_for_hung(start):
+    assert start("slow-compilation-on-one-batch", "NONE", patience=15)(UNLUCKY).verdict == "pass"

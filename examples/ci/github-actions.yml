@@ -32,6 +32,18 @@ jobs:
           "$RUNNER_TEMP/cgcheck/bin/pip" install "$CGCHECK_SOURCE"
           echo "$RUNNER_TEMP/cgcheck/bin" >> "$GITHUB_PATH"
 
+      # A runner that keeps its disk between jobs does not need this step.
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/cgcheck
+            ~/.cache/flashinfer
+            ~/.cache/vllm
+            ~/.triton
+            /tmp/torchinductor_*
+          key: cgcheck-${{ github.run_id }}
+          restore-keys: cgcheck-
+
       - name: Run the matrix
         run: cgcheck run --require-gpu --junitxml=results/latest/junit.xml
 

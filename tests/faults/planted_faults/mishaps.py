@@ -33,6 +33,17 @@ def endless_wait_on_one_batch():
 
 
 @patch
+def slow_compilation_on_one_batch():
+    import torch
+
+    def slowly(graph, _):
+        time.sleep(18)
+        return graph
+
+    on_unlucky_decode(lambda: torch.compile(lambda x: x * 2, backend=slowly)(torch.ones(1)))
+
+
+@patch
 def compilation_in_a_capture():
     import torch
     from torch.utils._python_dispatch import _disable_current_modes

@@ -1,0 +1,67 @@
+"""The conditions that `make bench` can put a run under."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from msgspec.structs import replace
+
+from harness.explore.scenario_text import scenario_file
+from harness.explore.script import script_of
+from harness.machine import visible_gpus
+from harness.matrix_file import Matrix
+from harness.placement import fits
+from harness.scenario import Scenario
+
+_CACHES = (
+    *("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "TRITON_CACHE_DIR"),
+    *("TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH"),
+)
+_HOG = """
+import sys, torch
+spare = [torch.cuda.mem_get_info(n)[0] - int(sys.argv[1]) for n in range(torch.cuda.device_count())]
+held = [torch.empty(max(0, size), dtype=torch.uint8, device=n) for n, size in enumerate(spare)]
+print("full", flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def cold_caches() -> Iterator[None]:
+    """The machine's own caches are left as they are."""
+    with tempfile.TemporaryDirectory() as folder:
+        empty = {name: str(Path(folder, name)) for name in _CACHES}
+        with mock.patch.dict("os.environ", empty):
+            yield
+
+
+@contextlib.contextmanager
+def little_gpu_memory(gigabytes: float) -> Iterator[None]:
+    """Another process holds the rest of each GPU."""
+    if not visible_gpus():
+        sys.exit("--free-gpu needs a GPU")
+    command = [sys.executable, "-c", _HOG, str(int(gigabytes * 1e9))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
+        if not (hog.stdout and hog.stdout.readline()):
+            sys.exit("the GPU could not be filled")
+        yield
+
+
+def multiplied(matrix: Matrix, times: int) -> str:
+    """A scenario file. Copies have longer contexts where they can, and so other tokens."""
+    return scenario_file(
+        replace(_shifted(matrix, scenario, copy), name=f"{scenario.name} copy {copy}")
+        for copy in range(times)
+        for scenario in matrix.scenarios
+    )
+
+
+def _shifted(matrix: Matrix, scenario: Scenario, by: int) -> Scenario:
+    script = script_of(scenario)
+    contexts = {request: size and size + by for request, size in script.contexts.items()}
+    shifted = script._replace(contexts=contexts).scenario()
+    return shifted if shifted and not scenario.engine and fits(matrix.rows, shifted) else scenario
