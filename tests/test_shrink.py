@@ -228,3 +228,12 @@ def test_the_earliest_round_s_sighting_is_shrunk_even_if_a_later_one_came_first(
         1,
         2,
     )
+
+
+def test_a_timed_search_ends_early_if_no_engine_ever_starts():
+    def dead_on_arrival(lab):
+        yield lab.run(target(), batches("q1"))
+
+    search = Search(itertools.repeat(dead_on_arrival), Notes, seconds=3600)
+    search.work(lambda _: RuleLab(lambda *_: False))
+    assert (search.finished_rounds, search.coverage.steps) == (32, 0)

@@ -82,7 +82,9 @@ class Reference:
             module.cgcheck_cache_dtype = _CACHE_DTYPES[cache_dtype]
         seeded = torch.Generator().manual_seed(0)
         tokens = torch.randint(self._model.config.vocab_size, _CALIBRATION_SHAPE, generator=seeded)
-        tokens = tokens[:, : self._max_length].to(self.device)
+        # A short model gets as many rows, or the largest error among them would be smaller.
+        length = min(tokens.shape[1], self._max_length)
+        tokens = tokens.flatten().unfold(0, length, length).to(self.device)
         noise = float(row_errors(_forward(rounded, tokens), _forward(self._model, tokens)).max())
         if noise > _MOST_NOISE:
             raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, so no fault would show")

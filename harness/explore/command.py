@@ -82,12 +82,14 @@ def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]
         print(summary(search, plan.blank, with_edges=not options.scenarios))
     if not options.scenarios:
         print(f"Seed: {seed}")
+    elif not (search.dossiers or search.stopped.is_set()):
+        print("No scenario of the file fails here, so there is nothing to shrink.")
     if any(dossier.symptom.kind != ERROR for dossier in search.dossiers):
         return _FOUND
     if search.stopped.is_set():
         return _INTERRUPTED
     if not (search.dossiers or search.coverage.steps):
-        raise BrokenRun("no step ran; an engine may need more --minutes to start and compile")
+        raise BrokenRun("no step ran, as no engine started in time or took its setup")
     return _BROKEN if search.dossiers else 0
 
 

@@ -2,11 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from random import Random
 
 from msgspec.structs import replace
 
+from harness.errors import BadInput
 from harness.explore.edges import varied
 from harness.explore.generate import generate
 from harness.explore.lab import Lab, Trial
@@ -24,7 +25,11 @@ _USUAL_BLOCK = 16
 
 def generated_rounds(plan: Plan, matrix: Matrix, seed: int) -> Iterator[Round]:
     """Endless. Each engine has a turn before any has a second, and the backends alternate."""
-    engines = {case.engine.id: case.engine for case in plan.cases if not case.unsupported}
+    # A saved scenario can name only a setup of the matrix, not one that another has changed.
+    running = (case for case in plan.cases if not (case.unsupported or case.scenario.engine))
+    engines = {case.engine.id: case.engine for case in running}
+    if not engines:
+        raise BadInput("the selected engines belong to one scenario; name the setup they come from")
 
     def of(engine: EngineSpec, lap: int) -> Round:
         def run(lab: Lab) -> Iterator[Trial]:
@@ -44,12 +49,18 @@ def generated_rounds(plan: Plan, matrix: Matrix, seed: int) -> Iterator[Round]:
 
         return run
 
-    for lap in itertools.count():
-        by_backend = defaultdict(list)
-        for name in Random(f"{seed} {lap}").sample(sorted(engines), len(engines)):
-            by_backend[engines[name].backend].append(engines[name])
-        for turn in itertools.zip_longest(*by_backend.values()):
-            yield from (of(engine, lap) for engine in turn if engine)
+    return (
+        of(engine, lap)
+        for lap in itertools.count()
+        for engine in _in_turns(Random(f"{seed} {lap}"), engines)
+    )
+
+
+def _in_turns(rng: Random, engines: Mapping[str, EngineSpec]) -> Iterator[EngineSpec]:
+    by_backend = defaultdict(list)
+    for name in rng.sample(sorted(engines), len(engines)):
+        by_backend[engines[name].backend].append(engines[name])
+    return filter(None, itertools.chain(*itertools.zip_longest(*by_backend.values())))
 
 
 def given_rounds(plan: Plan, matrix: Matrix) -> Iterator[Round]:

@@ -16,6 +16,8 @@ from harness.explore.rounds import Round
 
 NewLab = Callable[[Callable[[], bool]], Lab]
 """It gets a way to ask whether its work is cancelled."""
+_MOST_FAILED_STARTS = 32
+"""After so many in a row, more time would show nothing new."""
 
 
 class Search:
@@ -30,12 +32,13 @@ class Search:
         self._rounds = enumerate(rounds)
         self._open_dossier = open_dossier
         self._deadline = time.monotonic() + seconds
+        self._gives_up = seconds < math.inf
         self.lock = threading.Lock()
         self.stopped = threading.Event()
         self.coverage = Coverage()
         self.dossiers: list[Dossier] = []
         self._by_symptom: dict[Symptom, Dossier] = {}
-        self.finished_rounds = 0
+        self.finished_rounds = self._failed_starts = 0
         self._over: set[int] = set()
         self._all_over_before = 0
         self._ripe: deque[Dossier] = deque()
@@ -71,6 +74,9 @@ class Search:
 
     def _note(self, number: int, trial: Trial) -> None:
         self.coverage.add(trial)
+        self._failed_starts = 0 if trial.evidence.facts else self._failed_starts + 1
+        if self._gives_up and self._failed_starts >= _MOST_FAILED_STARTS:
+            self._deadline = -math.inf
         for symptom in trial.symptoms[:1]:
             if symptom not in self._by_symptom:
                 self.dossiers.append(self._open_dossier(symptom))
