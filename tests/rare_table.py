@@ -13,6 +13,7 @@ from harness.errors import BadInput, choose
 from harness.explore.shrink import size_of
 from harness.machine import visible_gpus
 from harness.matrix_file import CASES
+from harness.report.text import counted
 from harness.results.run import read_run
 from harness.scenario_file import read_scenarios
 from tests.fault_table import planted
@@ -39,7 +40,7 @@ def explore(name, options):
             elif shrunk := re.search(r"\] shrunk: (\S+) .* in (\S+\.toml)$", line):
                 process.send_signal(signal.SIGTERM)
                 steps, requests, *_ = size_of(read_scenarios(folder / shrunk[2])[-1])
-                size = f"{steps} steps, {requests} requests"
+                size = f"{counted(steps, 'step')}, {counted(requests, 'request')}"
                 return [shrunk[1], found, seconds, size], steps <= 4 and requests <= 4
     return ["MISSED" if found is None else "NOT SHRUNK", found or "", "", ""], False
 

@@ -92,9 +92,10 @@ class Collector:
             terminalreporter.write_line(f"Results: {self._path / FILE_NAME}")
 
     def _remember_durations(self, run: Run) -> None:
-        """Only those of engines that ran all of the matrix's scenarios say much about the next."""
+        """Only engines that ran all their scenarios, beside others, say much about the next run."""
         selection = run.selection
-        if not (run.incomplete or selection.scenarios or selection.only or selection.picked):
+        partial = run.incomplete or selection.scenarios or selection.only or selection.picked
+        if len(self._seconds) > 1 and not partial:
             means = {engine: statistics.mean(times) for engine, times in self._seconds.items()}
             remember_durations(run.environment.device, means)
 
