@@ -3,11 +3,12 @@
 import argparse
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from harness.results.run import Run, read_run
 
 FOLDER = Path("results/bench")
 _SECONDS_BETWEEN_LOOKS = 0.5
+_SLOWEST_SHOWN = 3
 
 
 class Timed(NamedTuple):
@@ -47,8 +49,10 @@ def timed_run(name: str, options: list[str]) -> Timed:
     results.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "harness", "run", "-q", "-p", stopwatch.__name__, *options]
     free = least = _free_bytes()
-    with tempfile.TemporaryDirectory() as laps, (results / "output.log").open("w") as log:
-        env = os.environ | {stopwatch.FOLDER: laps}
+    shutil.rmtree(laps := results / "laps", ignore_errors=True)
+    laps.mkdir()
+    with (results / "output.log").open("w") as log:
+        env = os.environ | {stopwatch.FOLDER: str(laps.resolve())}
         start = time.time()
         process = subprocess.Popen(
             [*command, f"--results={results}"], env=env, stdout=log, stderr=log
@@ -60,7 +64,7 @@ def timed_run(name: str, options: list[str]) -> Timed:
         if status not in (0, 1):
             sys.exit(f"the run ended with status {status}; see {log.name}")
         used = free[0] - least[0], free[1] - least[1]
-        return Timed(read_run(results), start, seconds, [*stopwatch.read_laps(Path(laps))], *used)
+        return Timed(read_run(results), start, seconds, [*stopwatch.read_laps(laps)], *used)
 
 
 def _ended(process: "subprocess.Popen[bytes]") -> int | None:
@@ -86,18 +90,25 @@ def describe(gate: Timed) -> str:
         "engines": gate.start + gate.seconds - first,
     }
     inside: defaultdict[str, float] = defaultdict(float)
+    by_engine: defaultdict[str, float] = defaultdict(float)
     for lap in engines:
         # An engine waits for no import, only for its fork.
         inside[stopwatch.START if lap.activity == IMPORT else lap.activity] += lap.seconds
+        by_engine[lap.engine] += lap.seconds
     lines = [f"{headline(gate.run)} ({setting(gate.run)})", f"Gate: {gate.seconds:.0f} s"]
-    lines += [f"  {seconds:6.0f} s  {name}" for name, seconds in wall.items()]
-    lines.append(f"Summed over its {len(gate.cases_by_engine)} engines:")
-    lines += [
-        f"  {seconds:6.0f} s  {name}"
-        for name, seconds in sorted(inside.items(), key=lambda it: -it[1])
-    ]
+    lines += _lines(wall.items())
+    lines += [f"Summed over its {len(gate.cases_by_engine)} engines:", *_lines(_longest(inside))]
+    lines += ["The slowest engines:", *_lines(_longest(by_engine)[:_SLOWEST_SHOWN])]
     memory = f"{gate.host_bytes / 1e9:.1f} GB of host memory, {gate.gpu_bytes / 1e9:.1f} GB of GPU"
     return "\n".join([*lines, f"Peak: {memory}"])
+
+
+def _longest(seconds: dict[str, float]) -> list[tuple[str, float]]:
+    return sorted(seconds.items(), key=lambda it: -it[1])
+
+
+def _lines(times: Iterable[tuple[str, float]]) -> list[str]:
+    return [f"  {seconds:6.0f} s  {name}" for name, seconds in times]
 
 
 def baseline_seconds(gate: Timed, size: int, options: list[str]) -> float:

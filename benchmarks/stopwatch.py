@@ -11,6 +11,7 @@ import msgspec
 
 from harness.engine import client, messages
 from harness.evidence import EngineFacts
+from harness.spec import EngineSpec
 
 FOLDER = "CGCHECK_STOPWATCH"
 IMPORT, SURVEY, START, COMPILATION = "import", "survey", "engine start", "compilation"
@@ -29,6 +30,7 @@ class Lap(msgspec.Struct, array_like=True):
     activity: str
     start: float
     seconds: float
+    engine: str = ""
 
 
 def read_laps(folder: Path) -> Iterator[Lap]:
@@ -43,7 +45,12 @@ class _TimedConnection(Connection):
         super().__init__(descriptor)
         self._file = Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("ab")  # noqa: SIM115
         self._activity, self._since, self._compiling = IMPORT, time.time(), 0.0
-        self._started = False
+        self._started, self._engine = False, ""
+
+    def send(self, obj: Any) -> None:
+        if isinstance(obj, messages.Job) and isinstance(obj.task, EngineSpec):
+            self._engine = obj.task.id
+        super().send(obj)
 
     def recv(self) -> Any:
         match message := super().recv():
@@ -65,8 +72,8 @@ class _TimedConnection(Connection):
     def _turn_to(self, activity: str) -> None:
         now = time.time()
         compiling = min(self._compiling, now - self._since)
-        laps = [Lap(self._activity, self._since, now - self._since - compiling)]
-        laps += [Lap(COMPILATION, self._since, compiling)] * bool(compiling)
+        laps = [Lap(self._activity, self._since, now - self._since - compiling, self._engine)]
+        laps += [Lap(COMPILATION, self._since, compiling, self._engine)] * bool(compiling)
         self._file.write(msgspec.json.Encoder().encode_lines(laps))
         self._activity, self._since, self._compiling = activity, now, 0.0
 
