@@ -12,6 +12,8 @@ from harness.errors import BrokenRun
 GIB = 1 << 30
 GPU_BYTES_AN_ENGINE = 4 * GIB
 HOST_BYTES_AN_ENGINE = 3 * GIB
+_GPU_ENGINES_A_CORE = 1.25
+"""On a shared GPU, an engine sleeps for part of each step."""
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
@@ -56,13 +58,12 @@ def places(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) -> li
 
 
 def engines_that_fit(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) -> int:
-    limits = [len(os.sched_getaffinity(0)), _free_host_bytes() // HOST_BYTES_AN_ENGINE]
+    cores = len(os.sched_getaffinity(0))
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     if quota.isdigit():
-        limits.append(round(int(quota) / int(period)))
-    if gpus:
-        limits.append(len(places(gpus, engine_bytes)))
-    return max(1, min(limits))
+        cores = min(cores, round(int(quota) / int(period)))
+    on_gpus = min(int(cores * _GPU_ENGINES_A_CORE), len(places(gpus, engine_bytes)))
+    return max(1, min(on_gpus if gpus else cores, _free_host_bytes() // HOST_BYTES_AN_ENGINE))
 
 
 def cache_folder() -> Path:

@@ -10,7 +10,7 @@ from cuda.bindings import driver
 from harness.engine.origin import origin
 from harness.graphs import Block, Launch, cuda
 from harness.graphs.changes import VARIANT, launch_changes, old_values
-from harness.graphs.memory import blocks_held, segment_blocks
+from harness.graphs.memory import Allocator, blocks_held, segment_blocks
 
 HEAP = range(0x7F0000000000, 0x7F0000100000)
 
@@ -73,6 +73,19 @@ def test_a_graph_holds_the_live_blocks_outside_its_pool_that_it_points_into():
     misses = launch("misses", [5, 0x10000, 0x10400 + 40, 0x20400])
     held = blocks_held([misses, launch("hits", [0x10400 + 39])], blocks)
     assert held == {Block(0x10400, 40, pooled=False, live=True): "hits"}
+
+
+def test_the_free_pool_is_listed_again_only_after_a_capture_or_a_release():
+    free = [Block(address, 8, pooled=True, live=False) for address in (8, 16, 24)]
+    blocks, releases = [*free, Block(32, 8, True, True), Block(40, 8, False, False)], []
+    allocator = Allocator(blocks.copy, releases.__len__)
+    assert allocator.free_pool() == free
+    blocks.pop(0)
+    assert allocator.free_pool() == free
+    allocator.pool_was_used()
+    assert allocator.free_pool() == free[1:]
+    releases.append(blocks.pop(0))
+    assert allocator.free_pool() == free[2:]
 
 
 @pytest.mark.parametrize(("symbol", "kept"), [(b"attend", True), (b"_ZN2at6native3addE", False)])

@@ -86,6 +86,14 @@ def test_workers_spread_over_the_gpus_that_have_room():
     assert machine.places((gpu("0", 13), gpu("1", 1), gpu("2", 9))) == ["0", "2", "0", "2", "0"]
 
 
+def test_a_gpu_with_room_gets_more_workers_than_cores_and_emulation_does_not(monkeypatch):
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: range(16))
+    monkeypatch.setattr(machine, "_free_host_bytes", lambda: 128 * GIB)
+    monkeypatch.setattr(machine, "_read", lambda path: "")
+    counts = [machine.engines_that_fit(gpus) for gpus in ((gpu("0", 139),), (gpu("0", 15),), ())]
+    assert counts == [20, 3, 16]
+
+
 def test_a_nearly_full_gpu_gets_one_worker():
     assert machine.engines_that_fit((gpu("0", 3),)) == 1
 

@@ -1,10 +1,13 @@
 """Has each Triton kernel built once, however many engines want it. FlashInfer locks its own."""
 
 import fcntl
+import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import triton.compiler
+from triton.backends.nvidia import driver
 
 from harness.engine.hooks import around
 
@@ -12,11 +15,23 @@ from harness.engine.hooks import around
 def take_turns(folder: Path) -> None:
     """Whoever comes second waits, and then finds the kernel in Triton's cache."""
 
-    @around(triton.compiler, "compile")
-    def compile_alone(original: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+    def alone(name: str, build: Callable[[], Any]) -> Any:
+        # The lock ends with its process, so an engine that dies holds nobody up.
+        with (folder / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return build()
+
+    def compile_kernel(original: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(src, triton.compiler.ASTSource):
             return original(src, *args, **kwargs)
-        # The lock ends with its process, so an engine that dies holds nobody up.
-        with (folder / f"{src.hash()}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            return original(src, *args, **kwargs)
+        return alone(src.hash(), lambda: original(src, *args, **kwargs))
+
+    def compile_launcher(original: Any, src: str, *args: Any, **kwargs: Any) -> Any:
+        name = hashlib.sha256(src.encode()).hexdigest()
+        return alone(name, lambda: original(src, *args, **kwargs))
+
+    around(triton.compiler, "compile")(compile_kernel)
+    around(triton, "compile")(compile_kernel)  # Inductor goes by this name.
+    # Up to Triton 3.6, each signature also gets a launcher from the C compiler.
+    if hasattr(driver, "compile_module_from_src"):
+        around(driver, "compile_module_from_src")(compile_launcher)

@@ -1,6 +1,6 @@
 """Runs scenarios on vLLM's real engine, and compares their outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import torch
@@ -22,7 +22,7 @@ from harness.engine.stage import Output, Stage
 from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
 from harness.evidence import EngineFacts, RowError
-from harness.scenario import Scenario
+from harness.scenario import Query, Scenario
 from harness.spec import EngineSpec
 
 _AGREEMENT = 2
@@ -90,11 +90,7 @@ class Driver:
         self, output: Output, source: Literal["eager", "reference"], truth: torch.Tensor
     ) -> None:
         def send(errors: torch.Tensor) -> None:
-            parts = errors.split([span.count for span in output.spans])
-            worst = tuple(
-                RowError(span.request, span.start + int(part.argmax()), float(part.max()))
-                for span, part in zip(output.spans, parts, strict=True)
-            )
+            worst = tuple(_worst_rows(output.spans, errors.tolist()))
             self._worst = max(self._worst, *(row.error for row in worst))
             self._channel.send(Compared(output.label, source, worst))
 
@@ -114,3 +110,10 @@ class Driver:
             groups = (group for groups in self._stage.runner.attn_groups for group in groups)
             if not any(issubclass(group.backend, wanted) for group in groups):
                 raise BrokenRun(f"no layer of the setup's model uses {name}")
+
+
+def _worst_rows(spans: Iterable[Query], errors: list[float]) -> Iterator[RowError]:
+    first = 0
+    for span in spans:
+        part = errors[first : (first := first + span.count)]
+        yield RowError(span.request, span.start + part.index(worst := max(part)), worst)

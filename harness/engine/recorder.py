@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from harness.engine.walk import reachable_scalars
 from harness.errors import BrokenRun
 from harness.evidence import Field, Freed, StepEvidence
 from harness.graphs import Block
-from harness.graphs.memory import blocks_held
+from harness.graphs.memory import Allocator, blocks_held
 from harness.promise import Role
 from harness.scenario import Step
 from harness.spec import Mode
@@ -50,9 +50,8 @@ class _Pass:
 class Recorder:
     """`patches` calls the methods that are named for events."""
 
-    def __init__(self, blocks: Callable[[], list[Block]]) -> None:
-        """`blocks` asks the allocator."""
-        self._blocks = blocks
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self.runner: Any = None
         self.caches: dict[str, Any] = {}
         self.eager_only = False
@@ -95,7 +94,8 @@ class Recorder:
             return
         built = self._for_capture = self._for_capture or self._current.built()
         launches = graph.launches()
-        held = blocks_held(launches, self._blocks())
+        held = blocks_held(launches, self._allocator.blocks())
+        self._allocator.pool_was_used()
         scalars = self._current.scalars
         self._captures[graph] = _Capture(built, readers(built, launches), held, scalars)
 
@@ -111,6 +111,7 @@ class Recorder:
             yield self._aside
         finally:
             self._aside = None
+            self._allocator.pool_was_used()
 
     def evidence(self, label: str, step: Step, role: Role = "target") -> StepEvidence:
         """About the step that has just been launched."""
@@ -167,7 +168,7 @@ class Recorder:
     def _freed(self, seen: _Pass) -> tuple[Freed, ...]:
         if not seen.replayed:
             return ()
-        now = set(self._blocks())
+        now = set(self._allocator.blocks())
         held = (item for graph in seen.replayed for item in self._captures[graph].held.items())
         return tuple(Freed(b.address, b.size, user) for b, user in held if b not in now)
 

@@ -13,14 +13,15 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from harness.engine.assumptions import unmet
 from harness.engine.launcher import ready_path
-from harness.engine.messages import Exited, Job
+from harness.engine.messages import Exited, Job, SurveyTask
 from harness.spec import EngineSpec
 
 _PR_SET_PDEATHSIG = 1
@@ -31,9 +32,11 @@ def main() -> None:
     device, folder, listener_fd, notices = sys.argv[1:5]
     emulated = device == "emulated"
     gc.disable()  # The import makes a million objects and little garbage.
-    if emulated:
-        importlib.import_module("harness.engine.emulation.patches").install()
-    if gaps := unmet():
+    with _hidden("sklearn"):  # Transformers would import it, pandas and more, for nothing.
+        if emulated:
+            importlib.import_module("harness.engine.emulation.patches").install()
+        gaps = unmet()
+    if gaps:
         sys.exit(
             f"vLLM {metadata.version('vllm')} lacks what cgcheck relies on:\n  " + "\n  ".join(gaps)
         )
@@ -61,11 +64,32 @@ def main() -> None:
             )
             run = functools.partial(child.serve if forked else _serve_afresh, *arguments)
             _fork(functools.partial(_watch, listener, connection.fileno(), run))
+        if isinstance(job.task, SurveyTask) and not (emulated or job.task.ask_all):
+            _prepare_for_engines(job.gpu)
     listener.close()
     with contextlib.suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this waits for all of them.
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+@contextlib.contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]
+
+
+def _prepare_for_engines(gpu: str | None) -> None:
+    """Runs beside the survey. Each engine would hash Triton and PyTorch, for most of a second."""
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()
+        importlib.import_module("torch._inductor.codecache").torch_key()
+    _cuda_survives_a_fork(gpu)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ class Shelf:
     def take(self, recipe: object) -> torch.Tensor | None:
         """`recipe` is all that the rows depend on."""
         place = self._place(recipe)
-        return torch.from_numpy(numpy.load(place)) if place.exists() else None
+        return torch.from_numpy(numpy.load(place, mmap_mode="c")) if place.exists() else None
 
     def put(self, recipe: object, rows: torch.Tensor) -> None:
         """Without room, the others compute them too."""

@@ -12,10 +12,10 @@ from harness.engine.channel import Channel
 from harness.engine.config import vllm_config
 from harness.engine.drafter import Drafter
 from harness.engine.recorder import Recorder
-from harness.engine.waiting import Downloads
+from harness.engine.waiting import Downloads, sleep_while_waiting
 from harness.evidence import StepEvidence
-from harness.graphs.memory import cuda_blocks
-from harness.graphs.tape_memory import tape_blocks
+from harness.graphs.memory import cuda_allocator
+from harness.graphs.tape_memory import tape_allocator
 from harness.promise import Role
 from harness.scenario import Query, Step
 from harness.spec import EngineSpec
@@ -38,8 +38,8 @@ class Stage:
         self.channel = channel
         self.downloads = Downloads()
         self.limits = spec.setup.limits
-        self.blocks = tape_blocks if emulated else cuda_blocks
-        self.recorder = Recorder(self.blocks)
+        self.allocator = tape_allocator() if emulated else cuda_allocator()
+        self.recorder = Recorder(self.allocator)
         self._stalls = not emulated
         self.drafter: Drafter | None = None
         patches.install(spec.setup, self.recorder, channel, emulated)
@@ -47,6 +47,8 @@ class Stage:
             patches.watch_drafter(self.recorder, self._adopt_drafter)
         backend = None if spec.setup.recurrent else spec.backend
         self.config = vllm_config(spec.setup, backend, spec.graphs, emulated)
+        if not emulated:
+            sleep_while_waiting()
         with patches.imports_stay_frozen():
             self.core: Any = EngineCore(self.config, Executor.get_class(self.config), False)
         self.runner: Any = self.recorder.runner

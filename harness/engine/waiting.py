@@ -1,9 +1,20 @@
-"""Ways to wait for the GPU less often. While other engines share it, a wait takes milliseconds."""
+"""Cheaper ways to wait for the GPU. While other engines share it, a wait takes milliseconds."""
 
 import functools
 from collections.abc import Callable
 
 import torch
+
+
+def sleep_while_waiting() -> None:
+    """By default CUDA spins, on a core that another engine could use."""
+    from cuda.bindings import driver
+
+    driver.cuInit(0)
+    status, device = driver.cuDeviceGet(0)
+    if status == driver.CUresult.CUDA_SUCCESS:  # PyTorch gives a better message if not.
+        sleeping = driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC
+        driver.cuDevicePrimaryCtxSetFlags(device, int(sleeping))
 
 
 def any_of(*flags: torch.Tensor) -> list[bool]:

@@ -56,6 +56,8 @@ def _names(launches: Sequence[Launch]) -> list[str]:
 def _changed_values(
     old: Launch, fresh: Launch, again: Launch, is_address: Callable[[int], bool]
 ) -> Iterator[str]:
+    if old.frozen == fresh.frozen:
+        return
     # In another variant of a kernel, the same bytes mean other things.
     raw = old.frozen.get(VARIANT) == fresh.frozen.get(VARIANT)
     were, are, confirmed = (_values(launch, raw) for launch in (old, fresh, again))

@@ -78,13 +78,16 @@ class _Zeros(ctypes.Structure):
     _fields_ = [("words", ctypes.c_uint64 * (16 << 10))]
 
 
+_LIBC, _ZEROS = ctypes.CDLL(None), _Zeros()
+
+
 def scrub_stack() -> None:
     """Zeroes 128 KiB of the C stack, by passing that much by value.
 
     ATen's argument structs have bytes that are never initialised. They could hold an address that
     a builder used just before, and the graph would seem to read that tensor.
     """
-    ctypes.CDLL(None).getpid(_Zeros())
+    _LIBC.getpid(_ZEROS)
 
 
 def _call(function: Any, *args: Any) -> Any:

@@ -1,7 +1,7 @@
 """Device memory by address: the allocator's blocks, and tensors over memory that is not theirs."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,36 @@ from harness.graphs import Block, Launch
 _DEFAULT_POOL = (0, 0)
 
 
-def cuda_blocks() -> list[Block]:
-    return segment_blocks(torch.cuda.memory_snapshot())
+class Allocator:
+    """Listing its blocks takes a millisecond, so the reruns of a step share one list."""
+
+    def __init__(self, blocks: Callable[[], list[Block]], releases: Callable[[], object]) -> None:
+        """What `releases` returns changes whenever memory goes back to the device."""
+        self._blocks, self._releases = blocks, releases
+        self._free_pool: list[Block] | None = None
+        self._listed_at: object = None
+
+    def blocks(self) -> list[Block]:
+        blocks = self._blocks()
+        self._free_pool = [block for block in blocks if block.pooled and not block.live]
+        self._listed_at = self._releases()
+        return blocks
+
+    def free_pool(self) -> list[Block]:
+        if self._free_pool is None or self._listed_at != self._releases():
+            self.blocks()
+        return self._free_pool or []
+
+    def pool_was_used(self) -> None:
+        """Only a capture takes memory from the graphs' pool."""
+        self._free_pool = None
+
+
+def cuda_allocator() -> Allocator:
+    return Allocator(
+        lambda: segment_blocks(torch.cuda.memory_snapshot()),
+        lambda: torch.cuda.memory_stats_as_nested_dict()["num_device_free"],
+    )
 
 
 def segment_blocks(segments: Iterable[Mapping[str, Any]]) -> list[Block]:

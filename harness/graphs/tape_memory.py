@@ -4,7 +4,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness.graphs import Block
-from harness.graphs.memory import borrowed
+from harness.graphs.memory import Allocator, borrowed
 
 _pooled = WeakIdKeyDictionary()
 """For each device storage that a tape has met, whether it was made during a capture."""
@@ -29,6 +29,11 @@ def stand_in(tensor: torch.Tensor, kept: list[torch.UntypedStorage]) -> torch.Te
     memory = borrowed(storage.data_ptr(), storage.nbytes(), tensor.device)
     empty = torch.empty(0, dtype=tensor.dtype)
     return empty.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def tape_allocator() -> Allocator:
+    """Its memory goes back at once, so no list is used twice."""
+    return Allocator(tape_blocks, object)
 
 
 def tape_blocks() -> list[Block]:

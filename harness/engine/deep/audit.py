@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from harness.engine.deep.claims import Claims
-from harness.engine.deep.layers import NULL_BLOCK, Layer
+from harness.engine.deep.layers import Layer
 from harness.engine.waiting import any_of
 from harness.evidence import Inspection, Stray
 
@@ -24,6 +24,10 @@ class Audit:
         """Undoes all that has happened since the last look."""
         self._memory.copy_(self._settled)
 
+    def is_settled(self) -> bool:
+        """Whether nothing has happened since the last look."""
+        return torch.equal(_words(self._memory), _words(self._settled))
+
     def mark(self, claims: Claims, seeded: torch.Generator) -> None:
         """A missing write would be invisible where the right value is there already."""
         for layer in self._layers:
@@ -34,7 +38,7 @@ class Audit:
     def look(self, claims: Claims, seen: Inspection) -> None:
         """Adds what has gone wrong since the last look."""
         for layer in self._layers:
-            slots = torch.cat([claims.own(layer), layer.slots(claims.open_blocks)])
+            slots = claims.writable(layer)
             layer.write(self._settled, slots, layer.read(self._memory, slots))
         marked = {
             layer: (layer.read(self._memory, claims.own(layer)) == marker).all(-1).any(-1)
@@ -42,8 +46,7 @@ class Audit:
         }
         self._markers = {}
         spoilt = [
-            ~torch.cat(layer.values(layer.slots([NULL_BLOCK])), dim=1).isfinite()
-            for layer in self._layers
+            ~torch.cat(layer.values(layer.null_block), dim=1).isfinite() for layer in self._layers
         ]
         changed, *flags = any_of(
             _words(self._memory) != _words(self._settled), *spoilt, *marked.values()
@@ -54,7 +57,8 @@ class Audit:
         if first := next(itertools.compress(self._layers, flags), None):
             seen.spoilt_null_block = first.name
         if first := next(itertools.compress(marked, flags[len(spoilt) :]), None):
-            seen.unwritten = claims.place(first, int(claims.own(first)[marked[first]][0]))
+            slot = claims.own(first).numbers[int(marked[first].nonzero()[0])]
+            seen.unwritten = claims.place(first, int(slot))
 
     def _stray(self, claims: Claims) -> Stray | None:
         places, blocks = [], set()

@@ -3,13 +3,12 @@
 The cache manager's blocks say so, not the runner's tables, which are under test.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy
-import torch
 
-from harness.engine.deep.layers import NULL_BLOCK, Layer
+from harness.engine.deep.layers import NULL_BLOCK, Layer, Slots
 from harness.evidence import Place
 from harness.scenario import Query
 
@@ -22,21 +21,28 @@ class Claims:
     def __init__(self, queries: Sequence[Query], scheduled: Any, blocks: Blocks, drafts: int):
         self._queries, self._blocks, self._drafts = queries, blocks, drafts
         copies = [copy.dst_block_id for copy in scheduled.kv_cache_block_copies or ()]
-        self.open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
-        """vLLM may write all of these."""
-        self._found: dict[object, torch.Tensor] = {}
+        self._open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
+        self._found: dict[object, Slots] = {}
 
-    def own(self, layer: Layer) -> torch.Tensor:
+    def own(self, layer: Layer) -> Slots:
         """A drafter writes the step's tokens, the next one, and its drafts."""
         ahead = 1 + self._drafts if layer.of_drafter else 0
-        return self._slots("own", layer, ((q, q.start, q.end + ahead) for q in self._queries))
+        return self._spanned("own", layer, ((q, q.start, q.end + ahead) for q in self._queries))
 
-    def context(self, layer: Layer) -> torch.Tensor:
-        return self._slots("context", layer, ((q, 0, q.start) for q in self._queries if q.start))
+    def writable(self, layer: Layer) -> Slots:
+        """Besides the step's own slots, vLLM may write the blocks that it zeroes or copies."""
 
-    def held(self, layer: Layer) -> torch.Tensor:
+        def numbers() -> Any:
+            return numpy.concatenate([self.own(layer).numbers, layer.slots_of(self._open_blocks)])
+
+        return self._slots("writable", layer, numbers)
+
+    def context(self, layer: Layer) -> Slots:
+        return self._spanned("context", layer, ((q, 0, q.start) for q in self._queries if q.start))
+
+    def held(self, layer: Layer) -> Slots:
         """All slots of the blocks of the step's requests."""
-        return self._slots("held", layer, ((q, 0, None) for q in self._queries))
+        return self._spanned("held", layer, ((q, 0, None) for q in self._queries))
 
     def place(self, layer: Layer, slot: int) -> Place:
         block, offset = divmod(slot, layer.per_block)
@@ -46,14 +52,31 @@ class Claims:
                 return Place(layer.name, block, request, token if layer.by_token else None)
         return Place(layer.name, block)
 
-    def _slots(self, name: str, layer: Layer, spans: Iterable[_Span]) -> torch.Tensor:
-        key = name, layer.group, layer.per_block, layer.by_token, layer.of_drafter
+    def _slots(self, name: str, layer: Layer, numbers: Callable[[], Any]) -> Slots:
+        key = name, layer.group, layer.per_block, layer.per_page, layer.by_token, layer.of_drafter
         if key not in self._found:
-            parts = [layer.host_slots([])]
-            for query, start, end in spans:
-                slots = layer.host_slots(self._blocks[query.request][layer.group])
-                parts.append(slots[start:end] if layer.by_token else slots)
-            slots = numpy.concatenate(parts)
-            kept = slots[slots // layer.per_block != NULL_BLOCK]
-            self._found[key] = layer.upload(torch.from_numpy(kept))
+            self._found[key] = layer.slots(numbers())
         return self._found[key]
+
+    def _spanned(self, name: str, layer: Layer, spans: Iterable[_Span]) -> Slots:
+        def numbers() -> Any:
+            blocks: list[int] = []
+            bounds = []
+            for query, start, end in spans:
+                first = len(blocks) * layer.per_block
+                blocks += self._blocks[query.request][layer.group]
+                room = range(first, len(blocks) * layer.per_block)
+                part = room[start:end] if layer.by_token else room
+                bounds.append((part.start, len(part)))
+            return _slots_in(blocks, bounds, layer.per_block)
+
+        return self._slots(name, layer, numbers)
+
+
+def _slots_in(blocks: list[int], bounds: list[tuple[int, int]], per_block: int) -> Any:
+    """A bound is a start and a length, in the blocks laid end to end. Null blocks are left out."""
+    starts, lengths = numpy.array(bounds, dtype=numpy.int64).reshape(-1, 2).T
+    places = numpy.arange(lengths.sum()) + (starts + lengths - lengths.cumsum()).repeat(lengths)
+    indexes, offsets = numpy.divmod(places, per_block)
+    owners = numpy.array(blocks, dtype=numpy.int64)[indexes]
+    return (owners * per_block + offsets)[owners != NULL_BLOCK]

@@ -30,7 +30,7 @@ class Inspector:
         self._layers = cache_layers(stage.runner, stage.recorder.caches)
         self._audit = Audit(self._layers)
         self._before = torch.empty_like(self._layers[0].memory)
-        self._seeded = torch.Generator()
+        self._seeded = torch.Generator(self._before.device)
         self._awaits_forward = False
         patches.before_forward(stage.runner, self._before_forward)
 
@@ -78,7 +78,9 @@ class Inspector:
     @torch.inference_mode()
     def after_step(self) -> None:
         """The drafter and the runner write after the forward, too."""
-        self._audit.look(self._claims, self._seen)
+        looked = self._turn.step.queries and not self._turn.is_context
+        if self._stage.drafter or not (looked and self._audit.is_settled()):
+            self._audit.look(self._claims, self._seen)
         self._report()
 
     def _report(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -17,6 +17,13 @@ NULL_BLOCK = 0
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+class Slots(NamedTuple):
+    numbers: Any
+    """On the host."""
+    pages: torch.Tensor
+    offsets: torch.Tensor
+
+
 class Layer:
     """A slot holds one token, or a whole recurrent state. Layers of different groups overlap."""
 
@@ -28,50 +35,51 @@ class Layer:
         self.memory = as_bytes(view.untyped_storage())
         self.floats = as_floats(view, runner.model_config.dtype).transpose(1, 2)
         self._words = _as_words(view.view(torch.uint8)).transpose(1, 2)
-        self.per_block: int = len(view) // config.num_blocks * view.shape[2]
+        self.per_page: int = view.shape[2]
+        self.per_block: int = len(view) // config.num_blocks * self.per_page
         of_group = config.kv_cache_groups[group]
         recurrent = isinstance(older.layer_specs(of_group)[name], MambaSpec)
         self.by_token = not recurrent and self.per_block == older.block_size(of_group)
         self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
         module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
+        self._cells: dict[int, torch.Tensor] = {}
+        self.null_block = self.slots(self.slots_of([NULL_BLOCK]))
 
-    def host_slots(self, blocks: Sequence[int]) -> Any:
+    def slots_of(self, blocks: Sequence[int]) -> Any:
         first = numpy.array(blocks, dtype=numpy.int64)[:, None] * self.per_block
         return (first + numpy.arange(self.per_block)).ravel()
 
-    def slots(self, blocks: Sequence[int]) -> torch.Tensor:
-        return self.upload(torch.from_numpy(self.host_slots(blocks)))
-
-    def upload(self, values: torch.Tensor) -> torch.Tensor:
+    def slots(self, numbers: Any) -> Slots:
         """Does not wait for the GPU, which is slow to answer while other engines share it."""
-        return values.to(self.memory.device, non_blocking=True)
+        places = torch.from_numpy(numpy.stack(numpy.divmod(numbers, self.per_page)))
+        return Slots(numbers, *places.to(self.memory.device, non_blocking=True).unbind())
 
     def cells(self, memory: torch.Tensor) -> torch.Tensor:
         """[page, slot, head, word] of the cache's memory, or of a copy of it."""
-        view = self._words
-        return memory.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
+        if (address := memory.data_ptr()) not in self._cells:
+            view = self._words
+            layout = view.shape, view.stride(), view.storage_offset()
+            self._cells[address] = memory.view(view.dtype).as_strided(*layout)
+        return self._cells[address]
 
-    def read(self, memory: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-        return self.cells(memory)[self._index(slots)]
+    def read(self, memory: torch.Tensor, slots: Slots) -> torch.Tensor:
+        return self.cells(memory)[slots.pages, slots.offsets]
 
-    def write(self, memory: torch.Tensor, slots: torch.Tensor, values: torch.Tensor) -> None:
-        self.cells(memory)[self._index(slots)] = values
+    def write(self, memory: torch.Tensor, slots: Slots, values: torch.Tensor) -> None:
+        self.cells(memory)[slots.pages, slots.offsets] = values
 
-    def values(self, slots: torch.Tensor) -> list[torch.Tensor]:
+    def values(self, slots: Slots) -> list[torch.Tensor]:
         """The numbers there now: for each part of a state, a row for each slot."""
         if self._states:
-            return [state[slots].flatten(1).float() for state in self._states]
+            numbers = slots.pages * self.per_page + slots.offsets
+            return [state[numbers].flatten(1).float() for state in self._states]
         return [self.read(self.memory, slots).view(self.floats.dtype).flatten(1).float()]
 
     def marker(self, seeded: torch.Generator) -> torch.Tensor:
         """The words of one slot, as some other request might have left it."""
-        noise = torch.randn(self.floats.shape[2:], generator=seeded)
-        return self.upload(noise.to(self.floats.dtype).view(self._words.dtype))
-
-    def _index(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        per_page = self._words.shape[1]
-        return slots // per_page, slots % per_page
+        noise = torch.randn(self.floats.shape[2:], generator=seeded, device=seeded.device)
+        return noise.to(self.floats.dtype).view(self._words.dtype)
 
 
 def _as_words(view: torch.Tensor) -> torch.Tensor:

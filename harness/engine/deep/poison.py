@@ -20,8 +20,8 @@ def poison_padding(runner: Any, batch: Any, seeded: torch.Generator) -> None:
         (batch.input_ids, runner.vocab_size),
         (batch.positions, runner.max_model_len),
     ):
-        padding = inputs[batch.num_tokens :]
-        padding.copy_(torch.randint(limit, padding.shape, generator=seeded), non_blocking=True)
+        if len(inputs) > batch.num_tokens:
+            inputs[batch.num_tokens :].random_(0, limit, generator=seeded)
 
 
 def poison_cache(
@@ -41,5 +41,4 @@ def poison_cache(
 def fill_free_pool(blocks: Iterable[Block], byte: int, device: torch.device) -> None:
     """All graphs share one pool, so each finds there what another has left."""
     for block in blocks:
-        if block.pooled and not block.live:
-            as_bytes(borrowed(block.address, block.size, device)).fill_(byte)
+        as_bytes(borrowed(block.address, block.size, device)).fill_(byte)

@@ -18,22 +18,24 @@ _EAGERLY: tuple[Poison, ...] = ("padding rows", "unused cache", "unwritten memor
 def rerun(stage: Stage, trials: Trials, queries: Sequence[Query], seen: Inspection) -> None:
     """Adds to `seen`. The graph goes first: an eager forward could repair what it reads."""
     forward, first = trials.forward, trials.first
+    spoilt_rows = first.spoilt_rows
     if forward.graphs:
         changed = trials.run(forward.replay, _UNDER_A_GRAPH).rows != first.rows
         # Leftovers may have poisoned the step itself, and one NaN looks like another.
-        spoilt_padding, *doubts = any_of(first.spoilt_padding_rows, first.spoilt_rows, changed)
+        spoilt_padding, *doubts = any_of(first.spoilt_padding_rows, spoilt_rows, changed)
         if spoilt_padding:
             # With zeros in all scratch memory, NaN is the step's own doing and not left to chance.
             seen.spoilt_padding_rows = int(trials.run(forward.replay).spoilt_padding_rows.sum())
         if any(doubts):
             seen.leaks += _leaks(trials, forward.replay, _UNDER_A_GRAPH, queries)
     poisoned = trials.run(forward.eager, _EAGERLY)
-    if not any(any_of(first.spoilt_rows, poisoned.differences(first))):
+    if not any(any_of(spoilt_rows, poisoned.differences(first))):
         return
     eager = trials.run(forward.eager)
-    if not poisoned.same_rows(eager):
+    leaked, differs = any_of(poisoned.row_differences(eager), eager.differences(first))
+    if leaked:
         seen.leaks += _leaks(trials, forward.eager, _EAGERLY, queries)
-    if forward.graphs and not eager.same(first):
+    if forward.graphs and differs:
         seen.twin = _twin(stage, trials, eager, queries)
 
 
@@ -62,7 +64,7 @@ def _twin(stage: Stage, trials: Trials, eager: Outcome, queries: Sequence[Query]
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         return Twin(*seen, (f"it takes a path that cannot be captured ({cause})",), scalars)
-    is_address = BlockIndex([*stage.blocks(), *host_blocks()]).holds
+    is_address = BlockIndex([*stage.allocator.blocks(), *host_blocks()]).holds
     were, are, confirmed = (
         [launch for graph in graphs for launch in graph.launches()]
         for graphs in (forward.graphs, fresh.graphs, again.graphs)

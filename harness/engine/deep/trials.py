@@ -34,7 +34,10 @@ class Outcome(NamedTuple):
         return ~self.rows.isfinite().all(-1)
 
     def same_rows(self, other: "Outcome") -> bool:
-        return bool(_equal_rows(self.rows, other.rows).all())
+        return not self.row_differences(other).any()
+
+    def row_differences(self, other: "Outcome") -> torch.Tensor:
+        return ~_equal_rows(self.rows, other.rows)
 
     def same(self, other: "Outcome") -> bool:
         return not self.differences(other).any()
@@ -78,7 +81,9 @@ class Trials:
 
     def reset(self, pool_byte: int = 0) -> None:
         """Puts the inputs and the output back as the step left them."""
-        poison.fill_free_pool(self._stage.blocks(), pool_byte, self._stage.runner.device)
+        if self.forward.graphs:
+            free = self._stage.allocator.free_pool()
+            poison.fill_free_pool(free, pool_byte, self._stage.runner.device)
         for tensor, values in (*self._as_given, (self.forward.output, self._output)):
             tensor.copy_(values)
 
@@ -90,15 +95,17 @@ class Trials:
         by_name = {str(query.request): query for query in queries}
         batch = [by_name[name] for name in self.forward.batch.req_ids]
         tokens = [(q.request, token) for q in batch for token in range(q.start, q.end)]
-        errors = _errors(one.rows, other.rows)
+        errors = _errors(one.rows, other.rows).cpu()
         return RowError(*tokens[int(errors.argmax())], float(errors.max()))
 
     def worst_slot(self, one: Outcome, other: Outcome) -> tuple[float, Place | None]:
         worst, place = 0.0, None
-        for (layer, rows), (_, truth) in zip(one.written, other.written, strict=True):
-            errors = _errors(rows, truth)
+        pairs = zip(one.written, other.written, strict=True)
+        parts = [_errors(rows, truth) for (_, rows), (_, truth) in pairs]
+        downloaded = torch.cat(parts).cpu().split([len(part) for part in parts])
+        for (layer, _), errors in zip(one.written, downloaded, strict=True):
             if len(errors) and float(errors.max()) > worst:
-                slot = int(self._claims.own(layer)[int(errors.argmax())])
+                slot = int(self._claims.own(layer).numbers[int(errors.argmax())])
                 worst, place = float(errors.max()), self._claims.place(layer, slot)
         return worst, place
 
