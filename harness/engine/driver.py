@@ -22,6 +22,7 @@ from harness.engine.stage import Output, Stage
 from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
 from harness.evidence import EngineFacts, RowError
+from harness.graphs.memory import release_spare_memory
 from harness.scenario import Query, Scenario
 from harness.spec import EngineSpec
 
@@ -68,6 +69,7 @@ class Driver:
         truths = [Truth(self._references[0], tokens, scenario.steps, self._shelf)]
         truths += [Truth(drafter, tokens, (), self._shelf) for drafter in self._references[1:]]
         torch.accelerator.synchronize()
+        release_spare_memory()
         outputs, self._worst = [], 0.0
         for output in self._play(scenario, tokens, eagerly=False):
             outputs.append(output)

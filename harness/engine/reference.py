@@ -1,24 +1,21 @@
 """The same model in Transformers: the truth in float32, and how far rounding strays from it."""
 
 import copy
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.masking_utils import eager_mask
 
 from harness.engine.models import has_code
 from harness.engine.shelf import Shelf
+from harness.engine.slices import run_in_slices
 from harness.engine.tokens import Tokens
 from harness.errors import BrokenRun
 from harness.evidence import NOT_FINITE
 from harness.scenario import Query, Step
 
-_IMPLEMENTATION = "cgcheck_reference"
-_QUERIES_AT_ONCE = 512
 _TOKENS_AT_ONCE = 4096
 _SHORTEST_COUNTED = 64
 """Recurrent layers pad a sequence to their chunk, so a shorter one takes no less memory."""
@@ -36,16 +33,13 @@ _CACHE_DTYPES = {
 
 class Reference:
     def __init__(self, folder: Path, device: torch.device, max_length: int) -> None:
-        transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
-        transformers.AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32,
             attn_implementation="eager",
             trust_remote_code=has_code(folder),
         )
-        if hasattr(sys.modules[type(model).__module__], "eager_attention_forward"):
-            model.config._attn_implementation = _IMPLEMENTATION
+        run_in_slices(model)
         self._model = model.base_model.to(device).eval()
         self.device, self._max_length = device, max_length
         self.recipe = folder.name, max_length
@@ -128,17 +122,3 @@ def row_errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
 def _forward(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     hidden: torch.Tensor = model(input_ids=tokens, use_cache=False).last_hidden_state
     return hidden
-
-
-def _attention(
-    module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """The model's own attention, in slices to bound memory, and in float32 as kernels sum it."""
-    attend = sys.modules[type(module).__module__].eager_attention_forward
-    dtype = query.dtype
-    # Kernels round the queries to the type of the cache as well.
-    stored = getattr(module, "cgcheck_cache_dtype", None) or dtype
-    query, key, value = (tensor.to(stored).float() for tensor in (query, key, value))
-    slices = zip(query.split(_QUERIES_AT_ONCE, 2), mask.split(_QUERIES_AT_ONCE, 2), strict=True)
-    outputs = [attend(module, q, key, value, m.float(), **options)[0] for q, m in slices]
-    return torch.cat(outputs, dim=1).to(dtype), None

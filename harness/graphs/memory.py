@@ -10,6 +10,7 @@ import torch
 from harness.graphs import Block, Launch
 
 _DEFAULT_POOL = (0, 0)
+_MOST_SPARE_BYTES = 1 << 30
 
 
 class Allocator:
@@ -42,6 +43,12 @@ def cuda_allocator() -> Allocator:
         lambda: segment_blocks(torch.cuda.memory_snapshot()),
         lambda: torch.cuda.memory_stats_as_nested_dict()["num_device_free"],
     )
+
+
+def release_spare_memory() -> None:
+    """PyTorch keeps what it has freed, and the engines beside this one would go short."""
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_SPARE_BYTES:
+        torch.cuda.empty_cache()
 
 
 def segment_blocks(segments: Iterable[Mapping[str, Any]]) -> list[Block]:
