@@ -34,6 +34,8 @@ class Field(Struct, frozen=True, omit_defaults=True):
     """The captured memory is among this step's tensors, under another name."""
     still_equal: bool = False
     """The captured memory is still passed, and holds the values of `live`."""
+    doubtful: bool = False
+    """Each of `read_by` has the address among bytes that may never have been set."""
 
 
 class RowError(Struct, frozen=True):
@@ -50,6 +52,7 @@ class Freed(Struct, frozen=True):
     address: int
     size: int
     held_by: str
+    doubtful: bool = False
 
 
 class Place(Struct, frozen=True):

@@ -32,3 +32,10 @@ class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     captured: str = ""
     replayed: str = ""
     log: str = ""
+    doubtful: bool = False
+    """The address may be a leftover in a kernel's arguments. A hazard, unless a step went wrong."""
+
+    @property
+    def only_explains(self) -> bool:
+        """Healthy backends can show the same, so it fails a case only beside its effect."""
+        return self.kind == "frozen-launch" or (self.doubtful and not self.hazard)

@@ -6,6 +6,7 @@ from harness.evidence import (
     EngineFacts,
     Evidence,
     Field,
+    Freed,
     Inspection,
     Leak,
     Mishap,
@@ -42,6 +43,27 @@ def test_a_moved_tensor_that_no_graph_reads_is_not_a_finding():
 def test_a_moved_copy_of_what_the_graph_still_gets_is_only_a_hazard():
     (finding,) = about_field(view(0x1000), view(0x2000), still_passed=True, still_equal=True)
     assert finding.hazard
+
+
+DOUBTS = {
+    "moved-pointer": {"fields": (Field("0", "plan", view(1), view(2), READ, doubtful=True),)},
+    "changed-layout": {"fields": (Field("0", "plan", view(1), None, READ, doubtful=True),)},
+    "dangling-pointer": {"freed": (Freed(0x1000, 8, "copy", doubtful=True),)},
+}
+
+
+@pytest.mark.parametrize("kind", DOUBTS)
+def test_an_address_that_may_be_a_leftover_is_a_hazard_until_the_graph_goes_wrong(kind):
+    def first(mishap=None, **changes):
+        finding = judge(engine(), Evidence(FACTS, [step(**DOUBTS[kind], **changes)], mishap))[0]
+        return finding.kind, finding.hazard
+
+    wrong = (RowError(0, 8, 1.0),)
+    assert first() == (kind, True)
+    assert first(inspection=Inspection(spoilt_padding_rows=1)) == (kind, True)
+    assert first(against_reference=wrong) == ("reference-mismatch", False)
+    assert first(against_eager=wrong) == (kind, False)
+    assert first(Mishap("crash", "step 1 of 1", "an illegal access")) == (kind, False)
 
 
 @pytest.mark.parametrize(

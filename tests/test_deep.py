@@ -20,6 +20,11 @@ def test_a_write_to_a_free_block_fails_though_no_output_changes(planted):
     assert finding.kind == "stray-write" and "which no request holds" in finding.message
 
 
+def test_so_does_one_that_comes_after_the_forward(planted):
+    case = planted("write-after-the-forward")("q1")
+    assert kinds(case) == ["stray-write"] and case.findings[0].step.startswith("step 1 of 1")
+
+
 def test_a_slot_that_the_graph_leaves_unwritten_is_named(planted):
     case = planted("padded-into-fresh-tensors")("q1s6_q1s9")
     (finding,) = [f for f in case.findings if f.kind == "stray-write"]

@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver
 
 from harness.engine.origin import origin
-from harness.graphs import Block, Launch, cuda
+from harness.graphs import Block, Launch, Reader, cuda
 from harness.graphs.changes import VARIANT, launch_changes, old_values
 from harness.graphs.memory import Allocator, blocks_held, segment_blocks
 
@@ -72,7 +72,14 @@ def test_a_graph_holds_the_live_blocks_outside_its_pool_that_it_points_into():
     assert Block(0x20000, 1024, pooled=True, live=False) in blocks
     misses = launch("misses", [5, 0x10000, 0x10400 + 40, 0x20400])
     held = blocks_held([misses, launch("hits", [0x10400 + 39])], blocks)
-    assert held == {Block(0x10400, 40, pooled=False, live=True): "hits"}
+    assert held == {Block(0x10400, 40, pooled=False, live=True): Reader("hits", doubtful=False)}
+
+
+def test_a_block_is_held_in_doubt_only_if_no_launch_is_sure_of_it():
+    block, sure = Block(64, 8, pooled=False, live=True), launch("attend", [64])
+    doubtful = launch("copy", [68])._replace(doubtful=frozenset({68}))
+    assert blocks_held([doubtful], [block]) == {block: Reader("copy", doubtful=True)}
+    assert blocks_held([doubtful, sure, doubtful], [block]) == {block: Reader("attend", False)}
 
 
 def test_the_free_pool_is_listed_again_only_after_a_capture_or_a_release():
@@ -88,11 +95,8 @@ def test_the_free_pool_is_listed_again_only_after_a_capture_or_a_release():
     assert allocator.free_pool() == free[2:]
 
 
-@pytest.mark.parametrize(("symbol", "kept"), [(b"attend", True), (b"_ZN2at6native3addE", False)])
-def test_a_kernel_node_gives_its_grid_and_its_arguments_but_for_aten_s_structs(
-    monkeypatch, symbol, kept
-):
-    values = [ctypes.create_string_buffer(data, len(data)) for data in (b"\3\0\0\0", b"\1" * 16)]
+def read_kernel(monkeypatch, symbol, *arguments):
+    values = [ctypes.create_string_buffer(data, len(data)) for data in arguments]
     table = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
     node = driver.CUDA_KERNEL_NODE_PARAMS()
     node.kernelParams, node.gridDimX, node.gridDimY = ctypes.addressof(table), 4, 2
@@ -104,9 +108,30 @@ def test_a_kernel_node_gives_its_grid_and_its_arguments_but_for_aten_s_structs(
 
     monkeypatch.setattr(driver, "cuKernelGetParamInfo", parameter)
     monkeypatch.setattr(driver, "cuKernelGetName", lambda _: (driver.CUresult.CUDA_SUCCESS, symbol))
-    frozen = cuda._kernel(node).frozen
+    return cuda._kernel(node)
+
+
+KERNELS = pytest.mark.parametrize(
+    ("symbol", "of_aten"), [(b"attend", False), (b"_ZN2at6native18elementwise_kernelE", True)]
+)
+
+
+@KERNELS
+def test_a_kernel_node_gives_its_grid_and_its_arguments_but_for_aten_s_structs(
+    monkeypatch, symbol, of_aten
+):
+    frozen = read_kernel(monkeypatch, symbol, b"\3\0\0\0", b"\1" * 16).frozen
     assert (frozen["the grid"], frozen["argument 1"]) == ("(4, 2, 0)", b"\3\0\0\0")
-    assert ("argument 2" in frozen) == kept
+    assert ("argument 2" in frozen) != of_aten
+
+
+@KERNELS
+def test_an_address_is_in_doubt_if_only_a_large_struct_of_aten_has_it(monkeypatch, symbol, of_aten):
+    passed, both, left = HEAP[0], HEAP[512], HEAP[1024]
+    pointers, axes = struct.pack("2Q", passed, both), struct.pack("66Q", left, *[both] * 65)
+    kernel = read_kernel(monkeypatch, symbol, pointers, axes)
+    assert kernel.addresses == {passed, both, left}
+    assert kernel.doubtful == ({left} if of_aten else set())
 
 
 def test_the_driver_s_copy_and_fill_nodes_give_their_lengths():

@@ -52,6 +52,15 @@ def test_a_frozen_launch_is_part_of_the_known_mismatch_that_it_explains():
     assert decide(planned(), seen, [replace(ENTRY, finding="output-mismatch")]).verdict == "known"
 
 
+def test_an_address_that_may_be_a_leftover_changes_no_verdict_unless_strict():
+    doubtful = (replace(MOVED[0], doubtful=True),)
+    assert decide(planned(), evidence(fields=doubtful)).verdict == "pass"
+    assert decide(planned(), evidence(fields=doubtful), strict=True).verdict == "fail"
+    seen = evidence(fields=doubtful, against_eager=(RowError(0, 8, 1.0),))
+    assert decide(planned(), seen).verdict == "fail"
+    assert decide(planned(), seen, [replace(ENTRY, finding="output-mismatch")]).verdict == "known"
+
+
 def test_another_finding_beside_the_known_one_still_fails():
     seen = evidence(fields=MOVED, against_eager=(RowError(0, 8, 1.0),))
     case = decide(planned(), seen, [ENTRY])

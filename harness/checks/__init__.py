@@ -1,5 +1,7 @@
 """Evidence in, findings out. Each module answers one question."""
 
+from msgspec.structs import replace
+
 from harness.checks.launches import frozen_launches, twin_mismatches
 from harness.checks.modes import wrong_mode
 from harness.checks.outputs import output_mismatches, reference_mismatches
@@ -10,6 +12,8 @@ from harness.checks.writes import stray_writes
 from harness.evidence import Evidence
 from harness.finding import KINDS, Finding
 from harness.spec import EngineSpec
+
+_EFFECTS_OF_AN_ADDRESS = {"stray-write", "padding-leak", "crash", "hang", "output-mismatch"}
 
 
 def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
@@ -28,6 +32,8 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += output_mismatches(facts, step)
             found += twin_mismatches(facts, step)
             found += reference_mismatches(facts, step)
+    if any(finding.kind in _EFFECTS_OF_AN_ADDRESS and not finding.hazard for finding in found):
+        found = [replace(f, hazard=False) if f.doubtful else f for f in found]
     first: dict[tuple[str, str, bool], Finding] = {}
     for finding in found:
         first.setdefault((finding.kind, finding.field, finding.hazard), finding)

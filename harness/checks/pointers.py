@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from harness.checks.witness import describe
 from harness.evidence import Field, StepEvidence, View
 from harness.finding import Finding, Kind
+
+_DOUBT = " The address could also be a leftover in unset bytes of the kernel's arguments."
 
 
 def moved_pointers(step: StepEvidence) -> Iterator[Finding]:
@@ -41,7 +45,7 @@ def changed_layouts(step: StepEvidence) -> Iterator[Finding]:
 def dangling_pointers(step: StepEvidence) -> Iterator[Finding]:
     """A graph keeps using memory that has gone back to the allocator."""
     for freed in step.freed:
-        yield Finding(
+        finding = Finding(
             "dangling-pointer",
             f"kernel {freed.held_by} still uses an allocation of {freed.size:,} bytes at "
             f"{freed.address:#x}, which has been freed since the capture.",
@@ -49,6 +53,11 @@ def dangling_pointers(step: StepEvidence) -> Iterator[Finding]:
             field=f"{freed.size:,} bytes of {freed.held_by}",
             captured=f"{freed.address:#x}",
         )
+        yield _doubted(finding) if freed.doubtful else finding
+
+
+def _doubted(finding: Finding) -> Finding:
+    return replace(finding, message=finding.message + _DOUBT, hazard=True, doubtful=True)
 
 
 def _stayed(field: Field) -> bool:
@@ -95,7 +104,7 @@ def _finding(
     kind: Kind, step: StepEvidence, field: Field, message: str, hazard: bool = False
 ) -> Finding:
     name = f"{field.name} of {field.layer}"
-    return Finding(
+    finding = Finding(
         kind,
         f"{name} {message}",
         describe(step),
@@ -104,3 +113,4 @@ def _finding(
         captured=f"{field.captured.address:#x}" if field.captured else "",
         replayed=f"{field.live.address:#x}" if field.live else "",
     )
+    return _doubted(finding) if field.doubtful and not hazard else finding

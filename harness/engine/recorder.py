@@ -11,7 +11,7 @@ from harness.engine.snapshot import Key, Snapshot, compare, readers, take_snapsh
 from harness.engine.walk import reachable_scalars
 from harness.errors import BrokenRun
 from harness.evidence import Field, Freed, StepEvidence
-from harness.graphs import Block
+from harness.graphs import Block, Reader
 from harness.graphs.memory import Allocator, blocks_held
 from harness.promise import Role
 from harness.scenario import Step
@@ -22,8 +22,8 @@ _MODES: dict[str, Mode] = {"NONE": "eager", "PIECEWISE": "piecewise", "FULL": "f
 
 class _Capture(NamedTuple):
     snapshot: Snapshot
-    read_by: dict[Key, list[str]]
-    held: dict[Block, str]
+    read_by: dict[Key, list[Reader]]
+    held: dict[Block, Reader]
     scalars: dict[str, int | float]
 
 
@@ -170,18 +170,18 @@ class Recorder:
             return ()
         now = set(self._allocator.blocks())
         held = (item for graph in seen.replayed for item in self._captures[graph].held.items())
-        return tuple(Freed(b.address, b.size, user) for b, user in held if b not in now)
+        return tuple(Freed(b.address, b.size, *user) for b, user in held if b not in now)
 
     def _fields(self, seen: _Pass) -> list[Field]:
         snapshots: dict[int, Snapshot] = {}
-        read_by: defaultdict[int, defaultdict[Key, list[str]]] = defaultdict(
+        read_by: defaultdict[int, defaultdict[Key, list[Reader]]] = defaultdict(
             lambda: defaultdict(list)
         )
         for graph in seen.replayed:
             capture = self._captures[graph]
             snapshots[id(capture.snapshot)] = capture.snapshot
-            for key, names in capture.read_by.items():
-                read_by[id(capture.snapshot)][key] += names
+            for key, holders in capture.read_by.items():
+                read_by[id(capture.snapshot)][key] += holders
         built = seen.built()
         return [
             field

@@ -9,7 +9,7 @@ import torch
 
 from harness.engine.walk import reachable_tensors
 from harness.evidence import Field, View
-from harness.graphs import Launch
+from harness.graphs import Launch, Reader
 
 Key = tuple[str, str]
 """The layer, and the path within its metadata."""
@@ -41,7 +41,7 @@ def take_snapshot(roots: Mapping[str, object]) -> Snapshot:
     return snapshot
 
 
-def readers(snapshot: Snapshot, launches: Iterable[Launch]) -> dict[Key, list[str]]:
+def readers(snapshot: Snapshot, launches: Iterable[Launch]) -> dict[Key, list[Reader]]:
     """Which launches hold an address anywhere inside each tensor."""
     holders: defaultdict[int, list[Launch]] = defaultdict(list)
     for launch in launches:
@@ -54,7 +54,7 @@ def readers(snapshot: Snapshot, launches: Iterable[Launch]) -> dict[Key, list[st
             bisect.bisect_left(addresses, view.address) : bisect.bisect_left(addresses, end)
         ]
         found[key] = [
-            launch.name
+            launch.reader(address)
             for address in inside
             for launch in holders[address]
             if launch.reaches_pageable_memory or not tensor.is_cpu or tensor.is_pinned()
@@ -62,17 +62,19 @@ def readers(snapshot: Snapshot, launches: Iterable[Launch]) -> dict[Key, list[st
     return found
 
 
-def compare(captured: Snapshot, read_by: Mapping[Key, list[str]], live: Snapshot) -> list[Field]:
+def compare(captured: Snapshot, read_by: Mapping[Key, list[Reader]], live: Snapshot) -> list[Field]:
     fields = []
     for key in {**captured, **live}:
         old, new = captured.get(key), live.get(key)
-        names = tuple(dict.fromkeys(read_by.get(key, ())))
+        holders = read_by.get(key, [])
+        sure = [reader for reader in holders if not reader.doubtful]
+        names = tuple(dict.fromkeys(reader.name for reader in sure or holders))
         passed = equal = False
         if old and names and not (new and new.view.address == old.view.address):
             passed = any(h.view.address <= old.view.address < h.end for h in live.values())
             equal = passed and new is not None and _same_values(old.tensor, new.tensor)
         views = (old.view if old else None, new.view if new else None)
-        fields.append(Field(*key, *views, names, passed, equal))
+        fields.append(Field(*key, *views, names, passed, equal, bool(holders and not sure)))
     return fields
 
 

@@ -80,11 +80,10 @@ class Lab:
             return (Symptom(case.backend, ERROR, _without_numbers(case.reason)),), False
         entries = [entry for entry in self._plan.known if entry.matches(planned, case.padded)]
         excused = {kind for entry in entries for kind in entry.kinds}
-        # A frozen launch only explains a mismatch.
         faults = [
             finding
             for finding in case.findings
-            if (self._plan.request.strict or not finding.hazard) and finding.kind != "frozen-launch"
+            if (self._plan.request.strict or not finding.hazard) and not finding.only_explains
         ]
         new = (Symptom(case.backend, f.kind, _detail(f)) for f in faults if f.kind not in excused)
         return tuple(dict.fromkeys(new)), any(fault.kind in excused for fault in faults)

@@ -12,6 +12,18 @@ class Launch(NamedTuple):
     reaches_pageable_memory: bool
     frozen: Mapping[str, str | bytes]
     """Its grid and host values by name: as text where the type is known, and else as bytes."""
+    doubtful: frozenset[int] = frozenset()
+    """Those of `addresses` that are only in a struct with unset bytes, and may be leftovers."""
+
+    def reader(self, address: int) -> "Reader":
+        return Reader(self.name, address in self.doubtful)
+
+
+class Reader(NamedTuple):
+    """A launch that holds an address."""
+
+    name: str
+    doubtful: bool
 
 
 class Block(NamedTuple):

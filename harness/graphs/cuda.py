@@ -19,6 +19,8 @@ _NODE = driver.CUgraphNodeType
 _LAUNCH_PARAM_END, _LAUNCH_PARAM_BUFFER_POINTER, _LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
 _MOST_EXTRA_WORDS = 16
 _ATEN = "at::"
+_LARGEST_FILLED = 64
+"""ATen's larger arguments have arrays for 25 axes or many tensors, and set only those in use."""
 
 
 class ReadableGraph(torch.cuda.CUDAGraph):
@@ -85,7 +87,7 @@ def scrub_stack() -> None:
     """Zeroes 128 KiB of the C stack, by passing that much by value.
 
     ATen's argument structs have bytes that are never initialised. They could hold an address that
-    a builder used just before, and the graph would seem to read that tensor.
+    a builder used just before, and the graph would seem to read that tensor. This makes that rare.
     """
     _LIBC.getpid(_ZEROS)
 
@@ -143,8 +145,8 @@ def _arguments(node: Any) -> list[bytes]:
 
 def _kernel(node: Any) -> Launch:
     symbol, arguments = _symbol(node), _arguments(node)
-    words = {word for data in arguments for word in struct.unpack_from(f"{len(data) // 8}Q", data)}
     name = kernel_name(symbol.decode())
+    filled = [d for d in arguments if len(d) <= _LARGEST_FILLED or not name.startswith(_ATEN)]
     if not any(arguments):
         warnings.warn(f"cgcheck found no arguments of the kernel {name}", stacklevel=1)
     frozen: dict[str, str | bytes] = {
@@ -156,7 +158,14 @@ def _kernel(node: Any) -> Launch:
         # After a count, ATen passes structs that can hold the same rubbish twice in a row.
         if not name.startswith(_ATEN) or (number == 1 and len(data) in (4, 8)):
             frozen[f"argument {number}"] = data
-    return Launch(name, frozenset(words), False, frozen)
+    words = _words(arguments)
+    return Launch(name, words, False, frozen, words - _words(filled))
+
+
+def _words(arguments: list[bytes]) -> frozenset[int]:
+    return frozenset(
+        w for data in arguments for w in struct.unpack_from(f"{len(data) // 8}Q", data)
+    )
 
 
 def _packed_arguments(extra: int) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from harness.graphs import Block, Launch
+from harness.graphs import Block, Launch, Reader
 
 _DEFAULT_POOL = (0, 0)
 _MOST_SPARE_BYTES = 1 << 30
@@ -85,13 +85,14 @@ class BlockIndex:
         return self.find(address) is not None
 
 
-def blocks_held(launches: Sequence[Launch], blocks: Iterable[Block]) -> dict[Block, str]:
-    """The allocations that someone else must keep for the graph, each with its first user."""
+def blocks_held(launches: Sequence[Launch], blocks: Iterable[Block]) -> dict[Block, Reader]:
+    """The allocations that someone else must keep for the graph, each with its surest user."""
     index = BlockIndex(block for block in blocks if block.live and not block.pooled)
-    held: dict[Block, str] = {}
+    held: dict[Block, Reader] = {}
     for launch in launches:
-        for block in filter(None, map(index.find, sorted(launch.addresses))):
-            held.setdefault(block, launch.name)
+        for address in sorted(launch.addresses):
+            if (block := index.find(address)) and (block not in held or held[block].doubtful):
+                held[block] = launch.reader(address)
     return held
 
 

@@ -52,9 +52,8 @@ def _verdict(
     if evidence.mishap and evidence.mishap.kind == "refusal":
         return "unsupported", f"the backend refuses this setup: {evidence.mishap.cause}"
     excuses = "; ".join(entry.text for entry in entries)
-    # A frozen launch only explains a mismatch, and never comes without one.
-    expected = {kind for entry in entries for kind in entry.kinds} | {"frozen-launch"}
-    if others := sorted({fault.kind for fault in faults} - expected):
+    expected = {kind for entry in entries for kind in entry.kinds}
+    if others := sorted({fault.kind for fault in faults if not fault.only_explains} - expected):
         beyond = f"{', '.join(others)} is not part of the known failure: {excuses}"
         return "fail", beyond if entries else ""
     if (mishap := evidence.mishap) and mishap.kind == "error":

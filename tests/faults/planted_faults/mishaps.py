@@ -104,6 +104,16 @@ def graph_stores_other_values():
 
 
 @patch
+def write_after_the_forward():
+    """The runner's work after sampling writes to the last block of the cache."""
+
+    def spoil(runner, _):
+        runner.kv_caches[0][-1].data.add_(1)
+
+    after(model_runner().GPUModelRunner, "sample_tokens", spoil)
+
+
+@patch
 def slot_mappings_made_elsewhere():
     """As a later vLLM might: the function is still there, and the runner goes round it."""
     module = model_runner()
