@@ -1,22 +1,24 @@
 """`make rare-faults`: has `cgcheck explore` look for each fault that needs a rare sequence."""
 
 import argparse
+import functools
 import re
 import signal
 import subprocess
 import sys
 import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.errors import BadInput, choose
 from harness.explore.shrink import size_of
-from harness.machine import visible_gpus
+from harness.machine import engines_that_fit, visible_gpus
 from harness.matrix_file import CASES
 from harness.report.text import counted
 from harness.results.run import read_run
 from harness.scenario_file import read_scenarios
-from tests.fault_table import planted
+from tests.fault_table import WORKERS_ON_A_GPU, planted
 from tests.faults.planted_faults.catalogue import RARE
 
 FOLDER = Path("results/faults")
@@ -45,16 +47,27 @@ def explore(name, options):
     return ["MISSED" if found is None else "NOT SHRUNK", found or "", "", ""], False
 
 
-def failures(name, part, files):
+def failures(name, part, files, workers):
     folder = FOLDER / name / part
     (folder / "results.json").unlink(missing_ok=True)
-    command = [*CGCHECK, "run", "--backend=TRITON_ATTN", f"--results={folder}"]
+    command = [*CGCHECK, "run", "--backend=TRITON_ATTN", f"--results={folder}", f"-n{workers}"]
     command += [f"--scenarios={CASES / file}" for file in files]
     done = subprocess.run(command, env=planted(name), capture_output=True, text=True)
     if done.returncode not in (0, 1):
         sys.exit(f"the run with {name} is broken:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     run = read_run(folder)
     return run.count()["fail"], len(run.cases)
+
+
+def row(options, others, workers, name):
+    search = ["--seed", options.seed, "--minutes", options.minutes, f"-n{workers}"]
+    cells, fine = explore(name, search)
+    if not options.no_gate:
+        parts = ("others", others), ("lessons", LESSONS)
+        counts = [failures(name, *part, workers) for part in parts]
+        cells += [f"{failed} of {cases} fail" for failed, cases in counts]
+        fine &= counts[0][0] == 0 < counts[1][0]
+    return [f"`{name}`", *cells], fine
 
 
 def main():
@@ -73,14 +86,13 @@ def main():
     others = [file for file in gate["scenarios"] if file not in LESSONS]
     print("|", " | ".join(HEADINGS), "|\n|" + "---|" * len(HEADINGS))
     good = True
-    for name in names:
-        cells, fine = explore(name, ["--seed", options.seed, "--minutes", options.minutes])
-        if not options.no_gate:
-            counts = failures(name, "others", others), failures(name, "lessons", LESSONS)
-            cells += [f"{failed} of {cases} fail" for failed, cases in counts]
-            fine &= counts[0][0] == 0 < counts[1][0]
-        print("|", " | ".join([f"`{name}`", *cells]), "|", flush=True)
-        good &= fine
+    engines = engines_that_fit(gpus)
+    side_by_side = max(1, min(len(names), engines // WORKERS_ON_A_GPU))
+    try_fault = functools.partial(row, options, others, engines // side_by_side)
+    with ThreadPoolExecutor(side_by_side) as pool:
+        for cells, fine in pool.map(try_fault, names):
+            print("|", " | ".join(cells), "|", flush=True)
+            good &= fine
     print(f"\nDevice: {gpus[0].name if gpus else 'emulated'}. The findings are in {FOLDER}.")
     return 0 if good else 1
 
