@@ -1,5 +1,8 @@
 """Planted faults in real vLLM, through the emulated engine."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from harness.results.verdict import engine_record
@@ -66,3 +69,9 @@ def test_a_dead_engine_costs_one_case(start, fault, kind, cause):
 
 def test_an_engine_that_compiles_for_longer_than_the_timeout_is_not_taken_for_hung(start):
     assert start("slow-compilation-on-one-batch", "NONE", patience=15)(UNLUCKY).verdict == "pass"
+
+
+def test_an_engine_keeps_no_file_of_vllm_s_in_the_temporary_folder(start):
+    before = set(Path(tempfile.gettempdir()).glob("vllm*"))
+    assert start("", "NONE")(DECODES).verdict == "pass"
+    assert set(Path(tempfile.gettempdir()).glob("vllm*")) <= before

@@ -11,7 +11,7 @@ from pathlib import Path
 from vllm import envs
 from vllm.plugins import load_general_plugins
 
-from harness.engine import builds, messages
+from harness.engine import builds, messages, patches
 from harness.engine.blame import raised
 from harness.engine.channel import Channel
 from harness.engine.driver import Driver
@@ -41,6 +41,7 @@ def serve(job: messages.Job, descriptor: int, notices: int, emulated: bool) -> N
             channel.notify("starting")
             folder = Path(job.log).parent
             builds.take_turns(folder)
+            patches.keep_the_store_in(folder)
             shelf = Shelf(folder / "references") if job.shares_references else None
             driver = Driver(task, channel, emulated, shelf)
             channel.send(driver.facts)

@@ -5,13 +5,16 @@ import gc
 import importlib
 import math
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 from torch._dynamo.callback import on_compile_start
+from vllm.v1.executor import uniproc_executor
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
 from harness.engine import older
@@ -57,6 +60,12 @@ def watch_drafter(recorder: Recorder, adopt: Callable[[Any], None]) -> None:
             return by_layer
 
         return original(runner, *args, **kwargs)
+
+
+def keep_the_store_in(folder: Path) -> None:
+    """An engine ends by a kill, so its process group's file would stay in the temporary folder."""
+    if hasattr(uniproc_executor, name := "get_file_store_init_method"):
+        around(uniproc_executor, name)(lambda _: f"file://{folder / uuid.uuid4().hex}")
 
 
 def before_forward(runner: Any, notify: Callable[[Any], None]) -> None:
