@@ -1,6 +1,8 @@
-"""The committed GPU baseline, which CI cannot renew, against today's matrix."""
+"""The committed GPU baselines, which CI cannot renew, against today's matrix."""
 
 from pathlib import Path
+
+import pytest
 
 from harness.matrix import cross
 from harness.matrix_file import CASES, read_matrix
@@ -9,12 +11,17 @@ from harness.results.known import read_known
 from harness.results.run import read_run
 from harness.survey import Backend, Offer, Survey
 
-RUN = read_run(Path(__file__).parent.parent / "results/baselines/nvidia-h200")
+BASELINES = Path(__file__).parent.parent / "results/baselines"
 
 
-def planned_cases():
+@pytest.fixture(params=sorted(BASELINES.glob("nvidia-*")), ids=lambda folder: folder.name)
+def run(request):
+    return read_run(request.param)
+
+
+def planned_cases(run):
     offers = {}
-    for engine in RUN.engines:
+    for engine in run.engines:
         backend, setup, _ = engine.id.split("/")
         offers.setdefault(backend, {})[setup] = Offer(setup, engine.claim, True)
     backends = tuple(Backend(name, tuple(of.values())) for name, of in offers.items())
@@ -23,15 +30,15 @@ def planned_cases():
     return {case.id: case for case in cross(rows, Survey("", {}, backends), ())}
 
 
-def test_the_gate_still_has_every_case_of_the_baseline_and_at_most_64_engines():
-    planned = planned_cases()
-    assert {case.id for case in RUN.cases} <= set(planned)
+def test_the_gate_still_has_every_case_of_the_baseline_and_at_most_64_engines(run):
+    planned = planned_cases(run)
+    assert {case.id for case in run.cases} <= set(planned)
     assert len({case.engine.id for case in planned.values() if not case.unsupported}) <= 64
 
 
-def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu():
-    planned, known = planned_cases(), read_known(CASES / "known-failures.toml")
-    for case in RUN.cases:
+def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
+    planned, known = planned_cases(run), read_known(CASES / "known-failures.toml")
+    for case in run.cases:
         entries = [entry for entry in known if entry.matches(planned[case.id], case.padded)]
         faults = {finding.kind for finding in case.findings if not finding.hazard}
         assert faults - {"frozen-launch"} == {kind for entry in entries for kind in entry.kinds}, (
