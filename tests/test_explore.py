@@ -58,6 +58,8 @@ def test_a_user_s_crash_is_shrunk_and_its_report_repeats_it_in_another_folder(tm
     (found / "triton_attn-crash.toml").write_text("an earlier finding")
     status, output = call([*EXPLORE, "--mode=eager", "--from", "mine.toml"], tmp_path, env)
     assert status == 1 and "shrunk: crash" in output, output
+    lines = re.findall(r"\] .* steps?, (1 finding.*)", output)
+    assert (lines[0], lines[-1]) == ("1 finding; 1 to confirm and shrink", "1 finding")
     (shrunk,) = read_scenarios(found / "triton_attn-crash-2.toml")
     assert (shrunk.text, shrunk.engine) == ("q1s13", OwnEngine(setup="llama"))
     assert (found / "triton_attn-crash.toml").read_text() == "an earlier finding"

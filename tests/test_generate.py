@@ -15,6 +15,7 @@ from harness.explore.lab import Trial
 from harness.explore.scenario_text import scenario_file
 from harness.explore.script import joined, script_of
 from harness.explore.target import Target
+from harness.finding import Finding
 from harness.matrix import cross
 from harness.matrix_file import read_matrix
 from harness.own_engine import check_own_engine
@@ -115,10 +116,10 @@ def test_what_the_user_has_fixed_is_not_varied(seed):
     assert changes.max_model_len is changes.drafts is None and changes.max_num_seqs
 
 
-def covered(target, scenario):
+def covered(target, scenario, *findings):
     steps = [StepEvidence("step", step, "full", (), 0, 4) for step in scenario.steps]
     evidence = Evidence(EngineFacts("ALWAYS", "FULL", 0.1, block_sizes=(16,)), steps)
-    return Trial(target, (scenario,), evidence, case(), (), False)
+    return Trial(target, (scenario,), evidence, case(findings=findings), (), False)
 
 
 @pytest.mark.parametrize("matrix", MATRICES)
@@ -130,7 +131,6 @@ def test_a_few_hundred_scenarios_reach_every_edge(matrix):
 
 
 def test_coverage_counts_only_what_a_scenario_has():
-
     target = Target(EngineSpec("ANY", MATRICES[1].rows[0].setup, "FULL"), "ALWAYS", PLAIN)
     coverage = Coverage()
     coverage.add(covered(target, short_form(None, ["q1s16_q1s4", "idle", "q1s5", "q1s17_q6"])))
@@ -145,3 +145,12 @@ def test_coverage_counts_only_what_a_scenario_has():
         "a request that sits out": 1,
         "an arrival after blocks were freed": 1,
     }
+
+
+def test_hazards_of_one_kind_are_counted_apart_by_what_they_are_about():
+    rows, block = (Finding("stray-write", "", hazard=True, field=name) for name in "ab")
+    coverage = Coverage()
+    for findings in [(rows, block), (rows,)]:
+        coverage.add(covered(*drawn(0)[2:], *findings))
+    counts = {name.partition(" ")[2]: count for name, count in coverage.hazards.items()}
+    assert counts == {"stray-write (a)": 2, "stray-write (b)": 1}

@@ -40,7 +40,8 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
             questions.append(_Question(setup, vllm_config(setup, None, "NONE", emulated)))
         except Exception as error:
             traceback.print_exc()
-            refusals[setup.name] = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+            kind = "" if isinstance(error, BrokenRun) else f"{type(error).__name__}: "
+            refusals[setup.name] = kind + " ".join(str(error).split())[:400]
     device = "emulated" if emulated else current_platform.get_device_name()
     if not questions:
         return Survey(device, _versions(), (), refusals)

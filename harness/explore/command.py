@@ -19,7 +19,7 @@ from harness.explore.dossier import Dossier
 from harness.explore.lab import ERROR, Lab
 from harness.explore.rounds import generated_rounds, given_rounds
 from harness.explore.search import Search
-from harness.explore.summary import summary, tally
+from harness.explore.summary import progress, summary
 from harness.machine import engines_that_fit, places
 from harness.plugin.options import Request, request_of
 from harness.plugin.plan import Plan, make_plan
@@ -105,7 +105,7 @@ def _run(search: Search, plan: Plan, workers: int | None, say: Callable[[str], N
                 for future in done:
                     future.result()
                 with search.lock:
-                    say(tally(search))
+                    say(progress(search))
         except KeyboardInterrupt:
             search.stopped.set()
             say("stopping")

@@ -60,7 +60,8 @@ class Coverage:
         self.edges.update(_between_steps(trial, steps))
         for step in steps:
             self.edges.update(name for name, met in _within(trial, step).items() if met)
-        self.hazards.update({f"{backend} {f.kind}" for f in trial.case.findings if f.hazard})
+        hazards = (finding for finding in trial.case.findings if finding.hazard)
+        self.hazards.update({f"{backend} {f.kind} ({f.field or f.step})" for f in hazards})
         self.known += trial.known
 
 

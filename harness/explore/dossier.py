@@ -39,6 +39,7 @@ class Dossier:
         self.symptom = symptom
         self.file = _free_name(folder, re.sub(r"[^\w-]", "_", "-".join(symptom[:2]).lower()))
         self.state: State = "seen"
+        self.concluded = False
         self.round: float = math.inf
         self.engines: Counter[str] = Counter()
         self._news = ""
@@ -59,7 +60,7 @@ class Dossier:
         self._save()
 
     def conclude(self, state: State) -> None:
-        self.state = state
+        self.state, self.concluded = state, True
         self._save()
 
     @property

@@ -43,6 +43,10 @@ class Search:
         self._all_over_before = 0
         self._ripe: deque[Dossier] = deque()
 
+    @property
+    def unconcluded(self) -> int:
+        return sum(not each.concluded and each.symptom.kind != ERROR for each in self.dossiers)
+
     def work(self, new_lab: NewLab) -> None:
         """Returns when nothing is left. Investigations go on after the time is up."""
         while not self.stopped.is_set():

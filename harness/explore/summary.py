@@ -20,6 +20,12 @@ def tally(search: Search) -> str:
     return ", ".join(parts + [counted(errors, "error")] * bool(errors))
 
 
+def progress(search: Search) -> str:
+    """Investigations add no steps, so the tally alone would seem to stand still."""
+    waiting = search.unconcluded
+    return tally(search) + (f"; {waiting} to confirm and shrink" if waiting else "")
+
+
 def summary(search: Search, blank: Run, with_edges: bool) -> str:
     coverage = search.coverage
     dossiers = sorted(search.dossiers, key=lambda dossier: dossier.round)
