@@ -35,21 +35,21 @@ def promised_mode(
     rules: Rules = _NEWEST,
 ) -> Mode:
     graphs, setup = _lowered(engine, claim), engine.setup
-    largest = max(setup.limits.capture_sizes)
+    largest, widest = max(setup.limits.capture_sizes), _widest_decode(setup, rules)
     if role == "later drafts":
-        return "full" if "FULL" in graphs and step.tokens <= largest else "eager"
+        # Whatever the captured sizes, these have graphs up to max_num_seqs, or none at all.
+        return "full" if "FULL" in graphs and widest else "eager"
     length = 1 + setup.drafts + (role == "first draft")
     # An idle step is one uniform decode.
     requests, tokens = len(step.queries) or 1, step.tokens or length
     uniform = step.uniform == length or not step.queries
     uniform &= rules.decodes_prompt_tokens or all(query.decode for query in step.queries)
-    if graphs == "NONE" or tokens > largest:
-        return "eager"
-    if graphs in ("PIECEWISE", "FULL"):
-        return "piecewise" if graphs == "PIECEWISE" else "full"
-    if uniform and requests <= _widest_decode(setup, rules):
+    decode_graphs = graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
+    if decode_graphs and uniform and requests <= widest and tokens <= _most_decoded(setup):
         return "full"
-    return "piecewise" if graphs == "FULL_AND_PIECEWISE" else "eager"
+    if graphs in ("NONE", "FULL_DECODE_ONLY") or tokens > largest:
+        return "eager"
+    return "full" if graphs == "FULL" else "piecewise"
 
 
 def unclaimed(engine: EngineSpec, claim: Claim, step: Step, rules: Rules = _NEWEST) -> str | None:
@@ -84,3 +84,9 @@ def _widest_decode(setup: Setup, rules: Rules) -> int:
     widths = (math.ceil(size / length) for size in sizes)
     seats = math.inf if rules.narrows_wide_graphs else setup.limits.max_num_seqs
     return max((n for n in widths if n * length <= max(sizes) and n <= seats), default=0)
+
+
+def _most_decoded(setup: Setup) -> int:
+    """The tokens of a decode graph. Those of the later drafts raise the bound for the first."""
+    has_later_drafts = setup.drafter and setup.drafts > 1
+    return max(*setup.limits.capture_sizes, setup.limits.max_num_seqs if has_later_drafts else 0)

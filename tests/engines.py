@@ -35,9 +35,11 @@ def start(launcher):
     folder, choice = launcher
     engines = []
 
-    def call(fault, graphs, patience=120, setup="llama", sizes=(2, 4), shares=False, length=256):
+    def call(
+        fault, graphs, patience=120, setup="llama", sizes=(2, 4), shares=False, length=256, seats=4
+    ):
         choice.write_text(fault)
-        small = replace(SETUPS[setup], limits=Limits(4, 64, length, 1024, sizes))
+        small = replace(SETUPS[setup], limits=Limits(seats, 64, length, 1024, sizes))
         spec = EngineSpec(small.recurrent or "TRITON_ATTN", small, graphs)
         engine = Engine(folder, spec, None, patience, shares)
         engines.append(engine)

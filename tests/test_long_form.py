@@ -165,3 +165,23 @@ def test_only_a_full_set_of_drafts_is_promised_a_decode_graph(action, claim, com
     spec = replace(spec, setup=replace(spec.setup, drafts=3, compiler=compiler))
     step = long_form("any", {"a": [5, 6]}, [{"a": action}]).steps[0]
     assert promised_mode(spec, claim, step) == promised
+
+
+@pytest.mark.parametrize(
+    ("role", "drafts", "size", "seats", "promised"),
+    [
+        ("first draft", 3, 4, 5, "full"),
+        ("first draft", 3, 4, 4, "eager"),
+        ("first draft", 1, 2, 5, "eager"),
+        ("later drafts", 3, 4, 5, "full"),
+        ("later drafts", 3, 3, 5, "eager"),
+    ],
+)
+def test_a_drafter_s_decode_graphs_go_by_max_num_seqs(role, drafts, size, seats, promised):
+    spec = engine("FULL_AND_PIECEWISE")
+    limits = replace(spec.setup.limits, max_num_seqs=seats, capture_sizes=(size,))
+    spec = replace(spec, setup=replace(spec.setup, drafts=drafts, drafter={"a": 1}, limits=limits))
+    first = role == "first draft"
+    contexts, action = ([5], f"draft {drafts + 1}") if first else ([5] * seats, "decode")
+    step = long_form("any", {"a": contexts}, [{"a": action}]).steps[0]
+    assert promised_mode(spec, "ALWAYS", step, role) == promised

@@ -42,6 +42,12 @@ def test_the_drafter_s_graphs_are_checked_beside_the_model_s(start):
     assert all(s.replayed == ("full",) and s.against_eager and s.against_reference for s in last)
 
 
+def test_a_drafter_s_graphs_beyond_the_largest_captured_size_are_no_wrong_mode(start):
+    run = start("", "FULL", setup="drafter", sizes=(4,), seats=5)
+    assert run("5q1,q1s2").verdict == "pass"
+    assert modes(run) == ["eager", "eager", "full", "full", "full", "full"]
+
+
 def test_a_window_that_the_graph_has_lost_shows_only_beyond_the_window(start):
     run = start("window-lost-in-capture", "FULL_DECODE_ONLY", setup="window", sizes=(4,))
     assert run("q1s5_q1s9").verdict == "pass"
