@@ -37,6 +37,8 @@ class Setup(Struct, frozen=True):
     recurrent: str | None = None
     """The backend under test, where the model's layers dictate it."""
     sinks: bool = False
+    also_runs: tuple[str, ...] = ()
+    """The recurrent backends of a user's model, which run beside any backend under test."""
 
 
 class EngineSpec(Struct, frozen=True):

@@ -85,5 +85,6 @@ def _fitted(row: Row, name: str, model: Shrunk) -> Row:
         limits=replace(limits, max_model_len=length, cache_tokens=max(tokens, length)),
         options=options,
         sinks=model.sinks,
+        also_runs=model.recurrent,
     )
     return replace(row, setup=fitted)

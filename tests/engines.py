@@ -45,7 +45,9 @@ def start(launcher):
         engines.append(engine)
 
         def run(batch):
-            scenario = SCENARIOS.get(batch) or short_form(None, batch.split(","))
+            scenario = batch
+            if isinstance(batch, str):
+                scenario = SCENARIOS.get(batch) or short_form(None, batch.split(","))
             run.evidence = engine.run(scenario)
             return decide(PlannedCase(engine.spec, scenario, None), run.evidence)
 

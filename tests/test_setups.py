@@ -1,8 +1,12 @@
 """Drafts, recurrent state, windows and the rest: healthy and with a fault, under emulation."""
 
 import pytest
+from msgspec.structs import replace
 
-from tests.engines import kinds
+from harness.matrix_file import CASES
+from harness.results.known import read_known
+from harness.scenario import Query, Step
+from tests.engines import SCENARIOS, kinds
 
 DEFAULT = "FULL_AND_PIECEWISE"
 
@@ -60,6 +64,20 @@ def test_a_padding_row_that_changes_a_waiting_request_s_state_is_found(start, se
     assert run("4q1s3").verdict == "pass"
     case = run("narrow then wide")
     assert kinds(case)[0] == "stray-write" and "output-mismatch" in kinds(case)
+
+
+def test_the_known_bug_of_recurrent_drafts_shows_at_its_trigger_and_only_in_vllm_s_order(start):
+    run = start("", "FULL_DECODE_ONLY", setup="lfm-drafts", sizes=(4,))
+    scenario = SCENARIOS["drafts end beside a short prompt"]
+    [entry] = [e for e in read_known(CASES / "known-failures.toml") if e.backend == "SHORT_CONV"]
+    [finding] = [finding for finding in run(scenario).findings if not finding.hazard]
+    assert finding.kind in entry.kinds
+    assert finding.step.startswith(entry.trigger.spoilt(run.evidence.steps)[0].label)
+
+    first, (decode, prompt), last = (step.queries for step in scenario.steps)
+    arrival_first = Query(prompt.request, 0, 1, decode=False), decode
+    steps = tuple(map(Step, (first, arrival_first, last)))
+    assert run(replace(scenario, steps=steps)).verdict == "pass"
 
 
 def test_vllm_s_own_scheduler_mixes_arrivals_with_decodes_and_its_steps_are_checked(start):

@@ -89,6 +89,12 @@ def test_an_entry_for_other_cases_excuses_nothing(narrowing):
     )
 
 
+def test_an_entry_covers_recurrent_layers_that_run_beside_the_backend_under_test():
+    entry, case = replace(ENTRY, backend="short_conv"), planned()
+    hybrid = replace(case.engine, setup=replace(case.engine.setup, also_runs=("SHORT_CONV",)))
+    assert entry.matches(replace(case, engine=hybrid)) and not entry.matches(case)
+
+
 def test_a_range_of_versions_takes_development_builds():
     assert ENTRY.holds_for("0.35.1.dev7+g1234567") and not ENTRY.holds_for("0.36.0")
 

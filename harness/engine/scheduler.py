@@ -40,6 +40,9 @@ class ExactScheduler:
         self.sampled, self._rejected = {}, {}
         for query in turn.step.queries:
             self._add(output, query, turn.prompt_lengths.get(query.request))
+        # vLLM's scheduler lists running requests first, and the runner's sort keeps that order.
+        for new in output.scheduled_new_reqs:
+            output.num_scheduled_tokens[new.req_id] = output.num_scheduled_tokens.pop(new.req_id)
         self._plant_drafts(output.scheduled_spec_decode_tokens)
         output.total_num_scheduled_tokens = turn.step.tokens
         output.num_spec_tokens_to_schedule = self._vllm.num_spec_tokens

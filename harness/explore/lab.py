@@ -60,7 +60,7 @@ class Lab:
         self._history = () if evidence.mishap else history
         planned = PlannedCase(target.spec, scenario, None)
         case = decide(planned, evidence, strict=request.strict)
-        return Trial(target, history, evidence, case, *self._symptoms(planned, case))
+        return Trial(target, history, evidence, case, *self._symptoms(planned, evidence, case))
 
     def run_afresh(self, target: Target, scenarios: Sequence[Scenario]) -> Trial:
         """The trial of the last one."""
@@ -75,18 +75,23 @@ class Lab:
             self._engine.close()
         self._engine, self._history = None, ()
 
-    def _symptoms(self, planned: PlannedCase, case: Case) -> tuple[tuple[Symptom, ...], bool]:
+    def _symptoms(
+        self, planned: PlannedCase, evidence: Evidence, case: Case
+    ) -> tuple[tuple[Symptom, ...], bool]:
         if case.verdict == "error":
             return (Symptom(case.backend, ERROR, _without_numbers(case.reason)),), False
-        entries = [entry for entry in self._plan.known if entry.matches(planned, case.padded)]
-        excused = {kind for entry in entries for kind in entry.kinds}
         faults = [
             finding
             for finding in case.findings
             if (self._plan.request.strict or not finding.hazard) and not finding.only_explains
         ]
-        new = (Symptom(case.backend, f.kind, _detail(f)) for f in faults if f.kind not in excused)
-        return tuple(dict.fromkeys(new)), any(fault.kind in excused for fault in faults)
+        known = self._plan.known
+        new = [
+            Symptom(case.backend, fault.kind, _detail(fault))
+            for fault in faults
+            if not any(e.explains(fault, planned, case.padded, evidence.steps) for e in known)
+        ]
+        return tuple(dict.fromkeys(new)), len(new) < len(faults)
 
 
 def _detail(finding: Finding) -> str:

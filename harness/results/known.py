@@ -6,12 +6,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from harness.checks.witness import describe
 from harness.documents import read_toml
 from harness.errors import BadInput
-from harness.finding import Kind
+from harness.evidence import StepEvidence
+from harness.finding import Finding, Kind
 from harness.matrix import PlannedCase
+from harness.results.trigger import Trigger
 from harness.scenario import BatchKind, slug_of
 from harness.selection import names_engine
 from harness.spec import Mode
@@ -33,6 +37,8 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
     scenario: str | None = None
     decodes_within: int | None = None
     """Some step is a uniform decode, and none of its requests is longer than this."""
+    trigger: Trigger | None = None
+    """In an exploration, it takes the place of `scenario`."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -47,8 +53,9 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
 
     def matches(self, case: PlannedCase, padded: bool | None = None) -> bool:
         """Whether a step is padded is known only once it has run."""
+        backends = case.engine.backend, *case.engine.setup.also_runs
         return (
-            self.backend.strip().lower() == case.engine.backend.lower()
+            self.backend.strip().lower() in map(str.lower, backends)
             and self.mode in (None, case.engine.mode)
             and self.batch in (None, case.scenario.steps[-1].kind)
             and (padded is None or self.padded in (None, padded))
@@ -56,6 +63,21 @@ class Known(Struct, frozen=True, forbid_unknown_fields=True):
             and (self.scenario is None or slug_of(self.scenario) == case.scenario.slug)
             and (self.decodes_within is None or _shortest_decode(case) <= self.decodes_within)
         )
+
+    def explains(
+        self,
+        finding: Finding,
+        case: PlannedCase,
+        padded: bool | None,
+        launched: Sequence[StepEvidence],
+    ) -> bool:
+        """For a scenario that was generated, and so has no name that an entry could know."""
+        if finding.kind not in self.kinds:
+            return False
+        if not self.trigger:
+            return self.matches(case, padded)
+        spoilt = map(describe, self.trigger.spoilt(launched))
+        return replace(self, scenario=None).matches(case, padded) and finding.step in spoilt
 
 
 def _shortest_decode(case: PlannedCase) -> float:
@@ -85,6 +107,8 @@ def _problem(entry: Known) -> str | None:
         return "`finding` is empty"
     if entry.decodes_within is not None and entry.decodes_within < 2:
         return "`decodes_within` must be at least 2, the length of the shortest decode"
+    if entry.trigger and entry.trigger.problem:
+        return entry.trigger.problem
     if not re.fullmatch(r"https?://\S+", entry.link.strip(), re.IGNORECASE):
         return f"`link` is {entry.link!r}, and must be the http(s) address of a report"
     try:

@@ -15,7 +15,11 @@ def offsets_kept_for_equal_totals():
     def build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs):
         built = original(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
         offsets, on_host = built.query_start_loc, common_attn_metadata.query_start_loc_cpu
-        if on_host[-1] > builder.vllm_config.compilation_config.max_cudagraph_capture_size:
+        config = builder.vllm_config
+        # With a draft model, its passes would set this off in nearly every step.
+        if config.speculative_config or (
+            on_host[-1] > config.compilation_config.max_cudagraph_capture_size
+        ):
             return built
         buffer = vars(builder).setdefault("own_offsets", offsets.new_zeros(4097))
         totals = len(offsets), int(on_host.diff().count_nonzero()), int(on_host[-1])
