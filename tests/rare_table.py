@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from harness.errors import BadInput, choose
@@ -90,7 +90,8 @@ def main():
     side_by_side = max(1, min(len(names), engines // WORKERS_ON_A_GPU))
     try_fault = functools.partial(row, options, others, engines // side_by_side)
     with ThreadPoolExecutor(side_by_side) as pool:
-        for cells, fine in pool.map(try_fault, names):
+        for done in as_completed([pool.submit(try_fault, name) for name in names]):
+            cells, fine = done.result()
             print("|", " | ".join(cells), "|", flush=True)
             good &= fine
     print(f"\nDevice: {gpus[0].name if gpus else 'emulated'}. The findings are in {FOLDER}.")

@@ -32,6 +32,8 @@ ALWAYS_WRONG = (Finding("reference-mismatch", "off"),)
         ([DECODE, full("FULL_AND_PIECEWISE", "speculative", "known")], f"{SINGLE}, REFUTED"),
         ([full("FULL_DECODE_ONLY", "decode", "fail"), full("FULL", "mixed")], "nothing, REFUTED"),
         ([full("FULL", "mixed", "fail", findings=ALWAYS_WRONG)], "nothing"),
+        ([DECODE, full("FULL_DECODE_ONLY", "decode", "fail", findings=ALWAYS_WRONG)], "nothing"),
+        ([DECODE, full("FULL_DECODE_ONLY", "decode", "known", findings=ALWAYS_WRONG)], SINGLE),
         ([full("FULL", "mixed", "fail"), case("b", "fail", mode="piecewise")], "nothing"),
     ],
 )

@@ -48,7 +48,7 @@ def graph_support(run: Run) -> list[Support]:
 
 def _support(backend: str, declared: tuple[Claim, ...], cases: list[Case]) -> Support:
     """A fault that also shows without FULL graphs verifies nothing, and refutes nothing."""
-    full = [case for case in cases if case.mode == "full"]
+    full = [case for case in cases if case.mode == "full" and not _known_without_graphs(case)]
     others = (finding for case in cases if case.mode != "full" for finding in case.findings)
     elsewhere = {finding.kind for finding in others if not finding.hazard}
     wrong = sorted(filter(_cause, full), key=lambda case: (_tested(case), len(case.id), case.id))
@@ -62,6 +62,11 @@ def _support(backend: str, declared: tuple[Claim, ...], cases: list[Case]) -> Su
 
 def _cause(case: Case) -> str:
     return next((finding.kind for finding in case.findings if not finding.hazard), "")
+
+
+def _known_without_graphs(case: Case) -> bool:
+    """A mismatch with Transformers is the cause only if the graph agrees with eager execution."""
+    return case.verdict == "known" and _cause(case) == "reference-mismatch"
 
 
 def _shown(case: Case) -> int:
