@@ -54,9 +54,11 @@ def failures(name, part, files, workers):
     command += [f"--scenarios={CASES / file}" for file in files]
     done = subprocess.run(command, env=planted(name), capture_output=True, text=True)
     if done.returncode not in (0, 1):
-        sys.exit(f"the run with {name} is broken:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "output.log").write_text(done.stdout + done.stderr)
+        return f"BROKEN RUN, see {folder / 'output.log'}", None
     run = read_run(folder)
-    return run.count()["fail"], len(run.cases)
+    return f"{run.count()['fail']} of {len(run.cases)} fail", run.count()["fail"]
 
 
 def row(options, others, workers, name):
@@ -64,9 +66,9 @@ def row(options, others, workers, name):
     cells, fine = explore(name, search)
     if not options.no_gate:
         parts = ("others", others), ("lessons", LESSONS)
-        counts = [failures(name, *part, workers) for part in parts]
-        cells += [f"{failed} of {cases} fail" for failed, cases in counts]
-        fine &= counts[0][0] == 0 < counts[1][0]
+        texts, failed = zip(*(failures(name, *part, workers) for part in parts), strict=True)
+        cells += texts
+        fine &= failed[0] == 0 and bool(failed[1])
     return [f"`{name}`", *cells], fine
 
 
