@@ -2,9 +2,10 @@
 PYTHON ?= python3
 ARGS ?=
 
-RUN_NEEDS := vllm torch triton transformers pytest xdist msgspec pynvml psutil packaging jinja2
-TEST_NEEDS := $(RUN_NEEDS) ruff mypy hypothesis hatchling markdown_it playwright
-REPORT_NEEDS := msgspec jinja2
+RUN_NEEDS := vllm torch triton transformers pytest xdist msgspec pynvml psutil packaging jinja2 \
+	filelock tomli_w
+TEST_NEEDS := $(RUN_NEEDS) ruff mypy importlinter hypothesis hatchling markdown_it playwright
+REPORT_NEEDS := msgspec jinja2 packaging pynvml psutil tomli_w
 
 # The active Python if it has these modules, and else the one in .venv, which is then set up.
 has = $(shell $(PYTHON) -c 'import sys, importlib.util as u; \
@@ -21,6 +22,7 @@ test: $(call setup_for,$(TEST_NEEDS))
 	$(call python_for,$(TEST_NEEDS)) -m ruff check .
 	$(call python_for,$(TEST_NEEDS)) -m ruff format --check .
 	$(call python_for,$(TEST_NEEDS)) -m mypy
+	$(call python_for,$(TEST_NEEDS)) -c 'from importlinter.cli import lint_imports_command as c; c()'
 	$(call python_for,$(TEST_NEEDS)) -m pytest -n 2 --dist loadfile tests $(ARGS)
 
 report: $(call setup_for,$(REPORT_NEEDS))

@@ -10,12 +10,12 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from harness.explore.scenario_text import scenario_file
-from harness.explore.script import script_of
-from harness.machine import visible_gpus
-from harness.matrix_file import Matrix
-from harness.placement import fits
-from harness.scenario import Scenario
+from harness.planning.assignment import fits
+from harness.planning.machine import visible_gpus
+from harness.planning.matrix import Matrix
+from harness.scenarios.file import scenario_file
+from harness.scenarios.scenario import Scenario
+from harness.scenarios.script import script_of
 
 _CACHES = (
     *("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "TRITON_CACHE_DIR"),
@@ -64,4 +64,6 @@ def _shifted(matrix: Matrix, scenario: Scenario, by: int) -> Scenario:
     script = script_of(scenario)
     contexts = {request: size and size + by for request, size in script.contexts.items()}
     shifted = script._replace(contexts=contexts).scenario()
-    return shifted if shifted and not scenario.engine and fits(matrix.rows, shifted) else scenario
+    return (
+        shifted if shifted and not scenario.engine and fits(matrix.entries, shifted) else scenario
+    )

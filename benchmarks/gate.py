@@ -16,9 +16,9 @@ import psutil
 
 from benchmarks import conditions, stopwatch
 from benchmarks.stopwatch import IMPORT, SURVEY, Lap
-from harness.machine import visible_gpus
-from harness.matrix_file import read_matrix
-from harness.report.summary import headline, setting
+from harness.planning.machine import visible_gpus
+from harness.planning.matrix import read_matrix
+from harness.report.summary import headline
 from harness.results.run import Run, read_run
 
 FOLDER = Path("results/bench")
@@ -95,7 +95,7 @@ def describe(gate: Timed) -> str:
         # An engine waits for no import, only for its fork.
         inside[stopwatch.START if lap.activity == IMPORT else lap.activity] += lap.seconds
         by_engine[lap.engine] += lap.seconds
-    lines = [f"{headline(gate.run)} ({setting(gate.run)})", f"Gate: {gate.seconds:.0f} s"]
+    lines = [f"{headline(gate.run)} ({gate.run.environment.text})", f"Gate: {gate.seconds:.0f} s"]
     lines += _lines(wall.items())
     lines += [f"Summed over its {len(gate.cases_by_engine)} engines:", *_lines(_longest(inside))]
     lines += ["The slowest engines:", *_lines(_longest(by_engine)[:_SLOWEST_SHOWN])]

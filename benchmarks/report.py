@@ -8,9 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.finding import Finding
-from harness.results.run import FORMAT, Case, EngineRecord, Environment, Run, StepErrors, write_run
-from harness.spec import MODES
+from harness.core.finding import Finding
+from harness.core.spec import MODES
+from harness.core.survey import Environment
+from harness.results.run import FORMAT, Case, EngineRecord, Run, StepErrors, write_run
 
 CASES, CASES_AN_ENGINE = 20_000, 100
 MOST_SECONDS, MOST_MEGABYTES = 5, 500

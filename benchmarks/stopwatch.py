@@ -9,20 +9,20 @@ from typing import Any
 
 import msgspec
 
-from harness.engine import client, messages
-from harness.evidence import EngineFacts
-from harness.spec import EngineSpec
+from harness.core.evidence import EngineFacts
+from harness.process import child, messages
 
 FOLDER = "CGCHECK_STOPWATCH"
 IMPORT, SURVEY, START, COMPILATION = "import", "survey", "engine start", "compilation"
-REFERENCE, STEPS, CHECKS, EAGER = "reference", "steps", "deep checks' reruns", "eager repeats"
+REFERENCE, STEPS, CHECKS, EAGER = "reference", "steps", "reruns", "eager repeats"
 WORKER = "judging and reporting"
 _SECONDS_A_PULSE = 0.5
-_BY_WORDS = {
+_BY_ACTIVITY = {
+    "survey": SURVEY,
     "reference": REFERENCE,
-    "deep checks": CHECKS,
-    "repeated eagerly": EAGER,
-    "asking vLLM": SURVEY,
+    "step": STEPS,
+    "rerun": CHECKS,
+    "eager repeat": EAGER,
 }
 
 
@@ -45,22 +45,20 @@ class _TimedConnection(Connection):
         super().__init__(descriptor)
         self._file = Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("ab")  # noqa: SIM115
         self._activity, self._since, self._compiling = IMPORT, time.time(), 0.0
-        self._started, self._engine = False, ""
+        self._engine = ""
 
     def send(self, obj: Any) -> None:
-        if isinstance(obj, messages.Job) and isinstance(obj.task, EngineSpec):
-            self._engine = obj.task.id
+        if isinstance(obj, messages.Job) and isinstance(obj.task, messages.EngineTask):
+            self._engine = obj.task.spec.id
         super().send(obj)
 
     def recv(self) -> Any:
         match message := super().recv():
-            case messages.Phase(during):
-                named = (activity for words, activity in _BY_WORDS.items() if words in during)
-                self._turn_to(next(named, STEPS if self._started else START))
+            case messages.Phase(activity):
+                self._turn_to(_BY_ACTIVITY.get(activity, START))
             case messages.Pulse(compiling=True):
                 self._compiling += _SECONDS_A_PULSE
             case EngineFacts() | messages.Done():
-                self._started = True
                 self._turn_to(WORKER)
         return message
 
@@ -80,4 +78,4 @@ class _TimedConnection(Connection):
 
 def pytest_addoption() -> None:
     """The earliest hook: the survey comes before pytest is configured."""
-    vars(client)["Connection"] = _TimedConnection
+    vars(child)["Connection"] = _TimedConnection

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.arguments import attach_paths
+from harness.planning.arguments import attach_paths
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
 

@@ -1,33 +1,35 @@
 """Emulated engines with a planted fault, at limits that keep their start short."""
 
+import contextlib
 import os
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
-from harness.engine.client import Engine
-from harness.engine.launcher import Launcher
-from harness.matrix import PlannedCase
-from harness.matrix_file import read_matrix
+from harness.core.limits import Limits
+from harness.core.spec import EngineSpec
+from harness.planning.cases import PlannedCase
+from harness.planning.host import launch_vllm
+from harness.planning.matrix import read_matrix
+from harness.process.engine_slot import EngineSlot
 from harness.results.verdict import decide
-from harness.scenario import short_form
-from harness.spec import EngineSpec, Limits
+from harness.scenarios.scenario import short_form
 
 MATRIX = read_matrix(emulated=True, profile="nightly")
-SETUPS = {row.setup.name: row.setup for row in MATRIX.rows}
+SETUPS = {row.setup.name: row.setup for row in MATRIX.entries}
 SCENARIOS = {scenario.name: scenario for scenario in MATRIX.scenarios}
 
 
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
     choice = tmp_path_factory.mktemp("fault") / "name"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
-        patch.setenv("PLANTED_FAULT", f"@{choice}")
-        started = Launcher(emulated=True)
-    yield started.folder, choice
-    started.close()
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
+            patch.setenv("PLANTED_FAULT", f"@{choice}")
+            folder = stack.enter_context(launch_vllm(emulated=True))
+        yield folder, choice
 
 
 @pytest.fixture
@@ -41,15 +43,15 @@ def start(launcher):
         choice.write_text(fault)
         small = replace(SETUPS[setup], limits=Limits(seats, 64, length, 1024, sizes))
         spec = EngineSpec(small.recurrent or "TRITON_ATTN", small, graphs)
-        engine = Engine(folder, spec, None, patience, shares)
+        engine = EngineSlot(folder, None, patience)
         engines.append(engine)
 
         def run(batch):
             scenario = batch
             if isinstance(batch, str):
                 scenario = SCENARIOS.get(batch) or short_form(None, batch.split(","))
-            run.evidence = engine.run(scenario)
-            return decide(PlannedCase(engine.spec, scenario, None), run.evidence)
+            run.evidence = engine.run(spec, scenario, shares)
+            return decide(PlannedCase(spec, scenario, None), run.evidence)
 
         return run
 

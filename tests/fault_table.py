@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.checks.launches import EQUAL_BITS
-from harness.errors import BadInput, choose
-from harness.finding import KINDS
-from harness.machine import engines_that_fit, visible_gpus
+from harness.core.errors import BadInput, choose
+from harness.core.finding import KINDS
+from harness.planning.machine import engines_that_fit, visible_gpus
 from harness.results.run import read_run
 from tests.faults.planted_faults.catalogue import EXPECTED
 

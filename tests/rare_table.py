@@ -11,13 +11,13 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from harness.errors import BadInput, choose
-from harness.explore.shrink import size_of
-from harness.machine import engines_that_fit, visible_gpus
-from harness.matrix_file import CASES
-from harness.report.text import counted
+from harness.core.errors import BadInput, choose
+from harness.core.text import counted
+from harness.explore.minimize import size_of
+from harness.planning.machine import engines_that_fit, visible_gpus
+from harness.planning.matrix import CASES
 from harness.results.run import read_run
-from harness.scenario_file import read_scenarios
+from harness.scenarios.file import read_scenarios
 from tests.fault_table import WORKERS_ON_A_GPU, planted
 from tests.faults.planted_faults.catalogue import RARE
 

@@ -1,5 +1,6 @@
 """Records the evidence under tests/evidence/. Needs a GPU: python -m tests.record_evidence"""
 
+import contextlib
 import gzip
 import os
 import sys
@@ -8,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from harness.engine.client import Engine
-from harness.engine.launcher import Launcher
-from harness.machine import visible_gpus
-from harness.matrix_file import read_matrix
-from harness.scenario import short_form
-from harness.spec import EngineSpec
+from harness.core.spec import EngineSpec
+from harness.planning.host import launch_vllm
+from harness.planning.machine import visible_gpus
+from harness.planning.matrix import read_matrix
+from harness.process.engine_slot import EngineSlot
+from harness.scenarios.scenario import short_form
 
 HERE = Path(__file__).parent
 STEPS = ["q1s30_q1s700_q1s300", "q1s31_q1s701_q1s301"]
@@ -34,15 +35,15 @@ RECORDINGS = {
 
 
 def record(folder, launcher, fault, backend, setup, graphs):
-    setups = {row.setup.name: row.setup for row in read_matrix(emulated=False).rows}
+    setups = {row.setup.name: row.setup for row in read_matrix(emulated=False).entries}
     spec = EngineSpec(backend, setups[setup], graphs)
     scenario = short_form(None, STEPS)
     gpu = visible_gpus()[0]
-    engine = Engine(launcher.folder, spec, gpu.id, patience=120)
-    evidence = engine.run(scenario)
+    engine = EngineSlot(launcher, gpu.id, patience=120)
+    evidence = engine.run(spec, scenario)
     engine.close()
-    if evidence.mishap:
-        evidence.mishap = msgspec.structs.replace(evidence.mishap, log="")
+    if evidence.failure:
+        evidence.failure = msgspec.structs.replace(evidence.failure, log="")
     recording = {"device": gpu.name, "engine": spec, "scenario": scenario, "evidence": evidence}
     name = f"{fault or 'healthy'}.{backend}.{graphs}.json.gz"
     (folder / name).write_bytes(gzip.compress(msgspec.json.encode(recording), mtime=0))
@@ -51,14 +52,12 @@ def record(folder, launcher, fault, backend, setup, graphs):
 def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     os.environ["PYTHONPATH"] = f"{HERE / 'faults'}:{os.environ.get('PYTHONPATH', '')}".rstrip(":")
-    launchers, jobs = [], []
-    with ThreadPoolExecutor(16) as pool:
+    jobs = []
+    with contextlib.ExitStack() as launchers, ThreadPoolExecutor(16) as pool:
         for fault, engines in RECORDINGS.items():
             os.environ["PLANTED_FAULT"] = fault
-            launchers.append(Launcher(emulated=False))
-            jobs += [pool.submit(record, folder, launchers[-1], fault, *e) for e in engines]
-    for launcher in launchers:
-        launcher.close()
+            launcher = launchers.enter_context(launch_vllm(emulated=False))
+            jobs += [pool.submit(record, folder, launcher, fault, *e) for e in engines]
     for job in jobs:
         job.result()
 

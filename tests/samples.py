@@ -2,12 +2,15 @@
 
 from msgspec.structs import replace
 
-from harness.evidence import EngineFacts, Evidence, RowError, StepEvidence, View
-from harness.finding import Finding
-from harness.matrix import PlannedCase
-from harness.results.run import Case, Environment, Run, write_run
-from harness.scenario import short_form
-from harness.spec import EngineSpec, Limits, Setup
+from harness.core.evidence import EngineFacts, Evidence, RowError, StepEvidence, View
+from harness.core.finding import Finding
+from harness.core.limits import Limits
+from harness.core.spec import EngineSpec, Setup
+from harness.core.step import StepId
+from harness.core.survey import Environment
+from harness.planning.cases import PlannedCase
+from harness.results.run import Case, Run, write_run
+from harness.scenarios.scenario import short_form
 
 LIMITS = Limits(8, 64, 128, 512, (1, 2, 4, 8, 16))
 FACTS = EngineFacts("ALWAYS", "FULL", noise=0.01)
@@ -36,7 +39,7 @@ def view(address=0x1000, shape=(4,), stride=(1,), dtype="int32"):
 def step(batch="3q1s9", **changes):
     rows = (RowError(0, 8, 0.004),)
     subject = short_form(None, [batch]).steps[0]
-    healthy = StepEvidence("step 1 of 1", subject, "full", ("full",), 4, 4, (), rows, rows)
+    healthy = StepEvidence(StepId(1, 1), subject, "full", ("full",), 4, 4, (), rows, rows)
     return replace(healthy, **changes)
 
 

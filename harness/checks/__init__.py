@@ -2,23 +2,23 @@
 
 from msgspec.structs import replace
 
-from harness.checks.launches import frozen_launches, twin_mismatches
+from harness.checks.failures import engine_failures
+from harness.checks.launches import frozen_launches, rerun_mismatches
 from harness.checks.modes import wrong_mode
 from harness.checks.outputs import output_mismatches, reference_mismatches
 from harness.checks.padding import padding_leaks
 from harness.checks.pointers import changed_layouts, dangling_pointers, moved_pointers
-from harness.checks.survival import mishaps
 from harness.checks.writes import stray_writes
-from harness.evidence import Evidence
-from harness.finding import KINDS, Finding
-from harness.spec import EngineSpec
+from harness.core.evidence import Evidence
+from harness.core.finding import KINDS, Finding
+from harness.core.spec import EngineSpec
 
 _EFFECTS_OF_AN_ADDRESS = {"stray-write", "padding-leak", "crash", "hang", "output-mismatch"}
 
 
 def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
     """All findings, causes first. One that recurs is reported at its first step."""
-    found = list(mishaps(evidence))
+    found = list(engine_failures(evidence))
     if facts := evidence.facts:
         for step in evidence.steps:
             found += wrong_mode(engine, facts, step)
@@ -30,7 +30,7 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += stray_writes(facts, step)
             found += padding_leaks(facts, step)
             found += output_mismatches(facts, step)
-            found += twin_mismatches(facts, step)
+            found += rerun_mismatches(facts, step)
             found += reference_mismatches(facts, step)
     if any(finding.kind in _EFFECTS_OF_AN_ADDRESS and not finding.hazard for finding in found):
         found = [replace(f, hazard=False) if f.doubtful else f for f in found]

@@ -2,43 +2,62 @@
 
 from collections.abc import Iterator
 
+from harness.checks.describe import describe_position, describe_row, finding_at
 from harness.checks.outputs import tolerance
-from harness.checks.witness import describe, describe_place, describe_row
-from harness.evidence import EngineFacts, StepEvidence
-from harness.finding import Finding
+from harness.core.evidence import EngineFacts, LaunchChange, StepEvidence
+from harness.core.finding import Finding
 
 EQUAL_BITS = "equal bits"
 _MOST_LISTED = 4
 
 
-def twin_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
+def rerun_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """The same launches give the same bits. Other launches may round differently."""
-    if not (twin := step.inspection and step.inspection.twin):
+    if not (rerun := step.inspection and step.inspection.eager_rerun):
         return
-    what = describe_row(twin.worst)
-    if twin.worst.error > tolerance(facts):
+    what = describe_row(rerun.worst)
+    if rerun.worst.error > tolerance(facts):
         field, rule = "", f"Allowed: {tolerance(facts):.3g}"
-    elif twin.stale:
+    elif rerun.stale:
         field = EQUAL_BITS
         rule = "The graph has the same launches, so it must be reading other memory"
-        if twin.cache_place and not twin.worst.error:
-            what = f"{describe_place(twin.cache_place)} changes by {twin.cache_error:.3g}"
+        if rerun.cache_position and not rerun.worst.error:
+            what = f"{describe_position(rerun.cache_position)} changes by {rerun.cache_error:.3g}"
     else:
         return
     message = f"in an eager forward on the same metadata, {what}. {rule}."
-    yield Finding("output-mismatch", message, describe(step), field=field)
+    yield finding_at(step, "output-mismatch", message, field=field)
 
 
 def frozen_launches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """Healthy backends freeze values too, so this only explains rows that are wrong."""
-    twin = step.inspection and step.inspection.twin
-    if twin and twin.launch_changes and twin.worst.error > tolerance(facts):
-        message = f"captured afresh, the step differs: {_listed(twin.launch_changes)}."
-        if twin.scalar_changes:
-            message += f" Metadata that changed since the capture: {_listed(twin.scalar_changes)}."
-        yield Finding("frozen-launch", message, describe(step))
+    rerun = step.inspection and step.inspection.eager_rerun
+    if not (rerun and rerun.worst.error > tolerance(facts)):
+        return
+    changes = list(map(describe_change, rerun.launch_changes))
+    if rerun.capture_error:
+        changes.append(f"it takes a path that cannot be captured ({rerun.capture_error})")
+    if changes:
+        message = f"captured afresh, the step differs: {_listed(changes)}."
+        scalars = [
+            f"{s.name} of {s.layer} from {s.captured} to {s.live}" for s in rerun.scalar_changes
+        ]
+        if scalars:
+            message += f" Metadata that changed since the capture: {_listed(scalars)}."
+        yield finding_at(step, "frozen-launch", message)
 
 
-def _listed(items: tuple[str, ...]) -> str:
+def describe_change(change: LaunchChange) -> str:
+    kernel, was, now = change.kernel, change.captured, change.fresh
+    return {
+        "value": f"{change.name} of {kernel} is {was} in the graph and {now} now",
+        "hidden scalar": f"a scalar of {kernel} has another value in the graph",
+        "missing": f"{kernel} is missing from the graph",
+        "extra": f"{kernel} is only in the graph",
+        "count": f"the graph has {was} launches, and the step {now} others",
+    }[change.kind]
+
+
+def _listed(items: list[str]) -> str:
     rest = len(items) - _MOST_LISTED
     return "; ".join(items[:_MOST_LISTED]) + (f"; and {rest} more" if rest > 0 else "")

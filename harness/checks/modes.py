@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator
 
-from harness.checks.witness import describe
-from harness.evidence import EngineFacts, StepEvidence
-from harness.finding import Finding
-from harness.promise import promised_mode
-from harness.spec import EngineSpec
+from harness.checks.describe import finding_at
+from harness.core.evidence import EngineFacts, StepEvidence
+from harness.core.finding import Finding
+from harness.core.spec import EngineSpec
+from harness.planning.promised_mode import promised_mode
 
 
 def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """The dispatcher's word is not enough: a graph of that mode must have been replayed."""
-    promised = promised_mode(engine, facts.claim, step.step, step.role, facts.rules)
+    promised = promised_mode(engine, facts.graph_support, step.step, step.id.role, facts.rules)
     ran = " and ".join(step.replayed) or "eager"
     if ran == step.dispatched == promised:
         return
     how = f"ran {ran}" if ran == step.dispatched else f"was sent to {step.dispatched} but ran {ran}"
-    yield Finding(
-        "wrong-mode",
+    message = (
         f"the step {how}, and vLLM promises {promised}. The engine was configured with "
         f"{engine.graphs} and resolved to {facts.resolved_graphs}; the backend declares "
-        f"{facts.claim}.",
-        describe(step),
+        f"{facts.graph_support}."
     )
+    yield finding_at(step, "wrong-mode", message)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from harness.checks.witness import describe
-from harness.evidence import NOT_FINITE, EngineFacts, RowError, StepEvidence
-from harness.finding import Finding, Kind
+from harness.checks.describe import finding_at
+from harness.core.evidence import NOT_FINITE, EngineFacts, RowError, StepEvidence
+from harness.core.finding import Finding, Kind
 
 MARGIN = 3
 """How many times the measured rounding noise a row may be off. See docs/tolerances.md."""
@@ -36,9 +36,5 @@ def _mismatches(
         what = f"is off by {worst.error:.3g} from {truth} (allowed {allowed:.3g})"
     else:
         what = f"is NaN or infinite here or in {truth}"
-    yield Finding(
-        kind,
-        f"request {worst.request}, token {worst.token} {what}. "
-        f"Wrong requests: {len(wrong)} of {len(rows)}.",
-        describe(step),
-    )
+    row = f"request {worst.request}, token {worst.token}"
+    yield finding_at(step, kind, f"{row} {what}. Wrong requests: {len(wrong)} of {len(rows)}.")

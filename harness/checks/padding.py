@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from harness.checks.describe import describe_row, finding_at
 from harness.checks.outputs import tolerance
-from harness.checks.witness import describe, describe_row
-from harness.evidence import EngineFacts, StepEvidence
-from harness.finding import Finding
+from harness.core.evidence import EngineFacts, StepEvidence
+from harness.core.finding import Finding
 
 
 def padding_leaks(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
@@ -16,13 +16,11 @@ def padding_leaks(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
         if leak.repeatable or leak.worst.error > tolerance(facts):
             where = " and ".join(leak.poisons)
             message = f"with other values in {where}, {describe_row(leak.worst)}."
-            yield Finding("padding-leak", message, describe(step), field=where)
-    if seen.spoilt_padding_rows:
-        yield Finding(
-            "padding-leak",
-            f"padding rows that hold NaN or infinity: {seen.spoilt_padding_rows}. An operation "
-            "across rows, such as per-tensor quantisation, would spread that to real ones.",
-            describe(step),
-            hazard=True,
-            field="the output's padding rows",
+            yield finding_at(step, "padding-leak", message, field=where)
+    if seen.nonfinite_padding_rows:
+        message = (
+            f"padding rows that hold NaN or infinity: {seen.nonfinite_padding_rows}. An operation "
+            "across rows, such as per-tensor quantisation, would spread that to real ones."
         )
+        field = "the output's padding rows"
+        yield finding_at(step, "padding-leak", message, hazard=True, field=field)

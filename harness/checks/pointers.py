@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from harness.checks.witness import describe
-from harness.evidence import Field, StepEvidence, View
-from harness.finding import Finding, Kind
+from harness.checks.describe import finding_at
+from harness.core.evidence import StepEvidence, TensorField, View
+from harness.core.finding import Finding, Kind
 
 _DOUBT = " The address could also be a leftover in unset bytes of the kernel's arguments."
 
@@ -14,7 +14,7 @@ _DOUBT = " The address could also be a leftover in unset bytes of the kernel's a
 def moved_pointers(step: StepEvidence) -> Iterator[Finding]:
     """A graph keeps reading the address it captured, wherever the tensor lives now."""
     for field in step.fields:
-        if field.read_by and field.captured and field.live and not _stayed(field):
+        if field.read_by and field.captured and field.live and not field.stayed:
             message = (
                 f"was at {field.captured.address:#x} at capture and is at "
                 f"{field.live.address:#x} now. {_readers(field)} still reads the old address."
@@ -31,7 +31,7 @@ def changed_layouts(step: StepEvidence) -> Iterator[Finding]:
             continue
         if field.live is None and not field.still_passed:
             now = "is not a tensor now"
-        elif field.live and _stayed(field) and not _same_layout(field.captured, field.live):
+        elif field.live and field.stayed and not _same_layout(field.captured, field.live):
             now = f"is {_layout(field.live)} now"
         else:
             continue
@@ -45,11 +45,11 @@ def changed_layouts(step: StepEvidence) -> Iterator[Finding]:
 def dangling_pointers(step: StepEvidence) -> Iterator[Finding]:
     """A graph keeps using memory that has gone back to the allocator."""
     for freed in step.freed:
-        finding = Finding(
+        finding = finding_at(
+            step,
             "dangling-pointer",
             f"kernel {freed.held_by} still uses an allocation of {freed.size:,} bytes at "
             f"{freed.address:#x}, which has been freed since the capture.",
-            describe(step),
             field=f"{freed.size:,} bytes of {freed.held_by}",
             captured=f"{freed.address:#x}",
         )
@@ -58,10 +58,6 @@ def dangling_pointers(step: StepEvidence) -> Iterator[Finding]:
 
 def _doubted(finding: Finding) -> Finding:
     return replace(finding, message=finding.message + _DOUBT, hazard=True, doubtful=True)
-
-
-def _stayed(field: Field) -> bool:
-    return bool(field.captured and field.live and field.captured.address == field.live.address)
 
 
 def _same_layout(captured: View, live: View) -> bool:
@@ -95,22 +91,15 @@ def _layout(view: View) -> str:
     return f"{view.dtype}{list(view.shape)} with strides {list(view.stride)}"
 
 
-def _readers(field: Field) -> str:
+def _readers(field: TensorField) -> str:
     others = len(field.read_by) - 1
     return f"Kernel {field.read_by[0]}" + (f" (and {others} more)" if others else "")
 
 
 def _finding(
-    kind: Kind, step: StepEvidence, field: Field, message: str, hazard: bool = False
+    kind: Kind, step: StepEvidence, field: TensorField, message: str, hazard: bool = False
 ) -> Finding:
     name = f"{field.name} of {field.layer}"
-    finding = Finding(
-        kind,
-        f"{name} {message}",
-        describe(step),
-        hazard=hazard,
-        field=name,
-        captured=f"{field.captured.address:#x}" if field.captured else "",
-        replayed=f"{field.live.address:#x}" if field.live else "",
-    )
-    return _doubted(finding) if field.doubtful and not hazard else finding
+    was, now = (f"{view.address:#x}" if view else "" for view in (field.captured, field.live))
+    finding = finding_at(step, kind, f"{name} {message}", field=name, captured=was, replayed=now)
+    return _doubted(finding) if field.doubtful and not hazard else replace(finding, hazard=hazard)

@@ -1,4 +1,1 @@
-"""The engine's process, and all knowledge of vLLM's internals.
-
-`launcher`, `client` and `messages` run in pytest's processes, and import neither torch nor vLLM.
-"""
+"""Runs in a child process, and holds all knowledge of vLLM's internals."""

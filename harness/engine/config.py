@@ -7,12 +7,12 @@ from typing import Any
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import ModelRegistry
 
-from harness.engine import older
-from harness.engine.models import model_folder
-from harness.errors import BrokenRun
-from harness.own_engine import merged
-from harness.own_model import CODE
-from harness.spec import GraphConfig, Setup
+from harness.core.engine_changes import merged
+from harness.core.errors import BrokenRun
+from harness.core.spec import GraphConfig, Setup
+from harness.core.user_model import CODE
+from harness.engine import older_vllm
+from harness.engine.models.weights import model_folder
 
 _VLLM_COMPILE = 3
 
@@ -54,10 +54,10 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
             "enable_jit_warmup": False,
         },
     }
-    if not setup.own_scheduler:
+    if not setup.vllm_scheduler:
         arguments |= {"enable_prefix_caching": False, "async_scheduling": False}
     if setup.drafts:
-        older.allow_drafts()
+        older_vllm.allow_drafts()
         arguments["speculative_config"] = _speculation(setup, backend)
     return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
 

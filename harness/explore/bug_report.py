@@ -1,87 +1,120 @@
-"""A finding as a bug report for vLLM's issue tracker."""
+"""One finding, and its two files, which hold its best repeat from the first sighting on."""
 
-import json
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
 
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
-from harness.explore.lab import Symptom, Trial
-from harness.own_model import CODE
+from harness.core.files import write_atomically
+from harness.core.text import command, counted
+from harness.explore.issue_text import issue_text
+from harness.explore.minimize import size_of
+from harness.explore.trials import Symptom, Trial
+from harness.planning.plan import Plan
 from harness.report.failure import describe_failure
-from harness.report.markup import code, fenced, plain, table
-from harness.results.run import Environment
+from harness.scenarios.file import scenario_file
 
-_MOST_STEPS = 40
-_LONGEST_CELL = 200
-
-
-def bug_report(
-    trial: Trial,
-    symptom: Symptom,
-    environment: Environment,
-    origin: str,
-    repeat: tuple[str, str, str],
-) -> str:
-    """`repeat` is the scenario file's name and text, and the command that runs it."""
-    spec, (name, text, command) = trial.target.spec, repeat
-    versions = [[key, value] for key, value in asdict(environment).items() if value]
-    blocks = [
-        f"# {plain(f'{spec.backend}: {symptom.kind} with cudagraph_mode={spec.graphs}')}",
-        plain(origin),
-        *(
-            ["**This was emulated on the CPU.** Confirm it on a GPU before you report it."]
-            if environment.emulated
-            else []
-        ),
-        "## Environment",
-        table(["Part", "Version"], versions),
-        "## Cause",
-        "The findings are in the order of cause and effect.",
-        fenced(describe_failure(trial.case), "text"),
-        *_steps(trial),
-        "## The engine",
-        "vLLM's V2 model runner, on a model with random weights.",
-        fenced(_engine(trial), "json"),
-        "## To repeat it",
-        f"Save this as {code(name)}:",
-        fenced(text, "toml"),
-        "Then run, with cgcheck installed beside vLLM:",
-        fenced(command, "sh"),
-    ]
-    return "\n\n".join(blocks) + "\n"
+State = Literal["seen", "confirmed", "shrunk", "not confirmed"]
+_MEANINGS: dict[State, str] = {
+    "seen": "It was seen once, and not tried in a fresh engine.",
+    "confirmed": "A fresh engine shows it. A smaller scenario may do so too.",
+    "shrunk": "A fresh engine shows it, and none of the smaller scenarios that were tried does.",
+    "not confirmed": "A fresh engine did not show it again, so it may be a race or depend on "
+    "uninitialised memory.",
+}
 
 
-def _steps(trial: Trial) -> list[str]:
-    rows = [
-        [
-            seen.label,
-            seen.step.text[:_LONGEST_CELL],
-            ", ".join(str(query.request) for query in seen.step.queries)[:_LONGEST_CELL],
-            ", ".join(map(str, seen.step.preempted))[:_LONGEST_CELL],
-            seen.dispatched,
-            f"{seen.padded_tokens}",
+class BugReport:
+    trial: Trial
+
+    def __init__(
+        self, plan: Plan, folder: Path, origin: str, say: Callable[[str], None], symptom: Symptom
+    ) -> None:
+        self._plan, self._origin, self._say = plan, origin, say
+        self.symptom = symptom
+        self.file = _free_name(folder, re.sub(r"[^\w-]", "_", "-".join(symptom[:2]).lower()))
+        self.state: State = "seen"
+        self.concluded = False
+        self.round: float = math.inf
+        self.engines: Counter[str] = Counter()
+        self._news = ""
+
+    def sighted(self, number: int, trial: Trial) -> None:
+        self.engines[trial.variant.base.id] += 1
+        if number < self.round:
+            self.round, self.trial = number, trial
+            self._save()
+
+    def absorb(self, other: "BugReport") -> None:
+        self.engines += other.engines
+        other.file.unlink(missing_ok=True)
+        other.file.with_suffix(".md").unlink(missing_ok=True)
+
+    def confirmed(self, trial: Trial) -> None:
+        self.trial, self.state = trial, "confirmed"
+        self._save()
+
+    def conclude(self, state: State) -> None:
+        self.state, self.concluded = state, True
+        self._save()
+
+    @property
+    def size(self) -> str:
+        steps, requests, tokens, *_ = size_of(self.trial.scenario)
+        parts = counted(steps, "step"), counted(requests, "request"), counted(tokens, "token")
+        earlier = len(self.trial.history) - 1
+        return ", ".join(parts) + (f", after {counted(earlier, 'scenario')}" if earlier else "")
+
+    def describe(self) -> str:
+        case = replace(self.trial.case, repeat=self._repeat(str(self.file)))
+        seen = (
+            f"Seen {counted(self.engines.total(), 'time')}, on {', '.join(sorted(self.engines))}."
+        )
+        lines = [describe_failure(case, most_findings=4), f"{self.size}. {_MEANINGS[self.state]}"]
+        return "\n".join([*lines, seen, f"Report: {self.file.with_suffix('.md')}"])
+
+    def _repeat(self, file: str) -> tuple[str, ...]:
+        """The file names the setup."""
+        spec = self.trial.variant.spec
+        engine = "--backend", spec.backend, "--engine", spec.graphs
+        return *engine, f"--scenarios={file}", *self._plan.repeat_options
+
+    def _save(self) -> None:
+        variant, history, name = self.trial.variant, self.trial.history, self.file.stem
+        names = [*(f"before {name} {number}" for number in range(1, len(history))), name]
+        about = f"{self.symptom.kind} on {variant.base.id}. {_MEANINGS[self.state]}"
+        scenarios = [
+            replace(variant.pinned(each), name=title, about=about if title == name else "")
+            for each, title in zip(history, names, strict=True)
         ]
-        for seen in trial.evidence.steps[-_MOST_STEPS:]
-    ]
-    headings = ["Step", "Batch", "Requests", "Preempted first", "Mode", "Tokens with padding"]
-    legend = "`3q1s200` is three requests with 1 new token each, and 200 in all."
-    return ["## The steps that were launched", legend, table(headings, rows)] if rows else []
+        text = scenario_file(scenarios)
+        write_atomically(self.file, text.encode())
+        environment = self._plan.host.survey.environment
+        origin = f"{self._origin} {_MEANINGS[self.state]}"
+        repeat = self.file.name, text, command(self._repeat(self.file.name))
+        report = issue_text(self.trial, self.symptom.kind, environment, origin, repeat)
+        write_atomically(self.file.with_suffix(".md"), report.encode())
+        what = f"{self.symptom.kind} on {variant.base.id} ({self.size})"
+        news = f"{self.state}: {what}, in {self.file.name}"
+        if news != self._news:
+            self._say(news)
+        self._news = news
 
 
-def _engine(trial: Trial) -> str:
-    spec = trial.target.spec
-    setup, limits = spec.setup, asdict(spec.setup.limits)
-    engine = {
-        "attention_backend": spec.backend,
-        "cudagraph_mode": spec.graphs,
-        "cudagraph_capture_sizes": limits.pop("capture_sizes"),
-        "torch.compile": setup.compiler,
-        "scheduler": "vLLM's own" if setup.own_scheduler else "the scenario's batches",
-        "dtype": setup.dtype,
-        **limits,
-        **({"num_speculative_tokens": setup.drafts} if setup.drafts else {}),
-        **setup.options,
-        "model": {key: value for key, value in setup.model.items() if key != CODE},
-        **({"draft_model": setup.drafter} if setup.drafter else {}),
-    }
-    members = (f"  {json.dumps(k)}: {json.dumps(v, default=str)}" for k, v in engine.items())
-    return "{\n" + ",\n".join(members) + "\n}"
+def _free_name(folder: Path, stem: str) -> Path:
+    """The findings of earlier runs stay, also those of one that shares the folder right now."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        file = folder / f"{stem}{f'-{number}' * (number > 1)}.toml"
+        if not file.with_suffix(".md").exists():
+            try:
+                file.touch(exist_ok=False)
+            except FileExistsError:
+                continue
+            return file
+    raise AssertionError

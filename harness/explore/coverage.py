@@ -3,32 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from harness.evidence import StepEvidence
+from harness.core.evidence import StepEvidence
+from harness.core.step import Query
 from harness.explore.edges import windows
-from harness.explore.lab import Trial
-from harness.scenario import Query
-
-EDGES = (
-    "decodes alone",
-    "decodes beside prompts",
-    "prompt chunks on a context",
-    "drafts",
-    "rejected drafts",
-    "idle",
-    "preemption",
-    "a request that sits out",
-    "an arrival after blocks were freed",
-    "a shared prefix",
-    "padding",
-    "a captured size exactly",
-    "one token above a captured size",
-    "above the largest graph",
-    "max_num_seqs requests",
-    "max_num_batched_tokens tokens",
-    "a block filled or begun",
-    "the window reached or passed",
-    "the full length",
-)
+from harness.explore.trials import Trial
 
 
 class Coverage:
@@ -48,18 +26,17 @@ class Coverage:
 
     def add(self, trial: Trial) -> None:
         """Context prefills and a drafter's passes are checked too, and not counted."""
-        backend, mishap = trial.case.backend, trial.evidence.mishap
-        if mishap and mishap.kind == "refusal":
-            self.refusals.add(f"{trial.target.base.id}: {mishap.cause}")
+        backend, failure = trial.case.backend, trial.evidence.failure
+        if failure and failure.kind == "refusal":
+            self.refusals.add(f"{trial.variant.base.id}: {failure.cause}")
         if not trial.evidence.facts:
             return
-        steps = [s for s in trial.evidence.steps if s.role == "target" and s.label[:4] == "step"]
+        steps = [s for s in trial.evidence.steps if s.id.is_scenario_step]
         self.scenarios[backend] += 1
-        self.engines[backend].add(trial.target.spec.id)
+        self.engines[backend].add(trial.variant.spec.id)
         self.modes[backend].update(step.dispatched for step in steps)
-        self.edges.update(_between_steps(trial, steps))
-        for step in steps:
-            self.edges.update(name for name, met in _within(trial, step).items() if met)
+        for edges in (*(_within(trial, step) for step in steps), *_between_steps(trial, steps)):
+            self.edges.update({name: int(bool(met)) for name, met in edges.items()})
         hazards = (finding for finding in trial.case.findings if finding.hazard)
         self.hazards.update({f"{backend} {f.kind} ({f.field or f.step})" for f in hazards})
         self.known += trial.known
@@ -67,19 +44,18 @@ class Coverage:
 
 def _within(trial: Trial, seen: StepEvidence) -> dict[str, object]:
     assert trial.evidence.facts is not None
-    step, spec, blocks = seen.step, trial.target.spec, trial.evidence.facts.block_sizes
-    if not (queries := step.queries):
-        return {"idle": True}
-    limits = spec.setup.limits
+    step, spec, blocks = seen.step, trial.variant.spec, trial.evidence.facts.block_sizes
+    queries, limits = step.queries, spec.setup.limits
     sizes = () if spec.graphs == "NONE" else limits.capture_sizes
     return {
-        "decodes alone": all(query.decode for query in queries),
+        "decodes alone": queries and all(query.decode for query in queries),
         "decodes beside prompts": len({query.decode for query in queries}) > 1,
         "prompt chunks on a context": any(query.start and not query.decode for query in queries),
         "drafts": any(query.drafts for query in queries),
         "rejected drafts": any(query.rejected for query in queries),
+        "idle": not queries,
         "preemption": step.preempted,
-        "padding": seen.padded,
+        "padding": queries and seen.padded,
         "a captured size exactly": step.tokens in sizes,
         "one token above a captured size": step.tokens - 1 in sizes,
         "above the largest graph": sizes and step.tokens > max(sizes),
@@ -99,7 +75,7 @@ def _at_a_block(query: Query, size: int) -> bool:
     return query.end >= size and query.end % size <= 1
 
 
-def _between_steps(trial: Trial, steps: list[StepEvidence]) -> Iterator[str]:
+def _between_steps(trial: Trial, steps: list[StepEvidence]) -> Iterator[dict[str, object]]:
     batches = [seen.step for seen in steps if seen.step.queries]
     last = {query.request: number for number, step in enumerate(batches) for query in step.queries}
     sharers = {share.request for share in trial.scenario.shares}
@@ -108,11 +84,10 @@ def _between_steps(trial: Trial, steps: list[StepEvidence]) -> Iterator[str]:
     for number, step in enumerate(batches):
         acting = {query.request for query in step.queries}
         freed = freed or bool(step.preempted)
-        if any(last[request] > number for request in earlier - acting):
-            yield "a request that sits out"
-        if freed and any(query.start == 0 for query in step.queries):
-            yield "an arrival after blocks were freed"
-        if acting & sharers:
-            yield "a shared prefix"
+        yield {
+            "a request that sits out": any(last[request] > number for request in earlier - acting),
+            "an arrival after blocks were freed": freed and any(not q.start for q in step.queries),
+            "a shared prefix": acting & sharers,
+        }
         earlier |= acting
         freed = freed or any(last[request] == number for request in acting)

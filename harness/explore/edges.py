@@ -1,56 +1,51 @@
 """Draws numbers that lean toward an engine's edges, and the engines themselves."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from random import Random
 
-from msgspec import convert
 from msgspec.structs import asdict
 
-from harness.explore.target import Target
-from harness.matrix_file import Reach
-from harness.scenario import OwnEngine
-from harness.spec import Claim, EngineSpec, Setup
+from harness.core.engine_changes import EngineChanges
+from harness.core.limits import Limits
+from harness.core.spec import Setup
+from harness.explore.variant import Variant
+from harness.planning.matrix import ExploreLimits
 
 _SHORTEST_MODEL = 24
 _MOST_DRAFTS = 4
 _MOST_SIZES = 6
 
 
-def varied(rng: Random, base: EngineSpec, claim: Claim, reach: Reach, fixed: OwnEngine) -> Target:
+def varied(rng: Random, plain: Variant, ceiling: ExploreLimits, fixed: EngineChanges) -> Variant:
     """What the user has `fixed` stays as it is."""
-    limits = base.setup.limits
-    drafts = base.setup.drafts
+    setup = plain.base.setup
+    limits, drafts = setup.limits, setup.drafts
     if drafts and fixed.drafts is None:
         drafts = rng.choice([drafts, rng.randint(1, _MOST_DRAFTS)])
-    seats = fixed.max_num_seqs or _limit(rng, 1, min(reach.max_num_seqs, limits.max_num_seqs))
+    seats = fixed.max_num_seqs or _limit(rng, 1, min(ceiling.max_num_seqs, limits.max_num_seqs))
     length = fixed.max_model_len or _limit(
-        rng, _SHORTEST_MODEL, min(reach.max_model_len, limits.max_model_len)
+        rng, _SHORTEST_MODEL, min(ceiling.max_model_len, limits.max_model_len)
     )
     if fixed.max_num_batched_tokens:
         seats = min(seats, max(1, fixed.max_num_batched_tokens // (1 + drafts)))
     budget = fixed.max_num_batched_tokens or _limit(
-        rng, seats * (1 + drafts), reach.max_num_batched_tokens
+        rng, seats * (1 + drafts), ceiling.max_num_batched_tokens
     )
-    most = min(reach.largest_capture, budget, seats * length)
+    most = min(*ceiling.capture_sizes, budget, seats * length)
     largest = _limit(rng, 1 + drafts, most)
     others = range(rng.randrange(_MOST_SIZES))
     sizes = {largest, *(_rounded(rng, spread(rng, 1, largest)) for _ in others)}
     if min(sizes) > (whole := largest - largest % (1 + drafts)):
         sizes.add(whole)  # Or there would be no decode graph.
     # vLLM's scheduler lets requests overlap in its own way, so its cache is not made tight.
-    cache = _limit(rng, length, min(reach.cache_tokens, limits.cache_tokens))
-    drawn = {
-        "max_num_seqs": seats,
-        "max_num_batched_tokens": budget,
-        "max_model_len": length,
-        "cache_tokens": None if base.setup.own_scheduler else cache,
-        "capture_sizes": tuple(sorted(sizes)),
-        "drafts": None if drafts == base.setup.drafts else drafts,
-    }
-    given = asdict(fixed)
-    changes = {key: value for key, value in drawn.items() if given[key] is None}
-    return Target(base, claim, convert(changes, OwnEngine))
+    cache = _limit(rng, length, min(ceiling.cache_tokens, limits.cache_tokens))
+    cache *= not setup.vllm_scheduler
+    drawn = asdict(Limits(seats, budget, length, cache, tuple(sorted(sizes))))
+    changes = {key: value for key, value in drawn.items() if not getattr(fixed, key)}
+    redrafted = None if drafts == setup.drafts else drafts
+    return dataclasses.replace(plain, changes=EngineChanges(**changes, drafts=redrafted))
 
 
 def spread(rng: Random, least: int, most: int) -> int:

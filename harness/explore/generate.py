@@ -1,52 +1,37 @@
 """Generates scenarios that vLLM's scheduler could have made, leaning toward an engine's edges."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from random import Random
 
+from harness.core.spec import Setup
 from harness.explore.edges import near, spread, windows
-from harness.explore.script import Act, Acts, Script, Verb
-from harness.explore.target import Target
 from harness.explore.traffic import Request, Traffic
-from harness.scenario import Scenario
-from harness.spec import Setup
+from harness.explore.variant import Variant
+from harness.scenarios.scenario import Scenario
+from harness.scenarios.script import Action, Actions, Script, Verb
 
 _ATTEMPTS = 100
 
 
-@dataclass(frozen=True)
-class _Habits:
-    """Chances. Each scenario draws its own, since one with a bit of everything repeats nothing."""
-
-    idle: float
-    finish: float
-    preempt: float
-    sit_out: float
-    uniform: float
-    echo: float
-    lookalike: float
-    share: float
-
-
 def generate(
-    rng: Random, target: Target, blocks: Sequence[int], most_steps: int
+    rng: Random, variant: Variant, blocks: Sequence[int], most_steps: int
 ) -> Scenario | None:
     """None only if the engine has room for no case at all."""
     for _ in range(_ATTEMPTS):
-        script = tell(rng, target.spec.setup, blocks, rng.randint(1, most_steps))
-        if scenario := target.case_of(script):
+        script = draw_script(rng, variant.spec.setup, blocks, rng.randint(1, most_steps))
+        if scenario := variant.case_of(script):
             return scenario
-    return target.case_of(Script({}, []))
+    return variant.case_of(Script({}, []))
 
 
-def tell(rng: Random, setup: Setup, blocks: Sequence[int], steps: int) -> Script:
-    story = _Story(rng, setup, blocks)
+def draw_script(rng: Random, setup: Setup, blocks: Sequence[int], steps: int) -> Script:
+    generator = _Generator(rng, setup, blocks)
     for _ in range(steps):
-        story.go_on()
-    return story.traffic.script
+        generator.go_on()
+    return generator.traffic.script
 
 
-class _Story:
+class _Generator:
     def __init__(self, rng: Random, setup: Setup, blocks: Sequence[int]) -> None:
         def rarely(chance: float) -> float:
             return rng.choice((0, chance, 3 * chance))
@@ -55,38 +40,39 @@ class _Story:
         self.traffic = Traffic(setup.limits)
         block = setup.options.get("enable_prefix_caching") and setup.options.get("block_size")
         self._prefix_block = block if isinstance(block, int) else 0
-        self._habits = _Habits(
-            idle=rarely(0.1),
-            finish=rarely(0.1),
-            preempt=0 if setup.own_scheduler else rarely(0.15),
-            sit_out=rarely(0.15),
-            uniform=rng.choice((0.2, 0.6, 0.9)),
-            echo=rarely(0.2),
-            lookalike=rarely(0.1),
-            share=rarely(0.25) if self._prefix_block else 0,
-        )
+        # Each scenario draws its own chances, since one with a bit of everything repeats nothing.
+        self._chances = {
+            "idle": rarely(0.1),
+            "finish": rarely(0.1),
+            "preempt": 0 if setup.vllm_scheduler else rarely(0.15),
+            "sit out": rarely(0.15),
+            "uniform": rng.choice((0.2, 0.6, 0.9)),
+            "echo": rarely(0.2),
+            "lookalike": rarely(0.1),
+            "share": rarely(0.25) if self._prefix_block else 0,
+        }
         self._most_requests = max(spread(rng, 1, setup.limits.max_num_seqs) for _ in range(2))
-        self._latest: Acts = ()
+        self._latest: Actions = ()
 
     def go_on(self) -> None:
-        traffic, habits = self.traffic, self._habits
-        if not self._happens(habits.idle):
+        traffic, chances = self.traffic, self._chances
+        if not self._happens(chances["idle"]):
             live = traffic.live
             for request in live:
-                if request.length >= traffic.longest or self._happens(habits.finish):
+                if request.length >= traffic.longest or self._happens(chances["finish"]):
                     traffic.finish(request)
-                elif request.length and self._happens(habits.preempt * min(1, 3 / len(live))):
+                elif request.length and self._happens(chances["preempt"] * min(1, 3 / len(live))):
                     traffic.preempt(request)
-            if self._latest and self._happens(habits.echo):
+            if self._latest and self._happens(chances["echo"]):
                 self._echo()
-            elif self._happens(habits.uniform):
+            elif self._happens(chances["uniform"]):
                 self._uniform()
             else:
                 self._mixed()
             if not traffic.tokens:
                 traffic.start_over()
-        acts = traffic.end_step()
-        self._latest = [act for act in acts if act.verb != "preempt"] or self._latest
+        actions = traffic.end_step()
+        self._latest = [action for action in actions if action.verb != "preempt"] or self._latest
 
     def _uniform(self) -> None:
         """All requests decode, or have a prompt chunk that looks like a decode."""
@@ -95,7 +81,7 @@ class _Story:
         edges = [*(-(-size // tokens) for size in limits.capture_sizes), limits.max_num_seqs]
         width = self._rng.choice([len(ready) or 1, near(self._rng, edges), self._width()])
         for request in [*ready, *[None] * width][:width]:
-            lookalike = self._happens(self._habits.lookalike)
+            lookalike = self._happens(self._chances["lookalike"])
             context = 0 if lookalike and self._happens(0.3) else self._length(width)
             if request := request or self.traffic.arrive(context, tokens):
                 prompts = (lookalike or not request.length) and request.can("prompt")
@@ -121,32 +107,34 @@ class _Story:
 
     def _echo(self) -> None:
         """The step before, with one thing changed, as a plan that is reused could overlook."""
-        rng, acts = self._rng, list(self._latest)
-        prompts = [index for index, act in enumerate(acts) if act.verb == "prompt"]
-        replaced = rng.randrange(len(acts) + 1)
+        rng, actions = self._rng, list(self._latest)
+        prompts = [index for index, action in enumerate(actions) if action.verb == "prompt"]
+        replaced = rng.randrange(len(actions) + 1)
         if len(prompts) > 1 and self._happens(0.7):
             one, other = rng.sample(prompts, 2)
-            both = acts[one].tokens + acts[other].tokens
-            acts[one] = acts[one]._replace(tokens=rng.randint(1, both - 1))
-            acts[other] = acts[other]._replace(tokens=both - acts[one].tokens)
-        for index, act in enumerate(acts):
-            request: Request | None = self.traffic.requests[act.request]
+            both = actions[one].tokens + actions[other].tokens
+            actions[one] = actions[one]._replace(tokens=rng.randint(1, both - 1))
+            actions[other] = actions[other]._replace(tokens=both - actions[one].tokens)
+        for index, action in enumerate(actions):
+            request: Request | None = self.traffic.requests[action.request]
             assert request is not None
-            if index == replaced or not (self.traffic.is_free(request) and request.can(act.verb)):
-                request = self.traffic.arrive(request.length or request.lost, act.tokens)
+            if index == replaced or not (
+                self.traffic.is_free(request) and request.can(action.verb)
+            ):
+                request = self.traffic.arrive(request.length or request.lost, action.tokens)
             if request:
-                self._act(request, act.verb, act.tokens)
+                self._act(request, action.verb, action.tokens)
 
     def _willing(self) -> list[Request]:
         free = filter(self.traffic.is_free, self.traffic.live)
-        willing = [request for request in free if not self._happens(self._habits.sit_out)]
+        willing = [request for request in free if not self._happens(self._chances["sit out"])]
         if self._happens(0.3):
             self._rng.shuffle(willing)
         return willing
 
     def _newcomer(self) -> Request | None:
         block = self._prefix_block
-        if self._happens(self._habits.share) and (sources := self.traffic.sources(block)):
+        if self._happens(self._chances["share"]) and (sources := self.traffic.sources(block)):
             source, length = self._rng.choice(sources)
             return self.traffic.share(source, block * self._rng.randint(1, length // block))
         return self.traffic.arrive(self._length(1) if self._happens(0.4) else 0, 1)
@@ -165,7 +153,7 @@ class _Story:
         if tokens > 0 and request.can(verb):
             drafts = tokens - 1 if verb == "decode" else 0
             rejected = self._rng.choice([0, drafts, self._rng.randint(0, drafts)])
-            self.traffic.add(Act(request.number, verb, tokens, rejected))
+            self.traffic.add(Action(request.number, verb, tokens, rejected))
 
     def _width(self) -> int:
         return spread(self._rng, 1, self._most_requests)

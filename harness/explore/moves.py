@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from harness.explore.script import Act, Acts, Script
-from harness.scenario import Share
+from harness.scenarios.scenario import Share
+from harness.scenarios.script import Action, Actions, Script
 
 _Place = int | tuple[int, int]
-"""A request's context, or an act within a step."""
+"""A request's context, or an action within a step."""
 _MOST_PAIRED = 12
 _BLOCKS = (16, 64)
 """A number is also tried at the same place within a smaller block."""
@@ -28,12 +28,12 @@ def _sooner_end(script: Script) -> Iterator[Script]:
     """The last step may be there only for its mode, which more drafts give the one before it."""
     if len(script.steps) > 1:
         *earlier, step, last = script.steps
-        full = max(act.tokens for act in last)
+        full = max(action.tokens for action in last)
         filled = [
-            act._replace(tokens=full, rejected=act.rejected + full - act.tokens)
-            if act.verb == "decode" and act.tokens < full
-            else act
-            for act in step
+            action._replace(tokens=full, rejected=action.rejected + full - action.tokens)
+            if action.verb == "decode" and action.tokens < full
+            else action
+            for action in step
         ]
         yield script._replace(steps=[*earlier, filled])
 
@@ -42,29 +42,30 @@ def _fewer_requests(script: Script) -> Iterator[Script]:
     requests = script.requests
     for start, end in _spans(len(requests)):
         gone = set(requests[start:end])
-        rests = [([act for act in step if act.request not in gone], step) for step in script.steps]
+        rests = [
+            ([action for action in step if action.request not in gone], step)
+            for step in script.steps
+        ]
         yield script._replace(steps=[rest for rest, step in rests if rest or not step])
         yield script._replace(steps=[_refilled(*pair) for pair in rests if pair[0] or not pair[1]])
 
 
 def _reused_requests(script: Script) -> Iterator[Script]:
     """One request does the work of another."""
-    if len(script.requests) > _MOST_PAIRED:
-        return
-    for kept, gone in itertools.permutations(script.requests, 2):
-        steps = [
-            [act._replace(request=kept) if act.request == gone else act for act in step]
-            for step in script.steps
-        ]
-        yield script._replace(steps=steps)
+
+    def merged(kept: int, gone: int) -> Script:
+        return script.edited(lambda a: a._replace(request=kept) if a.request == gone else a)
+
+    few = script.requests if len(script.requests) <= _MOST_PAIRED else []
+    return itertools.starmap(merged, itertools.permutations(few, 2))
 
 
-def _fewer_acts(script: Script) -> Iterator[Script]:
+def _fewer_actions(script: Script) -> Iterator[Script]:
     for number, step in enumerate(script.steps):
         for start, end in _spans(len(step)):
             if rest := [*step[:start], *step[end:]]:
                 lengths = _made_up_for(script, number, number + 1)
-                contexts = {act.request: lengths[act.request] for act in step[start:end]}
+                contexts = {action.request: lengths[action.request] for action in step[start:end]}
                 fewer = _with_step(script, number, rest)
                 yield fewer._replace(contexts={**script.contexts, **contexts})
                 yield fewer
@@ -83,7 +84,9 @@ def _smaller_pairs(script: Script) -> Iterator[Script]:
     """Or it may need two steps, perhaps one for the contexts, to have as many tokens."""
     sizes: list[tuple[int, _Place]] = [(n, request) for request, n in script.contexts.items()]
     for number, step in enumerate(script.steps):
-        sizes += [(act.tokens, (number, i)) for i, act in enumerate(step) if act.verb == "prompt"]
+        sizes += [
+            (action.tokens, (number, i)) for i, action in enumerate(step) if action.verb == "prompt"
+        ]
     large = [(size, place) for size, place in sizes if size > 1]
     for pair in itertools.combinations(large if len(large) <= _MOST_PAIRED else [], 2):
         least = min(size for size, _ in pair)
@@ -100,19 +103,18 @@ def _shorter_contexts(script: Script) -> Iterator[Script]:
             yield _resized(script, request, lower)
 
 
-def _smaller_acts(script: Script) -> Iterator[Script]:
+def _smaller_actions(script: Script) -> Iterator[Script]:
     for number, step in enumerate(script.steps):
-        for index, act in enumerate(step):
-            for tokens in _below(act.tokens, 1):
-                smaller = act._replace(tokens=tokens, rejected=min(act.rejected, tokens - 1))
-                edited = _with_act(script, number, index, smaller)
+        for index, action in enumerate(step):
+            for tokens in _below(action.tokens, 1):
+                edited = _with_action(script, number, index, action.resized(tokens))
                 yield edited
-                context = script.contexts[act.request] + act.tokens - tokens
-                yield _resized(edited, act.request, context)
-            for rejected in range(act.rejected):
-                yield _with_act(script, number, index, act._replace(rejected=rejected))
-            if act.verb == "prompt" and act.tokens == 1:
-                yield _with_act(script, number, index, act._replace(verb="decode"))
+                context = script.contexts[action.request] + action.tokens - tokens
+                yield _resized(edited, action.request, context)
+            for rejected in range(action.rejected):
+                yield _with_action(script, number, index, action._replace(rejected=rejected))
+            if action.verb == "prompt" and action.tokens == 1:
+                yield _with_action(script, number, index, action._replace(verb="decode"))
 
 
 def _less_shared(script: Script) -> Iterator[Script]:
@@ -131,12 +133,12 @@ MOVES: Sequence[Callable[[Script], Iterable[Script]]] = (
     _fewer_steps,
     _sooner_end,
     _fewer_requests,
-    _fewer_acts,
+    _fewer_actions,
     _reused_requests,
     _shorter_all_round,
     _less_shared,
     _shorter_contexts,
-    _smaller_acts,
+    _smaller_actions,
     _smaller_pairs,
 )
 
@@ -162,23 +164,26 @@ def _made_up_for(script: Script, start: int, end: int) -> dict[int, int]:
     return {n: max(0, context + after[n] - before[n]) for n, context in script.contexts.items()}
 
 
-def _refilled(rest: Acts, step: Acts) -> Acts:
+def _refilled(rest: Actions, step: Actions) -> Actions:
     """A prompt takes over the tokens that are gone, so that the step keeps its size."""
-    gone = sum(act.tokens for act in step) - sum(act.tokens for act in rest)
-    taker = next((act for act in rest if act.verb == "prompt"), None)
-    return [act._replace(tokens=act.tokens + gone) if act is taker else act for act in rest]
+    gone = sum(action.tokens for action in step) - sum(action.tokens for action in rest)
+    taker = next((action for action in rest if action.verb == "prompt"), None)
+    return [
+        action._replace(tokens=action.tokens + gone) if action is taker else action
+        for action in rest
+    ]
 
 
-def _with_step(script: Script, number: int, step: Acts) -> Script:
+def _with_step(script: Script, number: int, step: Actions) -> Script:
     return script._replace(steps=[*script.steps[:number], step, *script.steps[number + 1 :]])
 
 
-def _with_act(script: Script, number: int, index: int, act: Act) -> Script:
+def _with_action(script: Script, number: int, index: int, action: Action) -> Script:
     step = script.steps[number]
-    return _with_step(script, number, [*step[:index], act, *step[index + 1 :]])
+    return _with_step(script, number, [*step[:index], action, *step[index + 1 :]])
 
 
 def _resized(script: Script, place: _Place, size: int) -> Script:
     if isinstance(place, int):
         return script._replace(contexts={**script.contexts, place: size})
-    return _with_act(script, *place, script.steps[place[0]][place[1]]._replace(tokens=size))
+    return _with_action(script, *place, script.steps[place[0]][place[1]]._replace(tokens=size))

@@ -1,5 +1,6 @@
 """A round is one fresh engine and its scenarios. No round depends on another, or on the clock."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,53 +8,46 @@ from random import Random
 
 from msgspec.structs import replace
 
-from harness.errors import BadInput
+from harness.core.engine_changes import EngineChanges, changed_setup
+from harness.core.errors import BadInput
+from harness.core.spec import EngineSpec, GraphSupport
 from harness.explore.edges import varied
 from harness.explore.generate import generate
-from harness.explore.lab import Lab, Trial
-from harness.explore.target import Target
-from harness.matrix import PlannedCase
-from harness.matrix_file import Matrix
-from harness.own_engine import changed_setup
-from harness.plugin.plan import Plan
-from harness.scenario import OwnEngine
-from harness.spec import Claim, EngineSpec
+from harness.explore.trials import Trial, TrialRunner
+from harness.explore.variant import Variant
+from harness.planning.cases import PlannedCase
+from harness.planning.plan import Plan
 
-Round = Callable[[Lab], Iterator[Trial]]
+Round = Callable[[TrialRunner], Iterator[Trial]]
 _USUAL_BLOCK = 16
 
 
-def generated_rounds(plan: Plan, matrix: Matrix, seed: int) -> Iterator[Round]:
+def generated_rounds(plan: Plan, seed: int) -> Iterator[Round]:
     """Endless. Each engine has a turn before any has a second, and the backends alternate."""
     # A saved scenario can name only a setup of the matrix, not one that another has changed.
     running = (case for case in plan.cases if not (case.unsupported or case.scenario.engine))
     engines = {case.engine.id: case.engine for case in running}
     if not engines:
         raise BadInput("the selected engines belong to one scenario; name the setup they come from")
-
-    def of(engine: EngineSpec, lap: int) -> Round:
-        def run(lab: Lab) -> Iterator[Trial]:
-            rng, reach = Random(f"{seed} {engine.id} {lap}"), matrix.reach
-            target = varied(rng, engine, _claim(plan, engine), reach, plan.request.engine)
-            blocks: Sequence[int] = [_USUAL_BLOCK]
-            steps = 0
-            while steps < reach.steps_a_round and (
-                scenario := generate(rng, target, blocks, reach.steps_a_scenario)
-            ):
-                yield (trial := lab.run(target, scenario))
-                # What an engine does after a failure says nothing new.
-                if trial.symptoms or not trial.evidence.facts:
-                    return
-                blocks = trial.evidence.facts.block_sizes or blocks
-                steps += len(scenario.steps)
-
-        return run
-
     return (
-        of(engine, lap)
+        functools.partial(_generated, plan, engine, Random(f"{seed} {engine.id} {lap}"))
         for lap in itertools.count()
         for engine in _in_turns(Random(f"{seed} {lap}"), engines)
     )
+
+
+def _generated(plan: Plan, engine: EngineSpec, rng: Random, runner: TrialRunner) -> Iterator[Trial]:
+    plain, most = Variant(engine, _support(plan, engine), EngineChanges()), plan.matrix.explore
+    variant = varied(rng, plain, most, plan.options.engine)
+    blocks: Sequence[int] = [_USUAL_BLOCK]
+    left = most.steps_a_round
+    while left > 0 and (scenario := generate(rng, variant, blocks, most.steps_a_scenario)):
+        yield (trial := runner.run(variant, scenario))
+        # What an engine does after a failure says nothing new.
+        if trial.symptoms or not trial.evidence.facts:
+            return
+        blocks = trial.evidence.facts.block_sizes or blocks
+        left -= len(scenario.steps)
 
 
 def _in_turns(rng: Random, engines: Mapping[str, EngineSpec]) -> Iterator[EngineSpec]:
@@ -63,35 +57,34 @@ def _in_turns(rng: Random, engines: Mapping[str, EngineSpec]) -> Iterator[Engine
     return filter(None, itertools.chain(*itertools.zip_longest(*by_backend.values())))
 
 
-def given_rounds(plan: Plan, matrix: Matrix) -> Iterator[Round]:
+def given_rounds(plan: Plan) -> Iterator[Round]:
     """The user's own scenarios, on each engine that `--scenarios` would run them on."""
     by_engine = defaultdict(list)
     for case in plan.cases:
         if not case.unsupported:
             by_engine[case.engine.id].append(case)
-
-    def of(cases: list[PlannedCase]) -> Round:
-        def run(lab: Lab) -> Iterator[Trial]:
-            target = _target_of(cases[0], plan, matrix)
-            for case in cases:
-                yield (trial := lab.run(target, case.scenario))
-                if not trial.evidence.facts:
-                    return
-                if trial.symptoms:
-                    lab.close()
-
-        return run
-
-    return map(of, by_engine.values())
+    return (functools.partial(_given, plan, cases) for cases in by_engine.values())
 
 
-def _target_of(case: PlannedCase, plan: Plan, matrix: Matrix) -> Target:
-    changes = replace(case.scenario.engine or OwnEngine(), setup=None)
-    setups = (row.setup for row in matrix.rows)
+def _given(plan: Plan, cases: list[PlannedCase], runner: TrialRunner) -> Iterator[Trial]:
+    variant = _variant_of(cases[0], plan)
+    for case in cases:
+        yield (trial := runner.run(variant, case.scenario))
+        if not trial.evidence.facts:
+            return
+        if trial.symptoms:
+            runner.close()
+
+
+def _variant_of(case: PlannedCase, plan: Plan) -> Variant:
+    changes = replace(case.scenario.engine or EngineChanges(), setup=None)
+    setups = (entry.setup for entry in plan.matrix.entries)
     base = next(s for s in setups if changed_setup(s, changes).name == case.engine.setup.name)
-    return Target(replace(case.engine, setup=base), _claim(plan, case.engine), changes)
+    return Variant(replace(case.engine, setup=base), _support(plan, case.engine), changes)
 
 
-def _claim(plan: Plan, engine: EngineSpec) -> Claim:
-    backend = next(each for each in plan.site.survey.backends if each.name == engine.backend)
-    return next(offer.claim for offer in backend.offers if offer.setup == engine.setup.name)
+def _support(plan: Plan, engine: EngineSpec) -> GraphSupport:
+    backend = next(each for each in plan.host.survey.backends if each.name == engine.backend)
+    return next(
+        offer.graph_support for offer in backend.accepted if offer.setup == engine.setup.name
+    )

@@ -7,14 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from harness.engine.client import Cancelled
+from harness.explore.bug_report import BugReport
 from harness.explore.coverage import Coverage
-from harness.explore.dossier import Dossier
 from harness.explore.investigate import Investigation
-from harness.explore.lab import ERROR, Lab, Symptom, Trial
 from harness.explore.rounds import Round
+from harness.explore.trials import ERROR, Symptom, Trial, TrialRunner
+from harness.process.child import Cancelled
 
-NewLab = Callable[[Callable[[], bool]], Lab]
+NewRunner = Callable[[Callable[[], bool]], TrialRunner]
 """It gets a way to ask whether its work is cancelled."""
 _MOST_FAILED_STARTS = 32
 """After so many in a row, more time would show nothing new."""
@@ -26,48 +26,48 @@ class Search:
     def __init__(
         self,
         rounds: Iterable[Round],
-        open_dossier: Callable[[Symptom], Dossier],
+        open_report: Callable[[Symptom], BugReport],
         seconds: float = math.inf,
     ) -> None:
         self._rounds = enumerate(rounds)
-        self._open_dossier = open_dossier
+        self._open_report = open_report
         self._deadline = time.monotonic() + seconds
         self._gives_up = seconds < math.inf
         self.lock = threading.Lock()
         self.stopped = threading.Event()
         self.coverage = Coverage()
-        self.dossiers: list[Dossier] = []
-        self._by_symptom: dict[Symptom, Dossier] = {}
+        self.reports: list[BugReport] = []
+        self._by_symptom: dict[Symptom, BugReport] = {}
         self.finished_rounds = self._failed_starts = 0
         self._over: set[int] = set()
         self._all_over_before = 0
-        self._ripe: deque[Dossier] = deque()
+        self._ripe: deque[BugReport] = deque()
 
     @property
     def unconcluded(self) -> int:
-        return sum(not each.concluded and each.symptom.kind != ERROR for each in self.dossiers)
+        return sum(not each.concluded and each.symptom.kind != ERROR for each in self.reports)
 
-    def work(self, new_lab: NewLab) -> None:
+    def work(self, new_runner: NewRunner) -> None:
         """Returns when nothing is left. Investigations go on after the time is up."""
         while not self.stopped.is_set():
             with self.lock:
-                dossier = self._ripe.popleft() if self._ripe else None
-                turn = None if dossier or self._time_is_up() else next(self._rounds, None)
-            if not (dossier or turn):
+                report = self._ripe.popleft() if self._ripe else None
+                next_round = None if report or self._time_is_up() else next(self._rounds, None)
+            if not (report or next_round):
                 return
-            lab = new_lab(self.stopped.is_set if dossier else self._time_is_up)
-            with contextlib.closing(lab), contextlib.suppress(Cancelled):
-                if dossier:
-                    _investigate(lab, dossier)
-                elif turn:
-                    self._play(lab, *turn)
+            runner = new_runner(self.stopped.is_set if report else self._time_is_up)
+            with contextlib.closing(runner), contextlib.suppress(Cancelled):
+                if report:
+                    _investigate(runner, report)
+                elif next_round:
+                    self._play(runner, *next_round)
 
     def _time_is_up(self) -> bool:
         return self.stopped.is_set() or time.monotonic() > self._deadline
 
-    def _play(self, lab: Lab, number: int, round_: Round) -> None:
+    def _play(self, runner: TrialRunner, number: int, round_: Round) -> None:
         try:
-            for trial in round_(lab):
+            for trial in round_(runner):
                 with self.lock:
                     self._note(number, trial)
             with self.lock:
@@ -83,8 +83,8 @@ class Search:
             self._deadline = -math.inf
         for symptom in trial.symptoms[:1]:
             if symptom not in self._by_symptom:
-                self.dossiers.append(self._open_dossier(symptom))
-                self._by_symptom[symptom] = self.dossiers[-1]
+                self.reports.append(self._open_report(symptom))
+                self._by_symptom[symptom] = self.reports[-1]
             self._by_symptom[symptom].sighted(number, trial)
 
     def _end(self, number: int) -> None:
@@ -92,26 +92,26 @@ class Search:
         while (oldest := self._all_over_before) in self._over:
             self._over.remove(oldest)
             self._all_over_before += 1
-            for dossier in [each for each in self.dossiers if each.round == oldest]:
-                self._ripen(dossier)
+            for report in [each for each in self.reports if each.round == oldest]:
+                self._ripen(report)
 
-    def _ripen(self, dossier: Dossier) -> None:
+    def _ripen(self, report: BugReport) -> None:
         """One cause may move many tensors, and which comes first depends on the batch."""
-        alike = [each for each in dossier.trial.symptoms if each.kind == dossier.symptom.kind]
-        for earlier in sorted(self.dossiers, key=lambda each: each.round):
-            if earlier.round < dossier.round and earlier.symptom in alike:
-                earlier.absorb(dossier)
-                self._by_symptom[dossier.symptom] = earlier
-                self.dossiers.remove(dossier)
+        alike = [each for each in report.trial.symptoms if each.kind == report.symptom.kind]
+        for earlier in sorted(self.reports, key=lambda each: each.round):
+            if earlier.round < report.round and earlier.symptom in alike:
+                earlier.absorb(report)
+                self._by_symptom[report.symptom] = earlier
+                self.reports.remove(report)
                 return
-        if dossier.symptom.kind != ERROR:
-            self._ripe.append(dossier)
+        if report.symptom.kind != ERROR:
+            self._ripe.append(report)
 
 
-def _investigate(lab: Lab, dossier: Dossier) -> None:
-    investigation = Investigation(lab, dossier.trial, dossier.symptom, dossier.confirmed)
+def _investigate(runner: TrialRunner, report: BugReport) -> None:
+    investigation = Investigation(runner, report.trial, report.symptom, report.confirmed)
     if investigation.confirm():
         investigation.shrink()
-        dossier.conclude("shrunk" if len(dossier.trial.history) == 1 else "confirmed")
+        report.conclude("shrunk" if len(report.trial.history) == 1 else "confirmed")
     else:
-        dossier.conclude("not confirmed")
+        report.conclude("not confirmed")

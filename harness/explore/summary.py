@@ -1,23 +1,22 @@
 """What an exploration prints at its end."""
 
-from harness.explore.coverage import EDGES, Coverage
-from harness.explore.lab import ERROR
+from harness.core.spec import MODES
+from harness.core.survey import Environment
+from harness.core.text import counted, printable
+from harness.explore.coverage import Coverage
 from harness.explore.search import Search
-from harness.report.summary import EMULATION_PAGE, setting
-from harness.report.text import counted, printable
-from harness.results.run import Run
-from harness.spec import MODES
+from harness.explore.trials import ERROR
+from harness.report.summary import EMULATION_NOTE
+from harness.report.table import Cell, Column, Table
+from harness.report.terminal import table_lines
 
 
 def tally(search: Search) -> str:
-    errors = sum(dossier.symptom.kind == ERROR for dossier in search.dossiers)
-    parts = [
-        counted(search.finished_rounds, "round"),
-        counted(search.coverage.scenarios.total(), "scenario"),
-        counted(search.coverage.steps, "step"),
-        counted(len(search.dossiers) - errors, "finding"),
-    ]
-    return ", ".join(parts + [counted(errors, "error")] * bool(errors))
+    errors = sum(report.symptom.kind == ERROR for report in search.reports)
+    coverage, findings = search.coverage, len(search.reports) - errors
+    counts = [search.finished_rounds, coverage.scenarios.total(), coverage.steps, findings]
+    nouns = "round", "scenario", "step", "finding", "error"
+    return ", ".join(map(counted, counts + [errors] * bool(errors), nouns))
 
 
 def progress(search: Search) -> str:
@@ -26,16 +25,15 @@ def progress(search: Search) -> str:
     return tally(search) + (f"; {waiting} to confirm and shrink" if waiting else "")
 
 
-def summary(search: Search, blank: Run, with_edges: bool) -> str:
+def summary(search: Search, environment: Environment, with_edges: bool) -> str:
     coverage = search.coverage
-    dossiers = sorted(search.dossiers, key=lambda dossier: dossier.round)
-    blocks = [_backends(coverage), _edges(coverage) if with_edges else ""] * bool(coverage.steps)
-    blocks += [dossier.describe() for dossier in dossiers]
-    notes = [f"{tally(search)} ({setting(blank)})"]
-    if blank.environment.emulated:
-        notes.append(
-            f"This run is emulated on the CPU. {EMULATION_PAGE} says what that cannot see."
-        )
+    reports = sorted(search.reports, key=lambda report: report.round)
+    edges = ["Steps with:", *(f"{n:9,}  {edge}" for edge, n in coverage.edges.items())]
+    blocks = [_backends(coverage), "\n".join(edges) * with_edges] * bool(coverage.steps)
+    blocks += [report.describe() for report in reports]
+    notes = [f"{tally(search)} ({environment.text})"]
+    if environment.emulated:
+        notes.append(EMULATION_NOTE)
     if coverage.known:
         notes.append(f"Known failures in {counted(coverage.known, 'scenario')}.")
     notes += [
@@ -48,15 +46,11 @@ def summary(search: Search, blank: Run, with_edges: bool) -> str:
 
 
 def _backends(coverage: Coverage) -> str:
-    rows = [["backend", "engines", "scenarios", *(f"{mode} steps" for mode in MODES)]]
+    headings = ["engines", "scenarios", *(f"{mode} steps" for mode in MODES)]
+    rows = []
     for backend, modes in sorted(coverage.modes.items()):
         numbers = len(coverage.engines[backend]), coverage.scenarios[backend]
-        rows.append([backend, *(f"{n:,}" for n in (*numbers, *(modes[mode] for mode in MODES)))])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows
-    )
-
-
-def _edges(coverage: Coverage) -> str:
-    return "\n".join(["Steps with:", *(f"{coverage.edges[edge]:9,}  {edge}" for edge in EDGES)])
+        counts = (*numbers, *(modes[mode] for mode in MODES))
+        rows.append([Cell(backend), *(Cell(f"{count:,}") for count in counts)])
+    columns = [Column("backend"), *(Column(heading, numeric=True) for heading in headings)]
+    return "\n".join(table_lines(Table(columns, rows)))

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from harness.explore.script import Act, Acts, Script, Verb
-from harness.scenario import Share
-from harness.spec import Limits
+from harness.core.limits import Limits
+from harness.scenarios.scenario import Share
+from harness.scenarios.script import Action, Actions, Script, Verb
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Traffic:
         self.tokens = self._arrivals = 0
         self._contexts: dict[int, int] = {}
         self._shares: list[Share] = []
-        self._steps: list[Acts] = []
-        self._acts: dict[int, Act] = {}
+        self._steps: list[Actions] = []
+        self._acts: dict[int, Action] = {}
         self._starts: dict[int, int] = {}
         self._seats = self._held = self._most_seats = self._most_held = 0
 
@@ -87,16 +87,16 @@ class Traffic:
         self._shares.append(Share(request.number, source.number, tokens))
         return request
 
-    def add(self, act: Act) -> None:
-        request = self.requests[act.request]
-        self._acts[act.request], self._starts[act.request] = act, request.length
-        self.tokens += act.tokens
-        self._hold(request, request.length + act.tokens)
-        request.length = act.length_after(request.length)
-        request.running, request.decoded = True, act.verb == "decode"
+    def add(self, action: Action) -> None:
+        request = self.requests[action.request]
+        self._acts[action.request], self._starts[action.request] = action, request.length
+        self.tokens += action.tokens
+        self._hold(request, request.length + action.tokens)
+        request.length = action.length_after(request.length)
+        request.running, request.decoded = True, action.verb == "decode"
 
     def preempt(self, request: Request) -> None:
-        self._acts[request.number] = Act(request.number, "preempt")
+        self._acts[request.number] = Action(request.number, "preempt")
         self._hold(request, 0)
         request.lost, request.length = max(request.lost, request.length), 0
         request.running = request.decoded = False
@@ -109,17 +109,17 @@ class Traffic:
         """For a step in which nobody could do anything."""
         for request in self.live:
             self.finish(request)
-        self.add(Act(self._new(0, running=False).number, "prompt", 1))
+        self.add(Action(self._new(0, running=False).number, "prompt", 1))
 
-    def end_step(self) -> Acts:
-        self._steps.append(acts := list(self._acts.values()))
+    def end_step(self) -> Actions:
+        self._steps.append(actions := list(self._acts.values()))
         self._most_seats = max(self._most_seats, self._seats)
         self._most_held = max(self._most_held, self._held)
         for request in self.requests[len(self.requests) - self._arrivals :]:
             if request.number not in self._acts:
                 self.finish(request)
         self._acts, self._starts, self.tokens, self._arrivals = {}, {}, 0, 0
-        return acts
+        return actions
 
     def _new(self, context: int, running: bool) -> Request:
         self.requests.append(request := Request(len(self.requests), context, running))

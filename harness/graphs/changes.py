@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 
+from harness.core.evidence import LaunchChange
 from harness.graphs import Launch
 
 VARIANT = "the variant"
@@ -15,21 +16,21 @@ def launch_changes(
     fresh: Sequence[Launch],
     again: Sequence[Launch],
     is_address: Callable[[int], bool],
-) -> tuple[str, ...]:
+) -> tuple[LaunchChange, ...]:
     """`again` is a second fresh capture. What differs between the two fresh ones is noise."""
     if _names(again) != _names(fresh):
         again = fresh
-    changes: list[str] = []
+    changes: list[LaunchChange] = []
     for tag, old_start, old_end, start, end in _aligned(_names(old), _names(fresh)):
         were, are = old[old_start:old_end], fresh[start:end]
         if tag == "equal":
             for launches in zip(were, are, again[start:end], strict=True):
                 changes += _changed_values(*launches, is_address)
         elif tag == "unaligned":
-            changes.append(f"the graph has {len(were)} launches, and the step {len(are)} others")
+            changes.append(LaunchChange("count", captured=str(len(were)), fresh=str(len(are))))
         else:
-            changes += [f"{launch.name} is missing from the graph" for launch in are]
-            changes += [f"{launch.name} is only in the graph" for launch in were]
+            changes += [LaunchChange("missing", launch.name) for launch in are]
+            changes += [LaunchChange("extra", launch.name) for launch in were]
     return tuple(dict.fromkeys(changes))
 
 
@@ -55,7 +56,7 @@ def _names(launches: Sequence[Launch]) -> list[str]:
 
 def _changed_values(
     old: Launch, fresh: Launch, again: Launch, is_address: Callable[[int], bool]
-) -> Iterator[str]:
+) -> Iterator[LaunchChange]:
     if old.frozen == fresh.frozen:
         return
     # In another variant of a kernel, the same bytes mean other things.
@@ -65,7 +66,7 @@ def _changed_values(
         was, now = were.get(name, "absent"), are.get(name, "absent")
         steady = now == confirmed.get(name, "absent")
         if was != now and steady and not (isinstance(now, int) and is_address(now)):
-            yield f"{name} of {old.name} is {was} in the graph and {now} now"
+            yield LaunchChange("value", old.name, name, str(was), str(now))
 
 
 def _values(launch: Launch, raw: bool) -> dict[str, str | int]:

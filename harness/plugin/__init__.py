@@ -4,34 +4,40 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import signal
 import sys
-import threading
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import pytest
 
-from harness.arguments import attach_paths
-from harness.errors import BadInput, BrokenRun
-from harness.machine import engines_that_fit
-from harness.matrix import running_engines
-from harness.matrix_file import CASES
+from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.known import KnownFailure as KnownFailure
+from harness.core.known import read_known as read_known
+from harness.core.text import counted
+from harness.planning.arguments import attach_paths
+from harness.planning.cases import running_engines
+from harness.planning.host import Host, open_host
+from harness.planning.matrix import CASES
+from harness.planning.options import RunOptions, read_options
+from harness.planning.plan import Plan, make_plan
 from harness.plugin.collector import Collector
-from harness.plugin.options import Request, add_options, read_request, results_folder
-from harness.plugin.plan import Plan, make_plan
+from harness.plugin.options import add_options, is_strict, results_folder
+from harness.plugin.order import Durations, read_durations
 from harness.plugin.runner import Runner
-from harness.plugin.site import Site, open_site
-from harness.report.content import BROKEN
-from harness.report.summary import setting
-from harness.report.text import counted
+from harness.process.launcher import interrupt_on_sigterm
+from harness.results.blank import blank_run
 
+_T = TypeVar("_T")
 _MATRIX = CASES / "test_matrix.py"
-_REQUEST = pytest.StashKey[Request]()
 _PLAN = pytest.StashKey[Plan]()
+_DURATIONS = pytest.StashKey[Durations]()
 _NUMBERS = pytest.StashKey[Iterator[int]]()
-_Brief = tuple[Request, Site | None]
+
+
+_OPTIONS = pytest.StashKey[RunOptions]()
+_WorkerInput = tuple[RunOptions, Durations, Host | None]
+"""All that a worker needs, so that it reads no file of the controller's."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,11 +50,15 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
     if getattr(config.option, "cgcheck_run", False):
         config.args = [str(_MATRIX), *getattr(config.option, "file_or_dir", [])]
     if _runs_matrix(config) and not hasattr(config, "workerinput"):
-        _interrupt_on_sigterm(config)
+        _until_the_end(config, interrupt_on_sigterm())
         with _plain_errors():
-            config.stash[_REQUEST] = request = read_request(config)
+            options = read_options(config.option, is_strict(config), results_folder(config))
+            config.stash[_OPTIONS] = options
             if _runs_cases_here(config):
-                config.stash[_PLAN] = _plan(config, request)
+                # pytest will redirect descriptor 2, and progress is meant for the terminal.
+                with open(os.dup(2), "wb") as notices:
+                    host = _until_the_end(config, open_host(options, notices.fileno()))
+                config.stash[_PLAN] = make_plan(options, host)
     return (yield)
 
 
@@ -57,16 +67,14 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     plan = config.stash.get(_PLAN, None)
     if not plan or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
-    workers = min(
-        engines_that_fit(plan.site.gpus, plan.engine_bytes), len(running_engines(plan.cases))
-    )
+    workers = min(plan.engines_that_fit, len(running_engines(plan.cases)))
     return workers if workers > 1 else 0
 
 
 def pytest_configure(config: pytest.Config) -> None:
     if "cgcheck" in (workerinput := getattr(config, "workerinput", {})):
         _configure_worker(config, workerinput)
-    if _REQUEST not in config.stash:
+    if _OPTIONS not in config.stash:
         return
     plan = config.stash.get(_PLAN, None)
     if _gateways(config):
@@ -76,11 +84,11 @@ def pytest_configure(config: pytest.Config) -> None:
         arguments = attach_paths(config.invocation_params.args)
         config.invocation_params = dataclasses.replace(config.invocation_params, args=arguments)
     elif plan:
-        config.pluginmanager.register(Runner(plan, worker=0), "cgcheck-runner")
+        config.pluginmanager.register(Runner(plan, {}, worker=0), "cgcheck-runner")
     if not config.option.collectonly:
         collector = Collector(results_folder(config))
         if plan:
-            collector.introduce(plan.blank, len(plan.cases))
+            collector.introduce(blank_run(plan), len(plan.cases))
         config.pluginmanager.register(collector, "cgcheck-collector")
 
 
@@ -88,28 +96,28 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_configure_node(node: Any) -> None:
     """A worker behind a gateway looks at its own machine."""
     stash = node.config.stash
-    if _REQUEST in stash:
+    if _OPTIONS in stash:
         shares = node.gateway.spec.popen and not node.gateway.spec.via and _PLAN in stash
-        brief: _Brief = (stash[_REQUEST], stash[_PLAN].site if shares else None)
-        node.workerinput["cgcheck"] = msgspec.json.encode(brief).decode()
+        durations = stash.setdefault(_DURATIONS, read_durations())
+        inputs = stash[_OPTIONS], durations, stash[_PLAN].host if shares else None
+        node.workerinput["cgcheck"] = msgspec.json.encode(inputs).decode()
         node.workerinput["cgcheck_number"] = next(stash.setdefault(_NUMBERS, itertools.count()))
 
 
 def pytest_report_header(config: pytest.Config) -> str | None:
     if not (plan := config.stash.get(_PLAN, None)):
         return None
+    cases = counted(len(plan.cases), "case")
     engines = counted(len(running_engines(plan.cases)), "engine")
-    return f"cgcheck: {counted(len(plan.cases), 'case')} on {engines}; {setting(plan.blank)}"
+    return f"cgcheck: {cases} on {engines}; {plan.host.survey.environment.text}"
 
 
 def _configure_worker(config: pytest.Config, workerinput: dict[str, Any]) -> None:
-    request, site = msgspec.json.decode(workerinput["cgcheck"], type=_Brief)
+    options, durations, host = msgspec.json.decode(workerinput["cgcheck"], type=_WorkerInput)
     config.option.loadgroup = True
     try:
-        if site is None:
-            site, launcher = open_site(request, notices=None)
-            config.add_cleanup(launcher.close)
-        plugin: object = Runner(make_plan(request, site), workerinput["cgcheck_number"])
+        plan = make_plan(options, host or _until_the_end(config, open_host(options, None)))
+        plugin: object = Runner(plan, durations, workerinput["cgcheck_number"])
     except (BadInput, BrokenRun) as error:
         plugin = _Refusal(str(error))
     config.pluginmanager.register(plugin, "cgcheck-runner")
@@ -145,15 +153,9 @@ def _runs_cases_here(config: pytest.Config) -> bool:
     return any(gateway.split("*")[-1] == "popen" for gateway in gateways)
 
 
-def _plan(config: pytest.Config, request: Request) -> Plan:
-    # pytest will redirect descriptor 2, and progress is meant for the terminal.
-    notices = os.dup(2)
-    try:
-        site, launcher = open_site(request, notices)
-    finally:
-        os.close(notices)
-    config.add_cleanup(launcher.close)
-    return make_plan(request, site)
+def _until_the_end(config: pytest.Config, manager: contextlib.AbstractContextManager[_T]) -> _T:
+    config.add_cleanup((stack := contextlib.ExitStack()).close)
+    return stack.enter_context(manager)
 
 
 @contextlib.contextmanager
@@ -165,16 +167,6 @@ def _plain_errors() -> Iterator[None]:
         raise pytest.UsageError(str(error)) from None
     except BrokenRun as error:
         print(f"ERROR: {error}", file=sys.stderr)
-        raise SystemExit(BROKEN) from None
+        raise SystemExit(int(Status.BROKEN)) from None
     except KeyboardInterrupt:
         raise SystemExit(pytest.ExitCode.INTERRUPTED) from None
-
-
-def _interrupt_on_sigterm(config: pytest.Config) -> None:
-    if threading.current_thread() is threading.main_thread():
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        config.add_cleanup(lambda: _restore(previous))
-
-
-def _restore(handler: Any) -> None:
-    signal.signal(signal.SIGTERM, handler)

@@ -10,11 +10,11 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
+from harness.core.errors import Status
+from harness.plugin.case_message import ATTRIBUTE, CaseMessage, unpack
 from harness.plugin.order import remember_durations
-from harness.plugin.parcel import ATTRIBUTE, Parcel, unpack
-from harness.report.content import BROKEN
 from harness.report.terminal import render_summary
-from harness.results.folder import Folder
+from harness.results.folder import ResultsFolder
 from harness.results.run import FILE_NAME, Case, EngineRecord, Run, write_run
 
 _SECONDS_BETWEEN_SAVES = 2
@@ -25,7 +25,7 @@ class Collector:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._blank: Run | None = None
-        self._folder: Folder | None = None
+        self._folder: ResultsFolder | None = None
         self._planned = self._collected = 0
         self._cases: dict[str, Case] = {}
         self._engines: dict[str, EngineRecord] = {}
@@ -56,9 +56,9 @@ class Collector:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
         if packed := vars(report).pop(ATTRIBUTE, None):
-            self._add(parcel := unpack(packed))
-            if parcel.engine:
-                self._seconds[parcel.engine.id].append(report.duration)
+            self._add(message := unpack(packed))
+            if message.engine:
+                self._seconds[message.engine.id].append(report.duration)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -83,7 +83,7 @@ class Collector:
         elif interrupted:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
         elif self._final.incomplete or counts["error"]:
-            session.exitstatus = BROKEN
+            session.exitstatus = int(Status.BROKEN)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._final:
@@ -105,19 +105,19 @@ class Collector:
         if self._collected and self._blank:
             self._open()
 
-    def _open(self) -> Folder:
-        self._folder = self._folder or Folder(self._path, self._run(_UNFINISHED))
+    def _open(self) -> ResultsFolder:
+        self._folder = self._folder or ResultsFolder(self._path, self._run(_UNFINISHED))
         return self._folder
 
-    def _add(self, parcel: Parcel) -> None:
-        if parcel.blank:
-            self.introduce(parcel.blank, parcel.planned)
+    def _add(self, message: CaseMessage) -> None:
+        if message.blank:
+            self.introduce(message.blank, message.planned)
         folder = self._open()
-        folder.add_pointers(parcel.pointers)
-        if parcel.log:
-            folder.add_log(parcel.case.engine, parcel.log)
-        self._cases[parcel.case.id] = parcel.case
-        if record := parcel.engine:
+        folder.add_pointers(message.pointers)
+        if message.log:
+            folder.add_log(message.case.engine, message.log)
+        self._cases[message.case.id] = message.case
+        if record := message.engine:
             earlier = self._engines.get(record.id, record)
             moving = {*earlier.moving, *record.moving}
             stable = tuple(sorted({*earlier.stable, *record.stable} - moving))

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from harness.documents import write_atomically
-from harness.errors import BadInput
-from harness.machine import cache_folder
-from harness.matrix import PlannedCase, running_engines
+from harness.core.errors import BadInput
+from harness.core.files import cache_folder, write_atomically
+from harness.planning.cases import PlannedCase, running_engines
 
 Durations = dict[str, dict[str, float]]
 """By device and engine, the seconds that a case took on average, with its share of the start."""

@@ -1,36 +1,35 @@
 """The plugin of a process that runs cases: a worker, or pytest itself without xdist."""
 
 from collections.abc import Generator
-from pathlib import Path
 
 import pytest
 
-from harness.engine.client import Engine
-from harness.evidence import Evidence, Mishap
-from harness.machine import places
-from harness.matrix import PlannedCase
-from harness.plugin.order import slowest_first
-from harness.plugin.parcel import ATTRIBUTE, Parcel, pack
-from harness.plugin.plan import Plan
+from harness.core.evidence import EngineFailure, Evidence
+from harness.planning.cases import PlannedCase
+from harness.planning.plan import Plan
+from harness.plugin.case_message import ATTRIBUTE, CaseMessage, pack
+from harness.plugin.order import Durations, slowest_first
 from harness.report.failure import describe_failure
+from harness.results.blank import blank_run
 from harness.results.folder import pointer_lines
-from harness.results.run import Case
+from harness.results.run import Case, Run
 from harness.results.verdict import decide, engine_record
-from harness.scenario import Scenario
-from harness.spec import EngineSpec
+from harness.scenarios.scenario import Scenario
 
-_PARCEL = pytest.StashKey[Parcel]()
+_MESSAGE = pytest.StashKey[CaseMessage]()
 
 
 class Runner:
-    """Holds one engine at a time. The cases of an engine follow one another."""
+    """The cases of an engine follow one another."""
 
-    def __init__(self, plan: Plan, worker: int) -> None:
+    def __init__(self, plan: Plan, durations: Durations, worker: int) -> None:
         self._plan = plan
-        gpus = places(plan.site.gpus, plan.engine_bytes)
-        self._gpu = gpus[worker % len(gpus)] if gpus else None
-        self._engine: Engine | None = None
-        self._introduced = False
+        self._seconds = durations.get(plan.host.survey.environment.device, {})
+        self._slot = plan.engine_slot(worker)
+        self._blank: Run | None = blank_run(plan)
+        engines = {case.engine.id: case.engine for case in plan.cases if not case.unsupported}
+        models = [engine.setup.model for engine in engines.values()]
+        self._sharing = {name for name, e in engines.items() if models.count(e.setup.model) > 1}
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if metafunc.function.__name__ != "test_case" or "result" not in metafunc.fixturenames:
@@ -38,14 +37,11 @@ class Runner:
         grouped = metafunc.config.pluginmanager.hasplugin("xdist")
         planned = self._plan.cases
         if hasattr(metafunc.config, "workerinput"):
-            seconds = self._plan.request.durations.get(self._plan.site.survey.device, {})
-            planned = slowest_first(planned, seconds)
-        cases = [
-            pytest.param(
-                c, id=c.id, marks=[pytest.mark.xdist_group(c.engine.id)] if grouped else []
-            )
-            for c in planned
-        ]
+            planned = slowest_first(planned, self._seconds)
+        cases = []
+        for case in planned:
+            marks = [pytest.mark.xdist_group(case.engine.id)] if grouped else []
+            cases.append(pytest.param(case, id=case.id, marks=marks))
         metafunc.parametrize("result", cases, indirect=True)
 
     @pytest.fixture
@@ -54,14 +50,15 @@ class Runner:
         planned: PlannedCase = request.param
         evidence, log = Evidence(), ""
         if not planned.unsupported:
-            engine = self._engine_for(planned)
-            evidence = engine.run(planned.scenario)
-            log = engine.new_log_text()
+            shares = planned.engine.id in self._sharing
+            evidence = self._slot.run(planned.engine, planned.scenario, shares)
+            log = self._slot.new_log_text()
         case = self._decide(planned, evidence)
         record = engine_record(planned.engine.id, evidence)
-        request.node.stash[_PARCEL] = Parcel(case, record, pointer_lines(case.id, evidence), log)
+        pointers = pointer_lines(case.id, evidence)
+        request.node.stash[_MESSAGE] = CaseMessage(case, record, pointers, log)
         if case.verdict == "error":
-            tail = evidence.mishap.log if evidence.mishap else ""
+            tail = evidence.failure.log if evidence.failure else ""
             pytest.fail(f"{describe_failure(case)}\n\n{tail}".strip(), pytrace=False)
         return case
 
@@ -73,39 +70,21 @@ class Runner:
         planned = item.callspec.params.get("result") if hasattr(item, "callspec") else None
         if call.when != "setup" or not isinstance(planned, PlannedCase):
             return report
-        if _PARCEL in item.stash:
-            parcel = item.stash[_PARCEL]
-            del item.stash[_PARCEL]
+        if _MESSAGE in item.stash:
+            message = item.stash[_MESSAGE]
+            del item.stash[_MESSAGE]
         else:
             cause = call.excinfo.exconly() if call.excinfo else "it was not set up"
-            mishap = Mishap("error", "running the case", cause)
-            parcel = Parcel(self._decide(planned, Evidence(mishap=mishap)))
-            self.close()
-        if not self._introduced:
-            parcel.blank, parcel.planned = self._plan.blank, len(self._plan.cases)
-            self._introduced = True
-        setattr(report, ATTRIBUTE, pack(parcel))
+            failure = EngineFailure("error", "running the case", cause)
+            message = CaseMessage(self._decide(planned, Evidence(failure=failure)))
+            self._slot.close()
+        if self._blank:
+            message.blank, message.planned, self._blank = self._blank, len(self._plan.cases), None
+        setattr(report, ATTRIBUTE, pack(message))
         return report
 
     def pytest_sessionfinish(self) -> None:
-        self.close()
-
-    def close(self) -> None:
-        if self._engine:
-            self._engine.close()
-            self._engine = None
-
-    def _engine_for(self, planned: PlannedCase) -> Engine:
-        if not self._engine or self._engine.spec.id != planned.engine.id:
-            self.close()
-            launcher, patience = Path(self._plan.site.launcher), self._plan.request.hang_timeout
-            shares = self._shares_its_model(planned.engine)
-            self._engine = Engine(launcher, planned.engine, self._gpu, patience, shares)
-        return self._engine
-
-    def _shares_its_model(self, engine: EngineSpec) -> bool:
-        others = (case.engine for case in self._plan.cases if not case.unsupported)
-        return any(o.setup.model == engine.setup.model and o.id != engine.id for o in others)
+        self._slot.close()
 
     def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
         plan, engine = self._plan, planned.engine
@@ -113,9 +92,9 @@ class Runner:
             *("--backend", engine.backend, "--mode", engine.mode),
             *("--engine", f"{engine.setup.name}/{engine.graphs}"),
             *_scenario_options(planned.scenario),
-            *plan.run_options,
+            *plan.repeat_options,
         )
-        return decide(planned, evidence, plan.known, plan.request.strict, repeat)
+        return decide(planned, evidence, plan.known, plan.options.strict, repeat)
 
 
 def _scenario_options(scenario: Scenario) -> tuple[str, ...]:

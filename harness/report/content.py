@@ -5,12 +5,12 @@ from typing import get_args
 
 from msgspec import Struct
 
+from harness.core.errors import Status
+from harness.core.text import counted
 from harness.report.diff import Change, Topic, changes
 from harness.report.failure import describe_failure
-from harness.report.text import counted
 from harness.results.run import Run
 
-PASSED, REGRESSED, BROKEN = 0, 1, 3
 _EXPLAINED: tuple[Topic, ...] = ("Regressions", "New hazards", "Failures", "Hazards")
 _UNCHANGED: tuple[Topic, ...] = ("Failures", "Hazards")
 
@@ -45,7 +45,7 @@ class Section(Struct, frozen=True):
 
 class Report(Struct, frozen=True):
     run: Run
-    status: int
+    status: Status
     outcome: str
     warnings: list[str]
     sections: list[Section]
@@ -58,23 +58,23 @@ def make_report(old: Run | None, new: Run) -> Report:
     sections = [Section(t, _grouped(by_topic[t])) for t in get_args(Topic) if by_topic[t]]
     counts = new.count()
     if new.incomplete:
-        status, outcome = BROKEN, f"The run is incomplete: {new.incomplete}"
+        status, outcome = Status.BROKEN, f"The run is incomplete: {new.incomplete}"
     elif regressions := len(by_topic["Regressions"]):
-        status, outcome = REGRESSED, counted(regressions, "regression")
+        status, outcome = Status.FAILED, counted(regressions, "regression")
     elif old is None and counts["fail"]:
-        status, outcome = REGRESSED, counted(counts["fail"], "failure")
+        status, outcome = Status.FAILED, counted(counts["fail"], "failure")
     elif old and old.incomplete:
-        status, outcome = BROKEN, f"The old run is incomplete: {old.incomplete}"
+        status, outcome = Status.BROKEN, f"The old run is incomplete: {old.incomplete}"
     elif counts["error"]:
-        status, outcome = BROKEN, f"{counted(counts['error'], 'case')} could not run"
+        status, outcome = Status.BROKEN, f"{counted(counts['error'], 'case')} could not run"
     elif not new.cases:
-        status, outcome = BROKEN, "The run has no cases"
+        status, outcome = Status.BROKEN, "The run has no cases"
     elif old is None:
-        status, outcome = PASSED, "No failures"
+        status, outcome = Status.PASSED, "No failures"
     elif any(section.topic not in _UNCHANGED for section in sections):
-        status, outcome = PASSED, "No regressions"
+        status, outcome = Status.PASSED, "No regressions"
     else:
-        status, outcome = PASSED, "No change"
+        status, outcome = Status.PASSED, "No change"
     return Report(new, status, outcome, _warnings(old, new), sections)
 
 

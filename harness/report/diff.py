@@ -7,10 +7,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.errors import BadInput
-from harness.finding import Finding
+from harness.core.errors import BadInput
+from harness.core.finding import Finding
+from harness.planning.selection import Selection
 from harness.results.run import Case, Run
-from harness.selection import Selection
 
 Topic = Literal[
     "Regressions",
@@ -122,7 +122,7 @@ def _selected(old: Selection, new: Selection) -> Callable[[Case], bool]:
         new = replace(new, scenarios=())
     elif old.scenarios and not new.scenarios:
         return lambda case: False
-    return lambda case: new.covers(case.backend.strip(), case.mode, case.engine, case.scenario)
+    return lambda case: new.covers(case.backend.strip(), case.mode, case.id)
 
 
 def _stability(old: Run, new: Run) -> Iterator[Change]:

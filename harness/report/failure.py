@@ -1,6 +1,6 @@
 """What a failure reads like."""
 
-from harness.report.text import command, printable
+from harness.core.text import command, printable
 from harness.results.run import Case
 
 _LOG_LINES = 12

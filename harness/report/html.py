@@ -6,13 +6,17 @@ from typing import Any
 import jinja2
 import msgspec
 
+from harness.core.errors import Status
+from harness.core.text import command
 from harness.report import summary
-from harness.report.content import PASSED, Report
-from harness.report.support import HEADINGS, graph_support
-from harness.report.text import command
+from harness.report.content import Report
 from harness.results.run import VERDICTS, Case
 
 _GROUPS_OPEN = 10
+_LOADER = jinja2.FileSystemLoader(Path(__file__).parent / "page")
+_PAGES = jinja2.Environment(
+    loader=_LOADER, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+)
 
 
 def render_html(report: Report) -> str:
@@ -29,22 +33,12 @@ def render_html(report: Report) -> str:
                     absent.append(change.case)
     rows = [_row(case, changes, tolerances) for case in run.cases]
     rows += [_row(case, changes, tolerances) | {"verdict": "missing"} for case in absent]
-    columns, grid = summary.grid(run)
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "page"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    return pages.get_template("page.html").render(
+    return _PAGES.get_template("page.html").render(
         report=report,
-        passed=report.status == PASSED,
+        passed=report.status == Status.PASSED,
         summary=summary,
-        columns=columns,
-        grid=grid,
-        headings=HEADINGS,
-        support=graph_support(run),
+        tables=summary.tables(run),
+        cases=rows,
         verdicts=[*VERDICTS, *(["missing"] if absent else [])],
         groups_open=_GROUPS_OPEN,
         # Without a `<`, no text can end the script element that holds this.

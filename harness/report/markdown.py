@@ -2,8 +2,7 @@
 
 from harness.report import summary
 from harness.report.content import Group, Report
-from harness.report.markup import code, fenced, plain, shortened, table
-from harness.report.support import HEADINGS, graph_support
+from harness.report.markup import code, fenced, markdown_table, plain, shortened
 from harness.results.run import Run
 
 MAX_BYTES = 60_000
@@ -45,16 +44,10 @@ def _group(group: Group) -> str:
 
 
 def _summary(run: Run) -> list[str]:
-    blocks = ["### This run", plain(f"{summary.headline(run)} ({summary.setting(run)})")]
-    columns, rows = summary.grid(run)
-    if rows:
-        grid = [["backend", *(f"{m} {b}" for m, b in columns)], ["---", *["--:"] * len(columns)]]
-        for backend, row in list(rows.items())[:_MOST_ROWS]:
-            cells = [summary.cell_text(row[column]) for column in columns]
-            grid.append([plain(backend), *(f"**{c}**" if " " in c else c for c in cells)])
-        blocks += ["\n".join(f"| {' | '.join(row)} |" for row in grid), summary.LEGEND]
-        blocks += [_LEFT_OUT] * (len(rows) > _MOST_ROWS)
-    if backends := graph_support(run)[:_MOST_ROWS]:
-        blocks.append(table(HEADINGS, (backend.cells for backend in backends)))
-        blocks += [f"**{plain(b.refutation)}**" for b in backends if b.refuted_by]
+    blocks = ["### This run", plain(f"{summary.headline(run)} ({run.environment.text})")]
+    for table in summary.tables(run).values():
+        blocks.append(markdown_table(table._replace(rows=table.rows[:_MOST_ROWS])))
+        blocks += [_LEFT_OUT] * (len(table.rows) > _MOST_ROWS)
+        for text, failure in table.notes[:_MOST_ROWS]:
+            blocks.append(f"**{plain(text)}**" if failure else plain(text))
     return [*blocks, *map(plain, summary.notes(run))]

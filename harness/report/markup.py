@@ -1,9 +1,9 @@
 """Pieces of Markdown in which a user's text stays text."""
 
 import re
-from collections.abc import Iterable, Sequence
 
-from harness.report.text import printable
+from harness.core.text import printable
+from harness.report.table import Cell, Table
 
 _LONGEST_LINE = 1500
 
@@ -29,9 +29,19 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *(map(plain, row) for row in rows)]
+def markdown_table(table: Table) -> str:
+    """Without its notes."""
+    lines = [
+        [plain(f"{column.group} {column.heading}".strip()) for column in table.columns],
+        ["--:" if column.numeric else "---" for column in table.columns],
+        *([_cell(cell) for cell in row] for row in table.rows),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(cell: Cell) -> str:
+    text = plain(cell.text)
+    return f"**{text}**" if cell.verdict in ("fail", "error", "known") else text
 
 
 def _backticks(text: str, at_least: int) -> str:

@@ -1,16 +1,18 @@
 """A run by itself: its counts, the backend x mode x batch grid, and what it leaves open."""
 
+import itertools
 from collections import Counter, defaultdict
 from typing import get_args
 
-from harness.report.text import counted
+from harness.core.spec import MODES
+from harness.core.step import BatchKind
+from harness.core.text import counted
+from harness.report.support import support_table
+from harness.report.table import Cell, Column, Note, Table
 from harness.results.run import VERDICTS, Run, Verdict
-from harness.scenario import BatchKind
-from harness.spec import MODES
 
-EMULATION_PAGE = "docs/emulation.md"
-Column = tuple[str, str]
-Grid = dict[str, dict[Column, Counter[Verdict]]]
+EMULATION_NOTE = "This run is emulated on the CPU. docs/emulation.md says what that cannot see."
+_LEGEND = "A number counts passing cases, and - is a batch kind that the backend does not claim."
 _WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "known", "pass", "unsupported")
 
 
@@ -20,46 +22,39 @@ def headline(run: Run) -> str:
     return f"{counted(len(run.cases), 'case')}: {verdicts}"
 
 
-def setting(run: Run) -> str:
-    environment = run.environment
-    versions = {"vLLM": environment.vllm, "PyTorch": environment.torch}
-    return ", ".join([environment.device, *(f"{k} {v}" for k, v in versions.items() if v)])
+def tables(run: Run) -> dict[str, Table]:
+    """Those that have any rows, by name."""
+    every = {"grid": _grid(run), "support": support_table(run)}
+    return {name: table for name, table in every.items() if table.rows}
 
 
-def grid(run: Run) -> tuple[list[Column], Grid]:
-    cells: Grid = defaultdict(lambda: defaultdict(Counter))
+def _grid(run: Run) -> Table:
+    counts: defaultdict[tuple[str, str, str], Counter[Verdict]] = defaultdict(Counter)
     for case in run.cases:
-        cells[case.backend.strip().upper()][case.mode, case.batch][case.verdict] += 1
-    used = {column for row in cells.values() for column in row}
-    every = [(mode, batch) for mode in MODES for batch in get_args(BatchKind)]
-    return [column for column in every if column in used], dict(sorted(cells.items()))
+        counts[case.backend.strip().upper(), case.mode, case.batch][case.verdict] += 1
+    used = {key[1:] for key in counts}
+    kinds = [kind for kind in itertools.product(MODES, get_args(BatchKind)) if kind in used]
 
+    def cell(backend: str, mode: str, batch: str) -> Cell:
+        verdicts = counts[backend, mode, batch]
+        if not (worst := next((v for v in _WORST_FIRST if verdicts[v]), None)):
+            return Cell("")
+        count = verdicts[worst]
+        text = {"unsupported": "-", "pass": str(count)}.get(worst, f"{count} {worst}")
+        return Cell(text, worst, {"backend": backend, "mode": mode, "batch": batch})
 
-def worst(counts: Counter[Verdict]) -> Verdict | None:
-    return next((verdict for verdict in _WORST_FIRST if counts[verdict]), None)
-
-
-def cell_text(counts: Counter[Verdict]) -> str:
-    match verdict := worst(counts):
-        case None:
-            return ""
-        case "unsupported":
-            return "-"
-        case "pass":
-            return str(counts[verdict])
-        case _:
-            return f"{counts[verdict]} {verdict}"
-
-
-LEGEND = "A number counts passing cases, and - is a batch kind that the backend does not claim."
+    backends = sorted({key[0] for key in counts})
+    return Table(
+        [Column("backend"), *(Column(batch, numeric=True, group=mode) for mode, batch in kinds)],
+        [[Cell(backend), *(cell(backend, *kind) for kind in kinds)] for backend in backends],
+        [Note(_LEGEND)],
+    )
 
 
 def notes(run: Run) -> list[str]:
     lines = []
     if run.environment.emulated:
-        lines.append(
-            f"This run is emulated on the CPU. {EMULATION_PAGE} says what that cannot see."
-        )
+        lines.append(EMULATION_NOTE)
     if part := run.selection.describe():
         lines.append(f"Selection: {part}.")
     if run.selection.model:

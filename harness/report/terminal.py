@@ -2,12 +2,13 @@
 
 import textwrap
 
+from harness.core.errors import Status
+from harness.core.survey import Survey
+from harness.core.text import printable
 from harness.report import summary
-from harness.report.content import PASSED, Report
-from harness.report.support import HEADINGS, graph_support
-from harness.report.text import printable
+from harness.report.content import Report
+from harness.report.table import Cell, Table, text_table
 from harness.results.run import Run
-from harness.survey import Survey
 
 _GROUPS_A_SECTION = 10
 _WIDTH = 100
@@ -15,7 +16,7 @@ _STYLES = {"fail": "1;31", "error": "1;31", "known": "33", "pass": "32", "bold":
 
 
 def render_terminal(report: Report, colour: bool) -> str:
-    style = "pass" if report.status == PASSED else "fail"
+    style = "pass" if report.status == Status.PASSED else "fail"
     lines = [_styled(printable(f"cgcheck: {report.outcome}"), style, colour)]
     lines += [f"Warning: {printable(warning)}" for warning in report.warnings]
     for section in report.sections:
@@ -29,8 +30,13 @@ def render_terminal(report: Report, colour: bool) -> str:
 
 
 def render_summary(run: Run, colour: bool) -> str:
-    lines = [*_grid(run, colour), *_support(run, colour)]
-    lines += [printable(f"{summary.headline(run)} ({summary.setting(run)})")]
+    lines = []
+    for table in summary.tables(run).values():
+        lines += table_lines(table, colour)
+        for text, failure in table.notes:
+            lines += (_styled(line, failure and "fail", colour) for line in _wrapped(text))
+        lines.append("")
+    lines += [printable(f"{summary.headline(run)} ({run.environment.text})")]
     if run.incomplete:
         lines.append(_styled(printable(f"INCOMPLETE: {run.incomplete}"), "fail", colour))
     for note in summary.notes(run):
@@ -39,50 +45,35 @@ def render_summary(run: Run, colour: bool) -> str:
 
 
 def render_backends(survey: Survey) -> str:
-    rows = [("BACKEND", "DECLARED GRAPH SUPPORT", "RUNS HERE")]
+    rows = []
     for backend in survey.backends:
-        claims = dict.fromkeys(offer.claim for offer in backend.offers)
+        levels = dict.fromkeys(accepted.graph_support for accepted in backend.accepted)
         runs = f"no: {backend.reason}" if backend.reason else "yes"
-        rows.append((backend.name, " or ".join(claims) or backend.declared or "unknown", runs))
-    lines = _columns(rows)
-    lines.append(f"Device: {survey.device}; vLLM {survey.versions['vllm']}")
-    return "".join(f"{printable(line)}\n" for line in lines)
+        rows.append((backend.name, " or ".join(levels) or backend.declared or "unknown", runs))
+    lines = table_lines(text_table(("BACKEND", "DECLARED GRAPH SUPPORT", "RUNS HERE"), rows))
+    lines.append(printable(f"Device: {survey.environment.device}; vLLM {survey.environment.vllm}"))
+    return "\n".join(lines) + "\n"
 
 
-def _grid(run: Run, colour: bool) -> list[str]:
-    columns, rows = summary.grid(run)
-    if not rows:
-        return []
-    margin = max(len(printable(backend)) for backend in rows)
-    modes = batches = " " * margin
-    lines = [printable(backend).ljust(margin) for backend in rows]
-    for index, (mode, batch) in enumerate(columns):
-        first = index == 0 or columns[index - 1][0] != mode
-        cells = [row[mode, batch] for row in rows.values()]
-        gap = " | " if first else " "
-        alone = sum(other == mode for other, _ in columns) == 1
-        width = max(len(batch), len(mode) * alone, *(len(summary.cell_text(c)) for c in cells))
-        modes = modes.ljust(len(batches)) + gap + mode if first else modes
-        batches += gap + batch.rjust(width)
-        for number, cell in enumerate(cells):
-            text = summary.cell_text(cell).rjust(width)
-            lines[number] += gap + _styled(text, summary.worst(cell), colour)
-    return [modes, batches, *lines, summary.LEGEND, ""]
-
-
-def _support(run: Run, colour: bool) -> list[str]:
-    if not (backends := graph_support(run)):
-        return []
-    lines = _columns([HEADINGS, *(backend.cells for backend in backends)])
-    for refuted in (backend for backend in backends if backend.refuted_by):
-        lines += (_styled(line, "fail", colour) for line in _wrapped(refuted.refutation))
-    return [*lines, ""]
-
-
-def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
-    first, second = (max(len(printable(row[column])) for row in rows) for column in (0, 1))
-    cells = (map(printable, row) for row in rows)
-    return [f"{name:{first}}  {claim:{second}}  {rest}" for name, claim, rest in cells]
+def table_lines(table: Table, colour: bool = False) -> list[str]:
+    """Without its notes."""
+    rows = [[Cell(column.heading) for column in table.columns], *table.rows]
+    groups, lines, margin = "", [""] * len(rows), 0
+    for index, column in enumerate(table.columns):
+        texts = [printable(row[index].text) for row in rows]
+        width = max(map(len, texts))
+        gap = "" if index == 0 else " " if column.group else "  "
+        if index and column.group != table.columns[index - 1].group:
+            gap = " | "
+            groups = groups.ljust(margin) + gap + column.group
+            if sum(other.group == column.group for other in table.columns) == 1:
+                width = max(width, len(column.group))
+        for number, text in enumerate(texts):
+            padding = " " * (width - len(text))
+            text = _styled(text, rows[number][index].verdict, colour)
+            lines[number] += gap + (padding + text if column.numeric else text + padding)
+        margin += len(gap) + width
+    return [line.rstrip() for line in filter(None, [groups, *lines])]
 
 
 def _wrapped(text: str) -> list[str]:

@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
-from harness.errors import BadInput
-from harness.results.run import EMULATED, FILE_NAME, Run, read_run, write_run
+from harness.core.errors import BadInput
+from harness.core.survey import EMULATED
+from harness.results.run import FILE_NAME, Run, read_run, write_run
 
 
 def find_baseline(run: Run, baselines: Path) -> Path | None:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import msgspec
 
-from harness.errors import BadInput
-from harness.evidence import Evidence, View
+from harness.core.errors import BadInput
+from harness.core.evidence import Evidence, View
 from harness.results.run import Run, write_run
 
 POINTERS = "pointers.jsonl"
 LOGS = "engine-logs"
 
 
-class Folder:
+class ResultsFolder:
     def __init__(self, path: Path, run: Run) -> None:
         """Replaces an earlier run's files, and leaves all others alone."""
         self.path = path
@@ -47,26 +47,15 @@ class Folder:
 
 def pointer_lines(case: str, evidence: Evidence) -> bytes:
     """A line for each tensor of each step, whether or not it moved."""
-    lines = []
-    for step in evidence.steps:
-        for field in step.fields:
-            view = field.live or field.captured
-            assert view is not None
-            lines.append(
-                {
-                    "case": case,
-                    "step": step.label,
-                    "layer": field.layer,
-                    "field": field.name,
-                    "captured": _address(field.captured),
-                    "replayed": _address(field.live),
-                    "shape": view.shape,
-                    "stride": view.stride,
-                    "dtype": view.dtype,
-                    "read": bool(field.read_by),
-                }
-            )
-    return msgspec.json.Encoder().encode_lines(lines)
+    return msgspec.json.Encoder().encode_lines(
+        {"case": case, "step": step.id.label, "layer": field.layer, "field": field.name}
+        | {"captured": _address(field.captured), "replayed": _address(field.live)}
+        | {"shape": view.shape, "stride": view.stride, "dtype": view.dtype}
+        | {"read": bool(field.read_by)}
+        for step in evidence.steps
+        for field in step.fields
+        if (view := field.live or field.captured)
+    )
 
 
 def _address(view: View | None) -> str | None:

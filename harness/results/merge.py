@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.errors import BadInput
-from harness.results.folder import Folder
+from harness.core.errors import BadInput
+from harness.results.folder import ResultsFolder
 from harness.results.run import FILE_NAME, Run, read_run, result_file
 
 
@@ -16,7 +16,7 @@ def merge_folders(parts: Sequence[Path], target: Path) -> Run:
     for part in parts:
         if result_file(part).resolve() == (target / FILE_NAME).resolve():
             raise BadInput(f"the merged run would overwrite its part {part}; choose another folder")
-    merged = Folder(target, run)
+    merged = ResultsFolder(target, run)
     for file in map(result_file, parts):
         if file.name == FILE_NAME:
             merged.add_files_of(file.parent)

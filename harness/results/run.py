@@ -7,42 +7,18 @@ from typing import Literal, get_args
 import msgspec
 from msgspec import Struct
 
-from harness.documents import read_json, write_atomically
-from harness.errors import BadInput
-from harness.finding import Finding
-from harness.scenario import BatchKind
-from harness.selection import Selection
-from harness.spec import Claim, Mode
+from harness.core.errors import BadInput
+from harness.core.files import read_json, write_atomically
+from harness.core.finding import Finding
+from harness.core.spec import GraphSupport, Mode
+from harness.core.step import BatchKind
+from harness.core.survey import Environment
+from harness.planning.selection import Selection
 
 FORMAT = 1
 FILE_NAME = "results.json"
-EMULATED = "emulated"
 Verdict = Literal["pass", "fail", "known", "unsupported", "error"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
-
-
-class Environment(Struct, frozen=True, forbid_unknown_fields=True):
-    device: str
-    vllm: str = ""
-    torch: str = ""
-    triton: str = ""
-    flashinfer: str = ""
-    transformers: str = ""
-    python: str = ""
-    driver: str = ""
-    cgcheck: str = ""
-
-    @property
-    def emulated(self) -> bool:
-        return self.device.strip().lower() == EMULATED
-
-    def changes_to(self, other: "Environment") -> list[str]:
-        pairs = {key: (getattr(self, key), getattr(other, key)) for key in self.__struct_fields__}
-        return [
-            f"{key}: {old or 'unknown'} -> {new or 'unknown'}"
-            for key, (old, new) in pairs.items()
-            if old.strip().lower() != new.strip().lower()
-        ]
 
 
 class StepErrors(Struct, frozen=True, forbid_unknown_fields=True):
@@ -74,17 +50,13 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         return self.id.strip().rpartition("/")[0]
 
     @property
-    def scenario(self) -> str:
-        return self.id.strip().rpartition("/")[2]
-
-    @property
     def key(self) -> str:
         return self.id.strip().lower()
 
 
 class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     id: str
-    claim: Claim
+    graph_support: GraphSupport = msgspec.field(name="claim")
     resolved_graphs: str
     noise: float
     tolerance: float
@@ -103,7 +75,7 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
     shrunk: tuple[str, ...] = ()
     """How the user's own model was changed."""
     not_checked: tuple[str, ...] = ()
-    declared: dict[str, tuple[Claim, ...]] = {}
+    declared: dict[str, tuple[GraphSupport, ...]] = {}
     """Each backend's graph support, which may depend on the setup."""
     backends_not_run: dict[str, str] = {}
     unused_known_failures: tuple[str, ...] = ()

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from triton.runtime import interpreter
 
-from harness.engine.channel import Channel
+from harness.engine.patching import after, around, before
 from harness.graphs import tape
 from harness.graphs.tape import Tape
 from harness.graphs.tape_memory import on_host
+from harness.process.channel import Channel
 
 _torch: Any = torch
 
@@ -33,31 +34,24 @@ def install() -> None:
 
 def _index_with_scalars() -> None:
     """The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses."""
-    original = interpreter._patch_lang_tensor
 
-    def patch_tensor(tensor: Any, scope: Any) -> None:
-        original(tensor, scope)
+    def patch_tensor(_: None, tensor: Any, scope: Any) -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    interpreter._patch_lang_tensor = patch_tensor
+    after(interpreter, "_patch_lang_tensor", patch_tensor)
 
 
 def _patch_the_language_once_a_launch() -> None:
     """The interpreter does it at every call of a device function, which takes most of its time."""
-    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     patched: set[int] = set()
+    before(interpreter.GridExecutor, "__call__", lambda *_: patched.clear())
 
-    def patch_once(function: Any) -> Any:
+    @around(interpreter, "_patch_lang")
+    def patch_once(original: Any, function: Any) -> Any:
         if id(function.__globals__) in patched:
             return None
         patched.add(id(function.__globals__))
-        return patch_language(function)
-
-    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+        return original(function)
 
 
 def _skip_unused_overflow_checks() -> None:
@@ -91,20 +85,18 @@ def _give_launches_stack_room() -> None:
 
 def _count_programs() -> None:
     """A long kernel shows progress, and is not taken for a hang."""
-    original = interpreter.InterpreterBuilder.set_grid_idx
 
-    def start_program(*args: Any) -> None:
+    def count(*_: Any) -> None:
         Channel.programs_interpreted += 1
-        original(*args)
 
-    interpreter.InterpreterBuilder.set_grid_idx = start_program
+    before(interpreter.InterpreterBuilder, "set_grid_idx", count)
 
 
 def _record_triton_launches() -> None:
     """During capture a kernel does not run, and its grid and scalars are frozen."""
-    original = interpreter.InterpretedFunction.run
 
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    @around(interpreter.InterpretedFunction, "run")
+    def run(original: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         # The interpreter would let a grid function change the kernel's arguments.
         if callable(grid):
             grid = grid({**dict(zip(kernel.arg_names, args, strict=False)), **kwargs})
@@ -113,8 +105,6 @@ def _record_triton_launches() -> None:
         kwargs |= {"grid": tuple(map(int, grid)), "warmup": False}
         Tape.recording.record(kernel.fn.__name__, original, (kernel, *args), kwargs)
         return None
-
-    interpreter.InterpretedFunction.run = run
 
 
 def _use_the_emulated_platform() -> None:

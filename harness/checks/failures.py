@@ -1,0 +1,18 @@
+"""Did the engine live through the case?"""
+
+from collections.abc import Iterator
+
+from harness.core.evidence import Evidence
+from harness.core.finding import Finding
+
+
+def engine_failures(evidence: Evidence) -> Iterator[Finding]:
+    failure = evidence.failure
+    if failure and failure.kind != "error" and failure.kind != "refusal":
+        yield Finding(failure.kind, failure.cause, failure.during, log=failure.log, at=failure.at)
+    if line := evidence.facts and evidence.facts.compiled_in_capture:
+        message = (
+            f"torch.compile ran inside a capture, for {line}. That fails as soon as the compiler "
+            "has a kernel to tune."
+        )
+        yield Finding("capture-failed", message, "capturing graphs", hazard=True)

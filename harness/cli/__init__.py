@@ -1,0 +1,42 @@
+"""The `cgcheck` command. Each subcommand has a module, whose docstring is its help."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from harness import __version__
+from harness.cli import backends, baseline, explore, merge, report, run
+from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.text import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["run"]:  # Its options are pytest's.
+        return run.run(arguments[1:])
+    options = _parser().parse_args(arguments)
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    try:
+        return int(options.command(options))
+    except (BadInput, BrokenRun) as error:
+        print("cgcheck:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return int(Status.BAD_INPUT if isinstance(error, BadInput) else Status.BROKEN)
+    except KeyboardInterrupt:
+        return int(Status.INTERRUPTED)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cgcheck",
+        description="Checks that vLLM's attention backends compute the same under CUDA graphs "
+        "as they do eagerly.",
+    )
+    parser.add_argument("--version", action="version", version=f"cgcheck {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("run", help=run.__doc__)
+    for module in (explore, report, baseline, merge, backends):
+        command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
+        command.set_defaults(command=module.run)
+        module.add_arguments(command)
+    return parser

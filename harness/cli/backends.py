@@ -1,0 +1,28 @@
+"""List vLLM's backends, and which can run here."""
+
+import argparse
+import sys
+
+from harness.core.errors import BrokenRun, Status
+from harness.core.survey import SurveyTask
+from harness.planning.host import launch_vllm
+from harness.planning.machine import gpu_slots, visible_gpus
+from harness.planning.matrix import read_matrix
+from harness.process.child import ask
+from harness.report.terminal import render_backends
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--emulate", action="store_true", help="as if there were no GPU")
+
+
+def run(options: argparse.Namespace) -> int:
+    gpus = () if options.emulate else visible_gpus()
+    entries = read_matrix(not gpus, "nightly").entries
+    task = SurveyTask(tuple(entry.setup for entry in entries), (), ask_all=True)
+    with launch_vllm(not gpus, sys.stderr.fileno()) as launcher:
+        survey = ask(launcher, task, next(iter(gpu_slots(gpus)), None))
+    if not survey.backends:
+        raise BrokenRun(f"vLLM cannot configure any setup: {next(iter(survey.refusals.values()))}")
+    print(render_backends(survey), end="")
+    return Status.PASSED

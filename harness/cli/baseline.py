@@ -1,0 +1,26 @@
+"""Accept a run as its device's baseline."""
+
+import argparse
+from pathlib import Path
+
+from harness.core.errors import Status
+from harness.planning.arguments import LATEST
+from harness.report.summary import headline
+from harness.results.baselines import accept
+from harness.results.run import read_run
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", type=Path, default=LATEST, help="default: %(default)s")
+    add_baselines_option(parser)
+
+
+def add_baselines_option(parser: argparse.ArgumentParser) -> None:
+    default, text = Path("results/baselines"), "default: %(default)s"
+    parser.add_argument("--baselines", type=Path, default=default, metavar="DIR", help=text)
+
+
+def run(options: argparse.Namespace) -> int:
+    accepted = read_run(options.run)
+    print(f"{accept(accepted, options.baselines)}: {headline(accepted)}")
+    return Status.PASSED

@@ -1,0 +1,19 @@
+"""Join the shards of a run."""
+
+import argparse
+from pathlib import Path
+
+from harness.core.errors import Status
+from harness.report.terminal import render_summary
+from harness.results.merge import merge_folders
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    parser.add_argument("parts", nargs="+", type=Path, metavar="PART", help="a shard's results")
+
+
+def run(options: argparse.Namespace) -> int:
+    merged = merge_folders(options.parts, options.output)
+    print(render_summary(merged, colour=False), end="")
+    return Status.BROKEN if merged.incomplete else Status.PASSED

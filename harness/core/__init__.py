@@ -1,0 +1,1 @@
+"""Plain data that every other folder shares, and the files that hold it."""

@@ -1,0 +1,63 @@
+"""What a scenario's `engine` table or `--engine-arg` changes about a setup."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from harness.core.limits import Limits
+from harness.core.spec import Setup
+
+_RESERVED = (
+    *("model", "dtype", "attention_backend", "compilation_config", "speculative_config"),
+    *("enforce_eager", "async_scheduling", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *Limits.__struct_fields__,
+    *("hf_overrides", "hf_config_path", "load_format", "quantization", "trust_remote_code"),
+)
+"""With these changed behind its back, cgcheck would promise wrong modes, or check another model."""
+
+
+class EngineChanges(Limits, frozen=True):
+    setup: str | None = None
+    drafts: Annotated[int, msgspec.Meta(ge=0, le=32)] | None = None
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    options: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        for name in filter(_RESERVED.__contains__, self.options):
+            instead = f"; use `engine.{name}`" if name in self.__struct_fields__ else ""
+            raise ValueError(f"cgcheck sets the option {name!r} itself{instead}")
+
+
+def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
+    """Its name is that of `setup`, a plus and a digest of the changes."""
+    changes = replace(engine, setup=None)
+    if changes == EngineChanges():
+        return setup
+    limits = setup.limits.changed_by(engine)
+    # vLLM would drop the larger sizes, and refuses a cache that one request could overflow.
+    most = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
+    sizes = tuple(sorted({size for size in limits.capture_sizes if size <= most})) or (most,)
+    cache = max(limits.cache_tokens, limits.max_model_len)
+    digest = hashlib.sha256(msgspec.json.encode(changes, order="sorted")).hexdigest()[:6]
+    drafts = setup.drafts if engine.drafts is None else engine.drafts
+    return replace(
+        setup,
+        name=f"{setup.name}+{digest}",
+        limits=replace(limits, capture_sizes=sizes, cache_tokens=cache),
+        options=merged(setup.options, engine.options),
+        dtype=engine.dtype or setup.dtype,
+        drafts=drafts,
+        drafter=setup.drafter if drafts else None,
+    )
+
+
+def merged(options: dict[str, object], changes: dict[str, object]) -> dict[str, object]:
+    """A nested table, such as `attention_config`, keeps the keys that `changes` leaves alone."""
+    result = dict(options)
+    for name, value in changes.items():
+        old = result.get(name)
+        result[name] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
+    return result

@@ -1,0 +1,197 @@
+"""What an engine's process records. Plain data: the checks need neither a GPU nor vLLM."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from harness.core.spec import GraphConfig, GraphSupport, Mode, ReleaseRules
+from harness.core.step import Step, StepId
+
+NOT_FINITE = 1e9
+"""Stands for the error of a row that holds NaN or infinity, which JSON cannot spell."""
+
+
+class View(Struct, frozen=True):
+    """Where a tensor is and how it is laid out."""
+
+    address: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: str
+
+
+class TensorField(Struct, frozen=True, omit_defaults=True):
+    """One tensor of the metadata, as built for the capture and as built for this step."""
+
+    layer: str
+    name: str
+    captured: View | None = None
+    live: View | None = None
+    read_by: tuple[str, ...] = ()
+    """The kernels and copies of the replayed graphs that hold an address in `captured`."""
+    still_passed: bool = False
+    """The captured memory is among this step's tensors, under another name."""
+    still_equal: bool = False
+    """The captured memory is still passed, and holds the values of `live`."""
+    doubtful: bool = False
+    """Each of `read_by` has the address among bytes that may never have been set."""
+
+    @property
+    def stayed(self) -> bool:
+        return bool(self.captured and self.live and self.captured.address == self.live.address)
+
+
+class RowError(Struct, frozen=True):
+    """The worst token of one request in one step. The error is |row - truth| / |truth|."""
+
+    request: int
+    token: int
+    error: float
+
+
+class FreedMemory(Struct, frozen=True):
+    """An allocation that a replayed graph was captured with, and that its owner has given up."""
+
+    address: int
+    size: int
+    held_by: str
+    doubtful: bool = False
+
+
+class CachePosition(Struct, frozen=True):
+    """A spot in the cache. A free block has no request, and recurrent state no token."""
+
+    layer: str
+    block: int
+    request: int | None = None
+    token: int | None = None
+
+
+class StrayWrite(Struct, frozen=True):
+    first: CachePosition
+    blocks: int
+    """How many blocks changed where the step may not write."""
+
+
+Poison = Literal["padding rows", "unused cache", "the graph pool", "unwritten memory"]
+
+
+class Leak(Struct, frozen=True):
+    """The step was run again with these poisons, and a real row changed."""
+
+    poisons: tuple[Poison, ...]
+    worst: RowError
+    repeatable: bool
+    """Without poison, the step gives the same bits each time."""
+
+
+class ScalarChange(Struct, frozen=True):
+    """A number in a layer's metadata that was another at the graph's capture."""
+
+    layer: str
+    name: str
+    captured: str
+    live: str
+
+
+class LaunchChange(Struct, frozen=True, omit_defaults=True):
+    """One way in which a graph differs from a fresh capture of the same step."""
+
+    kind: Literal["value", "hidden scalar", "missing", "extra", "count"]
+    kernel: str = ""
+    name: str = ""
+    captured: str = ""
+    fresh: str = ""
+
+
+class EagerRerun(Struct, frozen=True, omit_defaults=True):
+    """An eager forward on the graph step's own padded metadata, which gave other bits."""
+
+    worst: RowError
+    cache_error: float
+    cache_position: CachePosition | None
+    launch_changes: tuple[LaunchChange, ...] = ()
+    scalar_changes: tuple[ScalarChange, ...] = ()
+    stale: bool = False
+    """A fresh capture has the graph's launches, both are repeatable, and their bits differ."""
+    capture_error: str = ""
+    """Why the step cannot be captured afresh."""
+
+
+class Inspection(Struct, omit_defaults=True):
+    """What the audits and reruns of one step showed."""
+
+    stray: StrayWrite | None = None
+    unwritten: CachePosition | None = None
+    nonfinite_null_block: str = ""
+    """A layer whose null block holds NaN or infinity."""
+    nonfinite_padding_rows: int = 0
+    leaks: tuple[Leak, ...] = ()
+    eager_rerun: EagerRerun | None = None
+
+
+class StepEvidence(Struct, omit_defaults=True):
+    id: StepId
+    step: Step
+    dispatched: Mode
+    replayed: tuple[Mode, ...]
+    """The kinds of graph that really were replayed."""
+    padded_requests: int
+    padded_tokens: int
+    fields: tuple[TensorField, ...] = ()
+    against_eager: tuple[RowError, ...] = ()
+    against_reference: tuple[RowError, ...] = ()
+    freed: tuple[FreedMemory, ...] = ()
+    inspection: Inspection | None = None
+
+    @property
+    def padded(self) -> bool:
+        return self.padded_tokens > self.step.tokens or self.padded_requests > len(
+            self.step.queries
+        )
+
+
+class EngineFacts(Struct, frozen=True):
+    """What a started engine says about itself."""
+
+    graph_support: GraphSupport
+    resolved_graphs: GraphConfig
+    noise: float
+    """The largest row error that rounding alone causes in the reference model."""
+    compiled_in_capture: str = ""
+    """The source line for which torch.compile ran while a graph was being captured."""
+    rules: ReleaseRules = ReleaseRules()
+    block_sizes: tuple[int, ...] = ()
+    """Those of its cache groups, in tokens."""
+
+
+FailureKind = Literal["capture-failed", "crash", "hang", "error", "refusal"]
+
+
+class EngineFailure(Struct, frozen=True):
+    """Why an engine stopped. After an `error` or a `refusal`, the backend is not to blame."""
+
+    kind: FailureKind
+    during: str
+    cause: str
+    log: str = ""
+    at: StepId | None = None
+    exception: str = ""
+    """The one that came first, if the cause is any."""
+
+
+class Evidence(Struct):
+    """All that is known about one case. Without `facts`, the engine did not start."""
+
+    facts: EngineFacts | None = None
+    steps: list[StepEvidence] = []
+    failure: EngineFailure | None = None
+
+    @property
+    def last_step(self) -> StepEvidence | None:
+        own = (step for step in self.steps if step.id.is_scenario_step)
+        return next((step for step in own if step.id.number == step.id.count), None)
+
+    @property
+    def padded(self) -> bool | None:
+        return self.last_step.padded if self.last_step else None

@@ -1,0 +1,45 @@
+"""Findings: one named fault or hazard, with its witness."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from harness.core.step import StepId
+
+# Causes come before their effects, and findings are reported in this order.
+Kind = Literal[
+    "capture-failed",
+    "wrong-mode",
+    "moved-pointer",
+    "changed-layout",
+    "dangling-pointer",
+    "frozen-launch",
+    "stray-write",
+    "padding-leak",
+    "crash",
+    "hang",
+    "output-mismatch",
+    "reference-mismatch",
+]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    kind: Kind
+    message: str
+    step: str = ""
+    hazard: bool = False
+    """Suspicious, but no real row changed. Fails a case only under `--strict`."""
+    field: str = ""
+    captured: str = ""
+    replayed: str = ""
+    log: str = ""
+    doubtful: bool = False
+    """The address may be a leftover in a kernel's arguments. A hazard, unless a step went wrong."""
+    at: StepId | None = None
+    """The step that `step` describes."""
+
+    @property
+    def only_explains(self) -> bool:
+        """Healthy backends can show the same, so it fails a case only beside its effect."""
+        return self.kind == "frozen-launch" or (self.doubtful and not self.hazard)

@@ -1,0 +1,30 @@
+"""The model of `--model`: its config as published, and what is left of it once it is shrunk."""
+
+from typing import Any
+
+from msgspec import Struct
+
+CODE = "cgcheck_code"
+"""The key of a config under which a model's own Python files travel."""
+
+
+class UserModel(Struct, frozen=True):
+    given: str
+    """As the user wrote it."""
+    name: str
+    config: dict[str, Any]
+    code: dict[str, str] = {}
+    """Its own Python files, if the user trusts them."""
+
+
+class ShrunkModel(Struct, frozen=True):
+    config: dict[str, Any]
+    changes: tuple[str, ...]
+    dtype: str
+    max_length: int | None
+    parameters: int
+    cache_bytes_a_token: int
+    attends: bool
+    recurrent: tuple[str, ...]
+    """The backends that its recurrent layers dictate."""
+    sinks: bool

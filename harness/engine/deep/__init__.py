@@ -1,1 +1,0 @@
-"""The evidence of the deep checks: audits of the cache, and reruns of a step."""

@@ -1,0 +1,1 @@
+"""What alters an engine: its scheduler, its samplers and its drafts."""

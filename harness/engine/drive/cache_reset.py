@@ -1,0 +1,48 @@
+"""Puts the KV cache into a known state that no request has a use for."""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy
+import torch
+
+from harness.core.errors import BrokenRun
+from harness.engine.tensors import as_floats
+
+
+class CacheReset:
+    def __init__(self, layers: list[torch.Tensor], manager: Any, dtype: torch.dtype) -> None:
+        views = {(t.data_ptr(), t.shape, t.stride(), t.dtype): t for t in layers}
+        self._layers = [as_floats(layer, dtype) for layer in views.values()]
+        self._null_blocks = [layer[0].clone() for layer in self._layers]
+        self._manager = manager
+
+    def reset(self, seed: int) -> None:
+        """The outcome depends on the seed alone, not on the scenarios that came before."""
+        self._scramble(seed)
+        self._scatter(seed)
+
+    @torch.inference_mode()
+    def _scramble(self, seed: int) -> None:
+        """Fills it as long-gone requests would have.
+
+        Zeros would hide a read beyond a request's end, and the last pass's keys a missing write.
+        The null block gets back what the start left there, so no case inherits another's fault.
+        """
+        seeded = torch.Generator(self._layers[0].device).manual_seed(seed)
+        for layer in self._layers:
+            if layer.element_size() == 1:
+                layer.copy_(torch.empty_like(layer, dtype=torch.float16).normal_(generator=seeded))
+            else:
+                layer.normal_(generator=seeded)
+        # The layers of different cache groups share their memory.
+        for layer, null_block in zip(self._layers, self._null_blocks, strict=True):
+            layer[0] = null_block
+
+    def _scatter(self, seed: int) -> None:
+        if self._manager.enable_caching and not self._manager.reset_prefix_cache():
+            raise BrokenRun("the last scenario has left blocks in use")
+        queue = self._manager.block_pool.free_block_queue
+        blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=attrgetter("block_id"))
+        order = numpy.random.RandomState(seed % 2**32).permutation(len(blocks))
+        queue.append_n([blocks[index] for index in order.tolist()])

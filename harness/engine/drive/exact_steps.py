@@ -1,0 +1,73 @@
+"""Runs a scenario's own steps, and waits for the GPU after each."""
+
+from collections.abc import Iterator
+
+import torch
+from msgspec.structs import replace
+
+from harness.engine.drive.driven_engine import DrivenEngine, Output
+from harness.engine.drive.scheduler import ExactScheduler
+from harness.engine.inspect.inspector import Inspector
+from harness.scenarios.scenario import Scenario
+from harness.scenarios.schedule import ScheduledStep, schedule
+from harness.scenarios.tokens import Tokens
+
+
+def run_exact_steps(
+    engine: DrivenEngine, scenario: Scenario, tokens: Tokens, inspector: Inspector | None
+) -> Iterator[Output]:
+    executor = engine.core.model_executor
+    scheduler = ExactScheduler(engine.core, engine.runner, tokens)
+    engine.runner.sample = scheduler.sample
+    if inspector:
+        inspector.begin(scenario.seed)
+    for scheduled in schedule(scenario, engine.setup.limits):
+        engine.enter(scheduled.id, scheduled.step)
+        output = (
+            scheduler.schedule(scheduled) if scheduled.step.queries else scheduler.release_step()
+        )
+        if inspector:
+            inspector.before_step(scheduled, output, scheduler.blocks())
+        executor.execute_model(output)
+        if scheduled.step.queries:
+            # Sent before the GPU is waited for, so that it can explain a crash.
+            engine.send_evidence(engine.recorder.evidence(scheduled.id, scheduled.step))
+            if inspector:
+                inspector.after_forward()
+                engine.enter(scheduled.id, scheduled.step)
+            yield from _finish(engine, scheduler, scheduled, tokens)
+        else:
+            executor.execute_dummy_batch()
+            engine.send_evidence(engine.recorder.evidence(scheduled.id, scheduled.step))
+        if inspector:
+            inspector.after_step()
+        engine.downloads.finish()
+    executor.execute_model(scheduler.last_release_step())
+
+
+def _finish(
+    engine: DrivenEngine, scheduler: ExactScheduler, scheduled: ScheduledStep, tokens: Tokens
+) -> Iterator[Output]:
+    state = engine.runner.execute_model_state
+    by_name = {str(query.request): query for query in scheduled.step.queries}
+    batch = [by_name[name] for name in state.input_batch.req_ids]
+    parts = state.hidden_states[: scheduled.step.tokens].split([query.count for query in batch])
+    rows = dict(zip(batch, parts, strict=True))
+    output = Output(
+        scheduled.id, scheduled.step.queries, torch.cat([rows[q] for q in scheduled.step.queries])
+    )
+    if engine.drafter:
+        engine.drafter.prepare(batch, tokens)
+    sampling_done = engine.core.model_executor.sample_tokens(None, non_block=True)
+    if sampling_done.done():
+        sampling_done.result()  # Raises now, before the drafter's passes are looked for.
+    engine.downloads.afterwards(sampling_done.result)
+    scheduler.finish(scheduled)
+    yield output
+    if engine.drafter:
+        sampling = {int(name) for name, row in scheduler.sampled.items() if row}
+        for role, step, spans, drafted in engine.drafter.passes(sampling):
+            step_id = replace(scheduled.id, role=role)
+            engine.send_evidence(engine.recorder.evidence(step_id, step))
+            if spans:
+                yield Output(step_id, spans, drafted)

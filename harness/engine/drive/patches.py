@@ -1,0 +1,70 @@
+"""The patches of vLLM that let cgcheck start an engine cheaply, and drive it."""
+
+import contextlib
+import gc
+import math
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from vllm.v1.executor import uniproc_executor
+from vllm.v1.worker.gpu import model_runner
+
+from harness.core.spec import Setup
+from harness.engine import older_vllm
+from harness.engine.observe.patches import DISPATCH, drafter_modules
+from harness.engine.patching import after, around, before
+from harness.process.channel import Channel
+
+
+def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) -> None:
+    """`take_over` gets the runner once its models are loaded, before any backend starts."""
+    runner = model_runner.GPUModelRunner
+    before(runner, "initialize_kv_cache", lambda started, *_: take_over(started))
+    # These tell a failed capture from other failures of the start.
+    before(runner, "capture_model", lambda *_: channel.enter("capture", "capturing graphs"))
+    after(runner, "capture_model", lambda *_: channel.enter("start", "warming up"))
+    # Nothing is sampled, and its kernels are slow to compile and crash Triton's interpreter.
+    around(runner, "_dummy_sampler_run")(lambda *args, **kwargs: None)
+    _size_the_cache(setup)
+    older_vllm.skip_kernel_warm_up()
+
+
+def force_eager_steps(runner: Any, forced: Callable[[], bool]) -> None:
+    """Lets an engine with graphs repeat its steps without them."""
+
+    def dispatch(original: Any, *args: Any, need_eager: bool = False, **kwargs: Any) -> Any:
+        return original(*args, need_eager=need_eager or forced(), **kwargs)
+
+    for module in (model_runner, *drafter_modules(runner.speculator)):
+        around(module, DISPATCH)(dispatch)
+
+
+def keep_the_store_in(folder: Path) -> None:
+    """An engine ends by a kill, so its process group's file would stay in the temporary folder."""
+    if hasattr(uniproc_executor, name := "get_file_store_init_method"):
+        around(uniproc_executor, name)(lambda _: f"file://{folder / uuid.uuid4().hex}")
+
+
+@contextlib.contextmanager
+def imports_stay_frozen() -> Iterator[None]:
+    """vLLM thaws the heap twice as it starts, and then walks and copies the launcher's pages."""
+    with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
+        yield
+    gc.freeze()
+
+
+def _size_the_cache(setup: Setup) -> None:
+    """Only now is it known how many cache groups there are, and how large their blocks."""
+
+    def configure(config: Any, groups: Any) -> None:
+        # A request has a partial block or a state, room to draft, and a state for each draft.
+        spare = setup.limits.max_num_seqs * (2 + setup.drafts)
+        blocks = (
+            math.ceil(setup.limits.cache_tokens / older_vllm.block_size(g)) + spare for g in groups
+        )
+        config.cache_config.num_gpu_blocks_override = 1 + sum(blocks)
+
+    older_vllm.before_sizing_the_cache(configure)

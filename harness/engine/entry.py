@@ -1,0 +1,81 @@
+"""What the fork server calls. This module imports nothing heavy until the environment is set."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+from harness.engine.assumptions import unmet
+from harness.process.channel import Channel
+from harness.process.messages import Job
+
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+    # Before vLLM 0.33, attention stays out of breakable graphs only if this is set at the import.
+    "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
+    # No network. Without the last one, NVIDIA's server would pick FlashInfer's decode kernel.
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",
+    # Nothing is sampled, and this sampler would have to be compiled first.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # Tuning compiles every variant of a kernel, and picks by timings that differ from run to run.
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
+    # A cached model would hide a change to the code under test.
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    # The workers already take a core each, and thread pools do not survive a fork.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TQDM_DISABLE": "1",
+    "VLLM_LOGGING_COLOR": "0",
+}
+# vLLM keeps Triton without a driver only if the list of devices is empty.
+_EMULATION = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def preload(emulated: bool) -> None:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    os.environ.update(_ENVIRONMENT | (_EMULATION if emulated else {}))
+    with _hidden("sklearn"):  # Transformers would import it, pandas and more, for nothing.
+        if emulated:
+            importlib.import_module("harness.engine.emulation.patches").install()
+        gaps = unmet()
+    if gaps:
+        sys.exit(
+            f"vLLM {metadata.version('vllm')} lacks what cgcheck relies on:\n  " + "\n  ".join(gaps)
+        )
+    importlib.import_module("harness.engine.tasks")
+    # Most models bring this in. Their own modules are left to the engines: some start CUDA.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("openai")
+
+
+def prepare_forks() -> None:
+    """Each engine would hash Triton and PyTorch, for most of a second."""
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()
+        importlib.import_module("torch._inductor.codecache").torch_key()
+
+
+def serve(job: Job, channel: Channel) -> None:
+    from harness.engine.tasks import run_task
+
+    run_task(job, channel)
+
+
+@contextlib.contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]

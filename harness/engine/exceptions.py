@@ -1,0 +1,61 @@
+"""Says what an exception in an engine's process means."""
+
+import traceback
+from pathlib import Path
+
+import torch
+from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilder
+
+import harness
+from harness.core.errors import BrokenRun
+from harness.engine.source_line import origin
+from harness.process.messages import Raised
+
+_LONGEST_CAUSE = 600
+
+
+def raised(error: BaseException) -> Raised:
+    """Ending a broken capture raises too, so the exception that came first is named as well."""
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    cause = "; then ".join(dict.fromkeys(_one_line(link) for link in (chain[-1], error)))
+    if _is_refusal(error):
+        return Raised(str(error), "refusal")
+    if place := _misfit(error):
+        return Raised(f"cgcheck does not fit this vLLM: {cause} ({place})", "error")
+    if isinstance(error, ImportError) or any(map(_is_blameless, chain)):
+        return Raised(cause, "error")
+    line = origin(chain)
+    return Raised(f"{cause.rstrip('.')}. {line}" if line else cause, exception=_one_line(chain[-1]))
+
+
+def _is_blameless(error: BaseException) -> bool:
+    short = isinstance(error, torch.OutOfMemoryError | MemoryError | BrokenRun)
+    return short or "CUDA error: out of memory" in str(error)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """A backend may pass vLLM's validation, and turn a layer down as it is made."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return (
+        isinstance(error, NotImplementedError)
+        and frame.f_code.co_name == "__init__"
+        and isinstance(frame.f_locals.get("self"), AttentionImplBase | AttentionMetadataBuilder)
+    )
+
+
+def _misfit(error: BaseException) -> str:
+    """Where cgcheck's own code asked for an attribute or a signature that is not there."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    package = Path(harness.__file__).parent
+    if isinstance(error, AttributeError | TypeError) and package in Path(last.filename).parents:
+        return f"{Path(last.filename).relative_to(package.parent)}:{last.lineno}"
+    return ""
+
+
+def _one_line(error: BaseException) -> str:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    if isinstance(error, BrokenRun):
+        return first_line
+    return f"{type(error).__name__}: {first_line}"[:_LONGEST_CAUSE].removesuffix(": ")

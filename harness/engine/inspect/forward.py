@@ -1,0 +1,92 @@
+"""The forward of the step that has just run, to be run again on the same padded metadata."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import BatchDescriptor, set_forward_context
+
+from harness.engine.observe.recorder import Recorder
+
+
+class FreshCapture(NamedTuple):
+    graphs: list[Any]
+    """One full graph, or the pieces of a piecewise one."""
+    replay: Callable[[], None]
+
+
+class Forward:
+    """Each way to run it leaves the hidden states in `output`, where the step itself did."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        runner = recorder.runner
+        self._runner, self._recorder, self._descriptor = runner, recorder, recorder.descriptor
+        self._state = runner.execute_model_state
+        self._manager = runner.cudagraph_manager
+        self.batch = self._state.input_batch
+        self.output: torch.Tensor = self._state.hidden_states
+        self.graphs = recorder.replayed
+        self._full = self._descriptor.cg_mode == CUDAGraphMode.FULL
+        self._inputs = {
+            "input_ids": self.batch.input_ids,
+            "positions": self.batch.positions,
+            "inputs_embeds": None,
+            "intermediate_tensors": None,
+            **runner.model_state.prepare_inputs(self.batch, runner.req_states),
+        }
+
+    def replay(self) -> None:
+        if self._full:
+            self._manager.run_fullgraph(self._descriptor)
+        elif self.graphs:
+            self._run_pieces(BatchDescriptor)
+        else:
+            self.eager()
+
+    def eager(self) -> None:
+        self._call_model(CUDAGraphMode.NONE)
+
+    def capture(self) -> FreshCapture:
+        """This very step, captured afresh."""
+        with self._recorder.setting_aside() as graphs:
+            return FreshCapture(
+                graphs, self._capture_whole() if self._full else self._capture_pieces()
+            )
+
+    def _capture_whole(self) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # Not on vLLM's stream: a graph that is dropped frees the cuBLAS workspace of its stream.
+        with torch.cuda.graph(graph):
+            self._call_model(CUDAGraphMode.FULL)
+        return graph.replay
+
+    def _capture_pieces(self) -> Callable[[], None]:
+        """vLLM captures for a descriptor that it has not seen, and one of a new class is such."""
+        run = functools.partial(self._run_pieces, type("Fresh", (BatchDescriptor,), {}))
+        torch.accelerator.synchronize()
+        with torch.cuda.stream(self.graphs[0].stream):
+            run()
+        torch.accelerator.synchronize()
+        return run
+
+    def _run_pieces(self, descriptor: type) -> None:
+        with self._context(CUDAGraphMode.PIECEWISE, descriptor):
+            self.output.copy_(self._manager.run_pw_graph(self._runner.model, self._inputs))
+
+    def _call_model(self, mode: Any) -> None:
+        with self._context(mode):
+            self.output.copy_(self._runner.model(**self._inputs))
+
+    def _context(self, mode: Any, descriptor: type = BatchDescriptor) -> Any:
+        tokens = self.batch.num_tokens_after_padding
+        return set_forward_context(
+            self._state.attn_metadata,
+            self._runner.vllm_config,
+            num_tokens=tokens,
+            cudagraph_runtime_mode=mode,
+            batch_descriptor=descriptor(num_tokens=tokens),
+            slot_mapping=self._state.slot_mappings_by_layer,
+            is_padding=self.batch.is_padding,
+        )

@@ -1,0 +1,88 @@
+"""Follows a scenario's steps, and sends what the audits and reruns of each have shown."""
+
+from typing import Any
+
+import torch
+
+from harness.core.errors import BrokenRun
+from harness.core.evidence import Inspection
+from harness.engine.inspect import patches
+from harness.engine.inspect.allowed_writes import AllowedWrites, Blocks
+from harness.engine.inspect.audit import Audit
+from harness.engine.inspect.cache_layers import cache_layers
+from harness.engine.inspect.poison import poison_padding
+from harness.engine.inspect.repeater import Repeater
+from harness.engine.inspect.reruns import rerun
+from harness.engine.observe.recorder import Recorder
+from harness.process.channel import Channel
+from harness.process.messages import Inspected
+from harness.scenarios.schedule import ScheduledStep
+
+
+class Inspector:
+    _scheduled: ScheduledStep
+    _allowed: AllowedWrites
+    _seen: Inspection
+
+    def __init__(self, recorder: Recorder, channel: Channel) -> None:
+        if recorder.runner.uses_inputs_embeds:
+            raise BrokenRun("cgcheck cannot rerun a model that takes embeddings as input")
+        self._recorder, self._channel = recorder, channel
+        self._layers = cache_layers(recorder.runner, recorder.caches)
+        self._audit = Audit(self._layers)
+        self._before = torch.empty_like(self._layers[0].memory)
+        self._seeded = torch.Generator(self._before.device)
+        self._awaits_forward = False
+        patches.before_forward(recorder.runner, self._before_forward)
+
+    @torch.inference_mode()
+    def begin(self, seed: int) -> None:
+        self._seeded.manual_seed(seed)
+        self._audit.settle()
+
+    @torch.inference_mode()
+    def before_step(self, scheduled: ScheduledStep, output: Any, blocks: Blocks) -> None:
+        drafts = self._recorder.runner.vllm_config.num_speculative_tokens
+        self._scheduled, self._seen = scheduled, Inspection()
+        self._allowed = AllowedWrites(scheduled.step.queries, output, blocks, drafts)
+        self._awaits_forward = bool(scheduled.step.queries)
+
+    def _before_forward(self, batch: Any) -> None:
+        if not self._awaits_forward:
+            return
+        self._awaits_forward = False
+        self._audit.mark(self._allowed, self._seeded)
+        # A padding row that kept its old token would write what its old slot holds anyway.
+        poison_padding(self._recorder.runner, batch, self._seeded)
+        if not self._scheduled.id.context:
+            self._before.copy_(self._layers[0].memory)
+
+    @torch.inference_mode()
+    def after_forward(self) -> None:
+        """Leaves the cache and the hidden states as it finds them."""
+        recorder, scheduled, seen = self._recorder, self._scheduled, self._seen
+        if self._awaits_forward:
+            raise BrokenRun("this vLLM ran a step without prepare_inputs, which cgcheck relies on")
+        if scheduled.id.context:
+            return
+        self._audit.look(self._allowed, seen)
+        self._report()  # It may explain a crash of the reruns.
+        during = f"{scheduled.id.label}: {scheduled.step.text[:100]}"
+        self._channel.enter("rerun", f"{during}, run again", scheduled.id)
+        repeater = Repeater(recorder, self._layers, self._allowed, self._before, self._seeded)
+        with patches.beyond_the_recompile_limit(recorder):
+            rerun(repeater, seen)
+        repeater.reset()
+        self._audit.restore()
+
+    @torch.inference_mode()
+    def after_step(self) -> None:
+        """The drafter and the runner write after the forward, too."""
+        looked = self._scheduled.step.queries and not self._scheduled.id.context
+        drafted = any(layer.of_drafter for layer in self._layers)
+        if drafted or not (looked and self._audit.is_settled()):
+            self._audit.look(self._allowed, self._seen)
+        self._report()
+
+    def _report(self) -> None:
+        self._channel.send(Inspected(self._scheduled.id, self._seen))

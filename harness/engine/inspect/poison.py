@@ -1,0 +1,44 @@
+"""Puts values that vLLM could have left where no real row may look. See docs/inspection.md."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from harness.engine.inspect.allowed_writes import AllowedWrites
+from harness.engine.inspect.cache_layers import Layer
+from harness.graphs import Block
+from harness.graphs.memory import as_bytes, borrowed
+
+ALL_BITS = 0xFF
+"""NaN in every type of float."""
+
+
+def poison_padding(runner: Any, batch: Any, seeded: torch.Generator) -> None:
+    """Padding rows keep the tokens and positions of whichever step last used them."""
+    for inputs, limit in (
+        (batch.input_ids, runner.vocab_size),
+        (batch.positions, runner.max_model_len),
+    ):
+        if len(inputs) > batch.num_tokens:
+            inputs[batch.num_tokens :].random_(0, limit, generator=seeded)
+
+
+def poison_cache(
+    layers: list[Layer], allowed: AllowedWrites, before: torch.Tensor, seeded: torch.Generator
+) -> None:
+    """Keeps only the contexts of the step's requests. The rest is finite, as vLLM leaves it."""
+    memory, markers = layers[0].memory, {layer: layer.marker(seeded) for layer in layers}
+    for layer, marker in markers.items():
+        layer.cells(memory).copy_(marker)
+    for layer, marker in markers.items():
+        # An overlapping layer's marker need not be finite in this one's type.
+        layer.write(memory, allowed.held(layer), marker)
+        context = allowed.context(layer)
+        layer.write(memory, context, layer.read(before, context))
+
+
+def fill_free_pool(blocks: Iterable[Block], byte: int, device: torch.device) -> None:
+    """All graphs share one pool, so each finds there what another has left."""
+    for block in blocks:
+        as_bytes(borrowed(block.address, block.size, device)).fill_(byte)

@@ -1,0 +1,90 @@
+"""Which reruns a step gets. A healthy one takes two, and the rest only look for a cause."""
+
+from collections.abc import Callable, Iterator
+
+from harness.core.evidence import EagerRerun, Inspection, LaunchChange, Leak, Poison
+from harness.engine.inspect.forward import FreshCapture
+from harness.engine.inspect.repeater import Outcome, Repeater, RunStep
+from harness.engine.tensors import any_of
+from harness.graphs.changes import launch_changes
+from harness.graphs.memory import BlockIndex, host_blocks
+
+_UNDER_A_GRAPH: tuple[Poison, ...] = ("padding rows", "unused cache", "the graph pool")
+_EAGERLY: tuple[Poison, ...] = ("padding rows", "unused cache", "unwritten memory")
+
+
+def rerun(repeater: Repeater, seen: Inspection) -> None:
+    """Adds to `seen`. The graph goes first: an eager forward could repair what it reads."""
+    forward, first = repeater.forward, repeater.first
+    nonfinite_rows = first.nonfinite_rows
+    if forward.graphs:
+        changed = repeater.run(forward.replay, _UNDER_A_GRAPH).rows != first.rows
+        # Leftovers may have poisoned the step itself, and one NaN looks like another.
+        nonfinite_padding, *doubts = any_of(first.nonfinite_padding_rows, nonfinite_rows, changed)
+        if nonfinite_padding:
+            # With zeros in all scratch memory, NaN is the step's own doing and not left to chance.
+            seen.nonfinite_padding_rows = int(
+                repeater.run(forward.replay).nonfinite_padding_rows.sum()
+            )
+        if any(doubts):
+            seen.leaks += _leaks(repeater, forward.replay, _UNDER_A_GRAPH)
+    poisoned = repeater.run(forward.eager, _EAGERLY)
+    if not any(any_of(nonfinite_rows, poisoned.differences(first))):
+        return
+    eager = repeater.run(forward.eager)
+    leaked, differs = any_of(poisoned.row_differences(eager), eager.differences(first))
+    if leaked:
+        seen.leaks += _leaks(repeater, forward.eager, _EAGERLY)
+    if forward.graphs and differs:
+        seen.eager_rerun = _eager_rerun(repeater, eager)
+
+
+def _leaks(repeater: Repeater, run_step: RunStep, poisons: tuple[Poison, ...]) -> tuple[Leak, ...]:
+    """Tries each poison by itself, and all together if none is enough."""
+    clean = repeater.run(run_step)
+    outcomes: dict[tuple[Poison, ...], Outcome] = {
+        (p,): repeater.run(run_step, [p]) for p in poisons
+    }
+    if not any(outcome.row_differences(clean).any() for outcome in outcomes.values()):
+        outcomes = {poisons: repeater.run(run_step, poisons)}
+    repeatable = repeater.repeatable(run_step, clean)
+    return tuple(
+        Leak(used, repeater.worst_row(outcome, clean), repeatable)
+        for used, outcome in outcomes.items()
+        if outcome.row_differences(clean).any()
+    )
+
+
+def _eager_rerun(repeater: Repeater, eager: Outcome) -> EagerRerun:
+    forward, first = repeater.forward, repeater.first
+    seen = repeater.worst_row(first, eager), *repeater.worst_slot(first, eager)
+    scalars = repeater.recorder.scalar_changes(forward.graphs[0])
+    try:
+        fresh, again = forward.capture(), forward.capture()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        return EagerRerun(*seen, (), scalars, capture_error=cause)
+    is_address = BlockIndex([*repeater.recorder.allocator.blocks(), *host_blocks()]).holds
+    were, are, confirmed = (
+        [launch for graph in graphs for launch in graph.launches()]
+        for graphs in (forward.graphs, fresh.graphs, again.graphs)
+    )
+    if changes := launch_changes(were, are, confirmed, is_address):
+        return EagerRerun(*seen, changes, scalars)
+    # A backend may launch other kernels whenever it is captured, so graph is set against graph.
+    afresh = repeater.run(fresh.replay)
+    if afresh.same(first) or not repeater.repeatable(fresh.replay, afresh):
+        return EagerRerun(*seen, (), scalars)
+    changes = tuple(dict.fromkeys(_hidden_scalars(repeater, fresh, afresh, is_address)))
+    return EagerRerun(*seen, changes, scalars, stale=not changes)
+
+
+def _hidden_scalars(
+    repeater: Repeater, fresh: FreshCapture, outcome: Outcome, is_address: Callable[[int], bool]
+) -> Iterator[LaunchChange]:
+    """Bytes that differ are a scalar if the fresh graph computes something else with them."""
+    for old, graph in zip(repeater.forward.graphs, fresh.graphs, strict=True):
+        for kernel in graph.adopt_arguments(old, is_address):
+            before, outcome = outcome, repeater.run(fresh.replay)
+            if not outcome.same(before):
+                yield LaunchChange("hidden scalar", kernel)

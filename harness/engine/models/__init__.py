@@ -1,0 +1,1 @@
+"""Tiny models with random weights, and what Transformers computes with them."""

@@ -1,0 +1,1 @@
+"""Records metadata, graphs and modes. It alters nothing, so any engine can be observed."""

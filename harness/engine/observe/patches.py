@@ -1,0 +1,136 @@
+"""The hooks through which a recorder learns what an engine does. None changes a result."""
+
+import sys
+import traceback
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._dynamo.callback import on_compile_start
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+
+from harness.core.errors import BrokenRun
+from harness.core.step import Role
+from harness.engine.observe.recorder import Recorder
+from harness.engine.patching import after, before
+from harness.engine.source_line import culprit
+from harness.graphs.memory import cuda_allocator
+from harness.graphs.tape_memory import tape_allocator
+
+DISPATCH = "dispatch_cg_and_sync_dp"
+
+
+def observe(emulated: bool) -> Recorder:
+    """Must precede the start of the process's engine."""
+    recorder = Recorder(tape_allocator() if emulated else cuda_allocator())
+
+    def watch_runner(runner: Any, *_: Any) -> None:
+        recorder.runner = runner
+        _watch_metadata(recorder, runner, emulated)
+        _watch_drafter(recorder, runner)
+
+    before(model_runner.GPUModelRunner, "initialize_kv_cache", watch_runner)
+    after(model_runner.GPUModelRunner, "execute_model", lambda *_: recorder.step_launched())
+    after(model_runner, "init_kv_cache", lambda caches, *_: recorder.caches.update(caches))
+    _watch_dispatch(recorder, model_runner, "target")
+    _watch_slot_mappings(recorder, model_runner)
+    _watch_slot_mappings(recorder, cudagraph_utils)
+    _watch_graphs(recorder, emulated)
+    _watch_compilation(recorder)
+    return recorder
+
+
+def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
+    """Every mechanism, full or piecewise, captures and replays through this one class."""
+    base: Any = torch.cuda.CUDAGraph
+    if not emulated:
+        from harness.graphs.cuda import ReadableGraph
+
+        base = ReadableGraph
+
+    class WatchedGraph(base):  # type: ignore[misc]
+        def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.stream = torch.cuda.current_stream()
+            super().capture_begin(*args, **kwargs)
+
+        def capture_end(self) -> None:
+            super().capture_end()
+            try:
+                recorder.graph_captured(self)
+            except Exception as error:
+                raise BrokenRun(f"cgcheck cannot read a captured graph: {error!r}") from error
+
+        def replay(self) -> None:
+            recorder.graph_replayed(self)
+            super().replay()
+
+    torch.cuda.CUDAGraph = WatchedGraph  # type: ignore[misc]
+
+
+def _watch_dispatch(recorder: Recorder, module: Any, role: Role) -> None:
+    """Learns the mode and the padding."""
+    after(module, DISPATCH, lambda found, manager, *_: recorder.dispatched(role, manager, found[0]))
+
+
+def _watch_slot_mappings(recorder: Recorder, module: Any) -> None:
+    """The cache is written through these, which reach a layer beside its metadata."""
+    after(module, "build_slot_mappings_by_layer", lambda slots, *_: recorder.slots_mapped(slots))
+
+
+def _watch_metadata(recorder: Recorder, runner: Any, emulated: bool) -> None:
+    """Captures and steps both build their metadata through the runner's model state."""
+
+    def prepared(by_layer: Any, *args: Any) -> None:
+        batch, _mode, tables, _slots, groups, *_ = args
+        names = ("input_ids", "positions", "query_start_loc", "seq_lens")
+        inputs: object = SimpleNamespace(
+            **{name: getattr(batch, name) for name in names}, block_tables=tables
+        )
+        if groups is getattr(runner.speculator, "attn_groups", None):
+            inputs = _drafter_inputs(runner)
+        recorder.metadata_built(inputs, groups, by_layer)
+        if not emulated:
+            from harness.graphs.cuda import scrub_stack
+
+            scrub_stack()
+
+    after(runner.model_state, "prepare_attn", prepared)
+
+
+def _watch_drafter(recorder: Recorder, runner: Any) -> None:
+    """One with a model has dispatches and metadata of its own."""
+    if not (modules := drafter_modules(speculator := runner.speculator)):
+        return
+    for module in modules:
+        later = ".autoregressive." in module.__name__
+        _watch_dispatch(recorder, module, "later drafts" if later else "first draft")
+        if hasattr(module, "build_slot_mappings_by_layer"):
+            _watch_slot_mappings(recorder, module)
+
+    def built(by_layer: Any, *_: Any) -> None:
+        recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
+
+    after(speculator, "_build_attn_metadata", built)
+
+
+def drafter_modules(speculator: Any) -> list[Any]:
+    """The modules in which it dispatches."""
+    modules = dict.fromkeys(sys.modules[cls.__module__] for cls in type(speculator).__mro__)
+    return [module for module in modules if hasattr(module, DISPATCH)]
+
+
+def _drafter_inputs(runner: Any) -> object:
+    buffers, tables = runner.speculator.input_buffers, runner.block_tables.input_block_tables
+    return SimpleNamespace(drafter=buffers, drafter_block_tables=tables)
+
+
+def _watch_compilation(recorder: Recorder) -> None:
+    """Inside a capture it fails only if it waits for the GPU, as it does to tune a kernel."""
+
+    def started(*args: Any) -> None:
+        recorder.compilations += 1
+        if torch.cuda.is_current_stream_capturing():
+            line = culprit(traceback.extract_stack()) or "an unknown line"
+            recorder.compiled_in_capture = recorder.compiled_in_capture or line
+
+    on_compile_start(started)

@@ -1,0 +1,102 @@
+"""What differs in older releases of vLLM, and every patch that only they need."""
+
+import functools
+import importlib.util
+import inspect
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import torch
+from packaging.version import Version
+from vllm.config import VllmConfig
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.engine import core
+from vllm.v1.worker import gpu_worker
+from vllm.v1.worker.gpu import model_runner
+
+from harness.core.spec import ReleaseRules, Setup
+from harness.engine.patching import after, around, before
+
+
+def layer_specs(group: Any) -> dict[str, Any]:
+    """Before 0.35, a cache group has one spec, which may hold those of its layers."""
+    if hasattr(group, "kv_cache_specs"):
+        return dict(group.kv_cache_specs)
+    own = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+    return {name: own.get(name, group.kv_cache_spec) for name in group.layer_names}
+
+
+def block_size(group: Any) -> int:
+    return int(getattr(group, "block_size", None) or group.kv_cache_spec.block_size)
+
+
+def cached_prefix(manager: Any, request: Any, most: int) -> Any:
+    """Before 0.33, the lookup takes no limit."""
+    limited = len(inspect.signature(manager.get_computed_blocks).parameters) > 1
+    return manager.get_computed_blocks(request, *([most] if limited else []))
+
+
+def rules() -> ReleaseRules:
+    return ReleaseRules(
+        decodes_prompt_tokens=not _is_before((0, 31)), narrows_wide_graphs=not _is_before((0, 34))
+    )
+
+
+def before_sizing_the_cache(notify: Callable[[Any, Any], None]) -> None:
+    """`notify` gets the config and the groups. Before 0.33, the sizing forms them itself."""
+    if hasattr(kv_cache_utils, name := "get_kv_cache_groups"):
+        after(kv_cache_utils, name, lambda groups, config, *_: notify(config, groups))
+    else:
+        before(core, "get_kv_cache_configs", lambda config, *args: notify(config, args[-1]))
+
+
+def too_old_for(setup: Setup) -> str:
+    """Why this release has nothing to check in the setup."""
+    if setup.drafter and _is_before((0, 34)):
+        return "a draft model has no graphs before vLLM 0.34"
+    return ""
+
+
+def _is_before(release: tuple[int, int]) -> bool:
+    """A build from a checkout without tags calls itself 0.1, and is taken for a new one."""
+    return (0, 2) <= Version(metadata.version("vllm")).release < release
+
+
+def skip_kernel_warm_up() -> None:
+    """Before 0.31, it ignores the option that turns it off."""
+    if _is_before((0, 31)):
+        around(gpu_worker, "warmup_kernels")(lambda *args, **kwargs: None)
+
+
+@functools.cache
+def allow_drafts() -> None:
+    """Before 0.32, the runner has no proposer without a model. Scenarios bring their own drafts."""
+    if importlib.util.find_spec("vllm.v1.worker.gpu.spec_decode.ngram"):
+        return
+
+    @around(VllmConfig, "_get_v2_model_runner_unsupported_features")
+    def unsupported(original: Any, config: Any) -> list[str]:
+        return [feature for feature in original(config) if "ngram_gpu" not in feature]
+
+    @around(model_runner, "init_speculator")
+    def create(original: Any, config: Any, device: torch.device, *args: Any, **kwargs: Any) -> Any:
+        return _BlankProposer(config.num_speculative_tokens, device)
+
+
+class _BlankProposer:
+    supports_mm_inputs = False
+    num_query_per_req, num_extra_query_per_req = 1, 0
+
+    def __init__(self, drafts: int, device: torch.device) -> None:
+        self._drafts, self._device = drafts, device
+
+    def init_cudagraph_manager(self, mode: Any) -> None:
+        """It has no graphs."""
+
+    def capture(self) -> None:
+        """It has no graphs."""
+
+    def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        shape = input_batch.num_reqs, self._drafts
+        return torch.zeros(shape, dtype=torch.int64, device=self._device)

@@ -1,0 +1,127 @@
+"""Runs scenarios on vLLM's real engine, and compares their outputs."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
+from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
+
+from harness.core.errors import BrokenRun
+from harness.core.evidence import EngineFacts, RowError
+from harness.core.spec import EngineSpec
+from harness.core.step import Query
+from harness.engine import older_vllm
+from harness.engine.config import vllm_config
+from harness.engine.drive.cache_reset import CacheReset
+from harness.engine.drive.driven_engine import DrivenEngine, Output
+from harness.engine.drive.exact_steps import run_exact_steps
+from harness.engine.drive.served_steps import run_served_steps
+from harness.engine.inspect.inspector import Inspector
+from harness.engine.inspect.patches import beyond_the_recompile_limit
+from harness.engine.models.reference import Reference, Truth
+from harness.engine.models.reference_cache import ReferenceCache
+from harness.engine.models.weights import model_folder
+from harness.engine.tensors import row_errors
+from harness.graphs.memory import release_spare_memory
+from harness.process.channel import Channel
+from harness.process.messages import SCENARIO_MARK, Compared
+from harness.scenarios.scenario import Scenario
+from harness.scenarios.tokens import Tokens
+
+_AGREEMENT = 2
+"""Within this many times the rounding noise, an engine vouches for the reference's rows."""
+
+
+class ScenarioRunner:
+    def __init__(
+        self, spec: EngineSpec, channel: Channel, emulated: bool, shared: ReferenceCache | None
+    ) -> None:
+        self._spec, self._channel, self._shared = spec, channel, shared
+        self._worst = 0.0
+        channel.enter("load", "loading the model")
+        backend = None if spec.setup.recurrent else spec.backend
+        config = vllm_config(spec.setup, backend, spec.graphs, emulated)
+        self._engine = engine = DrivenEngine(spec.setup, config, channel, emulated)
+        runner = engine.runner
+        with set_current_vllm_config(config):
+            support = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
+        channel.enter("reference", "loading the reference model")
+        self._check_recurrent_backend()
+        dtype = config.model_config.dtype
+        self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
+        inspected = not spec.setup.vllm_scheduler
+        self._inspector = Inspector(engine.recorder, channel) if inspected else None
+        models = filter(None, (spec.setup.model, spec.setup.drafter))
+        longest = spec.setup.limits.max_model_len
+        self._references = [Reference(model_folder(m), runner.device, longest) for m in models]
+        cache_dtype = config.cache_config.cache_dtype
+        groups = runner.kv_cache_config.kv_cache_groups
+        self.facts = EngineFacts(
+            graph_support=support,
+            resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
+            noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
+            compiled_in_capture=engine.recorder.compiled_in_capture,
+            rules=older_vllm.rules(),
+            block_sizes=tuple(sorted(set(map(older_vllm.block_size, groups)))),
+        )
+
+    def run(self, scenario: Scenario) -> None:
+        print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
+        self._channel.enter("reference", "running the reference model")
+        tokens = Tokens(scenario, self._engine.runner.vocab_size, 1 + self._spec.setup.drafts)
+        truths = [Truth(self._references[0], tokens, scenario.steps, self._shared)]
+        truths += [Truth(drafter, tokens, (), self._shared) for drafter in self._references[1:]]
+        torch.accelerator.synchronize()
+        release_spare_memory()
+        outputs, self._worst = [], 0.0
+        for output in self._run_steps(scenario, tokens, eagerly=False):
+            outputs.append(output)
+            truth = truths[0 if output.step.role == "target" else 1 + output.step.drafter]
+            self._compare(output, "reference", truth.rows(output.spans))
+        # A faulty kernel can overwrite the reference's memory, and that must fail no other engine.
+        if self._worst <= _AGREEMENT * self.facts.noise:
+            for truth in truths:
+                truth.share()
+        if self._spec.graphs == "NONE":
+            return
+        # Graphs came first: an eager pass could leave the right values in a stale buffer.
+        repeated = self._run_steps(scenario, tokens, eagerly=True)
+        with beyond_the_recompile_limit(self._engine.recorder):
+            for eager, output in zip(repeated, outputs, strict=True):
+                if list(eager.spans) != list(output.spans):
+                    raise BrokenRun("the eager repeat was given other batches")
+                self._compare(output, "eager", eager.rows)
+
+    def _compare(
+        self, output: Output, source: Literal["eager", "reference"], truth: torch.Tensor
+    ) -> None:
+        def send(errors: torch.Tensor) -> None:
+            worst = tuple(_worst_rows(output.spans, errors.tolist()))
+            self._worst = max(self._worst, *(row.error for row in worst))
+            self._channel.send(Compared(output.step, source, worst))
+
+        self._engine.downloads.start(row_errors(output.rows, truth), send)
+
+    def _run_steps(self, scenario: Scenario, tokens: Tokens, eagerly: bool) -> Iterator[Output]:
+        self._engine.begin(eagerly)
+        self._cache.reset(scenario.seed + eagerly)
+        if self._spec.setup.vllm_scheduler:
+            return run_served_steps(self._engine, scenario, tokens)
+        return run_exact_steps(self._engine, scenario, tokens, None if eagerly else self._inspector)
+
+    def _check_recurrent_backend(self) -> None:
+        """The model picks it, so a pass would otherwise say nothing about the backend named."""
+        if name := self._spec.setup.recurrent:
+            wanted = MambaAttentionBackendEnum[name].get_class()
+            groups = (group for groups in self._engine.runner.attn_groups for group in groups)
+            if not any(issubclass(group.backend, wanted) for group in groups):
+                raise BrokenRun(f"no layer of the setup's model uses {name}")
+
+
+def _worst_rows(spans: Iterable[Query], errors: list[float]) -> Iterator[RowError]:
+    first = 0
+    for span in spans:
+        part = errors[first : (first := first + span.count)]
+        yield RowError(span.request, span.start + part.index(worst := max(part)), worst)

@@ -1,0 +1,173 @@
+"""Asks vLLM's registry, platform and builders which backends can run here."""
+
+import os
+import platform
+import traceback
+from importlib import metadata
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from vllm.config import set_current_vllm_config
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.kv_cache_interface import AttentionSpec
+
+import harness
+from harness.core.errors import BrokenRun
+from harness.core.spec import GraphSupport, Setup
+from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey, SurveyTask
+from harness.engine.config import vllm_config
+from harness.engine.older_vllm import too_old_for
+
+_PACKAGES = ("vllm", "torch", "triton", "flashinfer-python", "transformers")
+
+
+def survey(task: SurveyTask, emulated: bool) -> Survey:
+    if not emulated:
+        _require_cuda()
+    questions, refusals = [], {}
+    too_new = {setup.name: why for setup in task.setups if (why := too_old_for(setup))}
+    attending = [s for s in task.setups if not s.recurrent and s.name not in too_new]
+    for setup in attending or task.setups:
+        try:
+            questions.append(_Question(setup, vllm_config(setup, None, "NONE", emulated)))
+        except Exception as error:
+            traceback.print_exc()
+            kind = "" if isinstance(error, BrokenRun) else f"{type(error).__name__}: "
+            refusals[setup.name] = kind + " ".join(str(error).split())[:400]
+    if not questions:
+        return Survey(_environment(emulated), (), refusals)
+    named = {name.upper() for name in task.named}
+    backends = [
+        _ask(member, questions, member.name.upper() in named, task.ask_all, emulated)
+        for member in AttentionBackendEnum
+        if member.value or member.is_overridden()
+    ]
+    taken = {backend.name for backend in backends}
+    backends += [
+        _ask_recurrent(member, task, questions[0])
+        for member in MambaAttentionBackendEnum
+        if (member.value or member.is_overridden()) and member.name not in taken
+    ]
+    backends.sort(key=lambda backend: backend.name)
+    return Survey(_environment(emulated), tuple(backends), refusals, too_new)
+
+
+def _require_cuda() -> None:
+    if torch.version.cuda is None or not current_platform.is_cuda():
+        raise BrokenRun(
+            "a GPU is present, but this build of PyTorch or vLLM cannot use it; "
+            "install CUDA builds, or pass --emulate"
+        )
+    # Backends ask PyTorch for these on import, which would start CUDA. vLLM asks NVML.
+    major, minor = current_platform.get_device_capability()
+    os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{major}.{minor}")
+    torch.cuda.get_device_capability = lambda device=None: (major, minor)
+
+
+class _Question:
+    """One setup, in the terms that vLLM's validation uses."""
+
+    def __init__(self, setup: Setup, config: Any) -> None:
+        self.setup = setup.name
+        self._config = config
+        model, cache = config.model_config, config.cache_config
+        self._capability = current_platform.get_device_capability()
+        self._selector = AttentionSelectorConfig(
+            head_size=model.get_head_size(),
+            dtype=model.dtype,
+            kv_cache_dtype=cache.cache_dtype,
+            block_size=cache.block_size if cache.user_specified_block_size else None,
+            use_mla=model.use_mla,
+            has_sink=setup.sinks,
+            has_sliding_window=bool(model.get_sliding_window()),
+        )
+        with set_current_vllm_config(config):
+            valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
+        self.candidates = {candidate.backend for candidate in valid} | set(invalid)
+
+    def objections(self, backend: Any) -> list[str]:
+        with set_current_vllm_config(self._config):
+            given = self._selector._asdict()
+            return list(backend.validate_configuration(device_capability=self._capability, **given))
+
+    def graph_support(self, backend: Any) -> GraphSupport:
+        config = self._config
+        spec = AttentionSpec(
+            block_size=config.cache_config.block_size,
+            num_kv_heads=config.model_config.get_num_kv_heads(config.parallel_config),
+            head_size=self._selector.head_size,
+            dtype=self._selector.dtype,
+        )
+        with set_current_vllm_config(config):
+            graph_support: GraphSupport = (
+                backend.get_builder_cls().get_cudagraph_support(config, spec).name
+            )
+        return graph_support
+
+
+def _ask(
+    member: Any, questions: list[_Question], named: bool, ask_all: bool, emulated: bool
+) -> Backend:
+    from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
+    wanted = [q for q in questions if from_plugin or member in q.candidates]
+    passed_over = (
+        "cannot be emulated" if emulated else "vLLM does not pick it for these models on this GPU"
+    )
+    asked = questions if named and not emulated and not wanted else wanted
+    if not (asked or ask_all):
+        return Backend(member.name, reason=passed_over)
+    try:
+        backend = member.get_class()
+        objections = {question: question.objections(backend) for question in asked}
+        accepted = tuple(
+            AcceptedSetup(question.setup, question.graph_support(backend), by_default=bool(wanted))
+            for question in asked
+            if not objections[question]
+        )
+        declared = accepted[0].graph_support if accepted else _declared(backend, questions[0])
+    except Exception as error:
+        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        if from_plugin or (wanted and not isinstance(error, ImportError | OSError)):
+            raise BrokenRun(f"the backend {member.name} cannot be loaded: {cause}") from error
+        return Backend(member.name, reason=cause if asked else passed_over)
+    if accepted and wanted:
+        return Backend(member.name, accepted, declared=declared)
+    fewest: list[str] = min(objections.values(), key=len, default=[])
+    reason = "; ".join(fewest) or passed_over
+    return Backend(member.name, accepted, reason, declared)
+
+
+def _ask_recurrent(member: Any, task: SurveyTask, question: _Question) -> Backend:
+    """There is nothing to validate, since a model's layers dictate such a backend.
+
+    Its models are not configured here: importing their kernels could start CUDA.
+    """
+    names = [setup.name for setup in task.setups if setup.recurrent == member.name]
+    if not names:
+        declared = _declared(member.get_class(), question) if task.ask_all else None
+        return Backend(
+            member.name, (), "no setup of this profile has a model with its layers", declared
+        )
+    graph_support = question.graph_support(member.get_class())
+    return Backend(
+        member.name, tuple(AcceptedSetup(name, graph_support, by_default=True) for name in names)
+    )
+
+
+def _declared(backend: Any, question: _Question) -> GraphSupport | None:
+    """A builder that was written for another model may be unable to answer for this one."""
+    try:
+        return question.graph_support(backend)
+    except Exception:
+        return None
+
+
+def _environment(emulated: bool) -> Environment:
+    device = EMULATED if emulated else current_platform.get_device_name()
+    installed = (next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES)
+    versions = [package.version if package else "" for package in installed]
+    ours = {"python": platform.python_version(), "cgcheck": harness.__version__}
+    return replace(Environment(device, *versions), **ours)

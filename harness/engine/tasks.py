@@ -1,0 +1,78 @@
+"""What a child does: it surveys the backends, shrinks a model, or runs an engine."""
+
+import traceback
+from importlib import metadata
+from pathlib import Path
+
+from vllm import envs
+from vllm.plugins import load_general_plugins
+
+from harness.core.errors import BadInput, BrokenRun
+from harness.core.user_model import ShrunkModel, UserModel
+from harness.engine.build_locks import lock_builds
+from harness.engine.drive.patches import keep_the_store_in
+from harness.engine.exceptions import raised
+from harness.engine.models.reference_cache import ReferenceCache
+from harness.engine.scenario_runner import ScenarioRunner
+from harness.engine.survey import survey
+from harness.process import messages
+from harness.process.channel import Channel
+
+
+def run_task(job: messages.Job, channel: Channel) -> None:
+    task, emulated = job.task, job.gpu is None
+    try:
+        channel.enter("import", "loading vLLM's plugins")
+        _load_plugins()
+        if isinstance(task, messages.EngineTask):
+            _run_engine(task, channel, emulated, job.log.parent)
+        elif isinstance(task, UserModel):
+            channel.enter("load", "shrinking the model")
+            channel.send(_shrunk(task))
+        else:
+            channel.enter("survey", "asking vLLM for its backends")
+            channel.send(survey(task, emulated))
+    except EOFError:
+        pass
+    except Exception as error:
+        traceback.print_exc()
+        channel.send(raised(error))
+
+
+def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, folder: Path) -> None:
+    """`folder` is shared by the engines of the run."""
+    channel.notify("starting")
+    lock_builds(folder)
+    keep_the_store_in(folder)
+    cache = ReferenceCache(folder / "references") if task.shares_references else None
+    runner = ScenarioRunner(task.spec, channel, emulated, cache)
+    channel.send(runner.facts)
+    while True:
+        runner.run(channel.receive())
+        channel.send(messages.Done())
+
+
+def _shrunk(model: UserModel) -> ShrunkModel | BadInput:
+    from harness.engine.models.shrink_config import shrink_config
+
+    try:
+        return shrink_config(model)
+    except Exception as error:
+        cause = (
+            error if isinstance(error, BadInput) else f"it cannot be shrunk: {raised(error).cause}"
+        )
+        return BadInput(f"--model {model.given}: {cause}")
+
+
+def _load_plugins() -> None:
+    """vLLM only logs a plugin that cannot be imported, and its backend would go unchecked."""
+    for plugin in metadata.entry_points(group="vllm.general_plugins"):
+        if envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS:
+            try:
+                plugin.load()
+            except Exception as error:
+                raise BrokenRun(
+                    f"the plugin {plugin.name} cannot be imported; repair it, or list the "
+                    "others in VLLM_PLUGINS"
+                ) from error
+    load_general_plugins()

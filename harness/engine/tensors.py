@@ -1,0 +1,23 @@
+"""Comparisons and views of tensors that several parts of an engine need."""
+
+import torch
+
+from harness.core.evidence import NOT_FINITE
+
+
+def row_errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    errors = (rows.float() - truth.float()).norm(dim=-1) / truth.float().norm(dim=-1)
+    finite: torch.Tensor = errors.nan_to_num(nan=NOT_FINITE).clamp(max=NOT_FINITE)
+    return finite
+
+
+def any_of(*flags: torch.Tensor) -> list[bool]:
+    """For each tensor, whether any of its elements is set. It waits for the GPU only once."""
+    return torch.stack([tensor.any() for tensor in flags]).tolist()
+
+
+def as_floats(layer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """vLLM keeps fp8 in unsigned bytes, and recurrent state in signed ones."""
+    if layer.is_floating_point():
+        return layer
+    return layer.view(torch.float8_e4m3fn if layer.dtype == torch.uint8 else dtype)

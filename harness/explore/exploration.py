@@ -1,0 +1,112 @@
+"""One exploration: checks its options, starts the workers, and shows their progress."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import math
+import random
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+from msgspec.structs import replace
+
+from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.text import printable
+from harness.explore.bug_report import BugReport
+from harness.explore.rounds import generated_rounds, given_rounds
+from harness.explore.search import Search
+from harness.explore.summary import progress, summary
+from harness.explore.trials import ERROR, TrialRunner
+from harness.planning.host import open_host
+from harness.planning.options import read_options
+from harness.planning.plan import Plan, make_plan
+from harness.process.launcher import interrupt_on_sigterm
+
+_DEFAULT_MINUTES = 5
+_MOST, _MOST_WORKERS = 1_000_000, 256
+_SECONDS_BETWEEN_LINES = 10
+
+
+def explore(options: argparse.Namespace) -> Status:
+    _check(options)
+    run_options = read_options(options, options.strict, options.results.expanduser())
+    if options.scenarios:  # Whoever brings one wants it shrunk, even if its failure is known.
+        run_options = replace(run_options, known=())
+    say = functools.partial(_say, time.monotonic())
+    say("importing vLLM")
+    with interrupt_on_sigterm(), open_host(run_options, notices=None) as host:
+        return _explore(make_plan(run_options, host), options, say)
+
+
+def _check(options: argparse.Namespace) -> None:
+    searching = [f"--{n}" for n in ("minutes", "rounds", "seed") if vars(options)[n] is not None]
+    if options.scenarios and searching:
+        raise BadInput(f"--from generates nothing, so it takes no {searching[0]}")
+    if options.only and not options.scenarios:
+        raise BadInput("--only picks a scenario of the file that --from names")
+    for name in ("minutes", "rounds"):
+        if (value := vars(options)[name]) is not None and not 0 < value <= _MOST:
+            raise BadInput(f"--{name} must be above 0, and at most {_MOST:,}")
+    if options.workers is not None and not 0 < options.workers <= _MOST_WORKERS:
+        raise BadInput(f"--workers must be from 1 to {_MOST_WORKERS}")
+
+
+def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]) -> Status:
+    if plan.incomplete:
+        raise BrokenRun(plan.incomplete)
+    seed = random.randrange(1 << 30) if options.seed is None else options.seed
+    if options.scenarios:
+        rounds, minutes = given_rounds(plan), math.inf
+        origin = "cgcheck found it with a scenario that it was given."
+    else:
+        rounds = itertools.islice(generated_rounds(plan, seed), options.rounds)
+        minutes = options.minutes or (math.inf if options.rounds else _DEFAULT_MINUTES)
+        origin = f"cgcheck explore found it with the seed {seed}."
+        say(f"exploring with --seed {seed}")
+    folder = options.results.expanduser()
+    search = Search(rounds, functools.partial(BugReport, plan, folder, origin, say), 60 * minutes)
+    try:
+        _run(search, plan, options.workers or plan.engines_that_fit, say)
+    finally:
+        print(summary(search, plan.host.survey.environment, with_edges=not options.scenarios))
+    if not options.scenarios:
+        print(f"Seed: {seed}")
+    elif not (search.reports or search.stopped.is_set()):
+        print("No scenario of the file fails here, so there is nothing to shrink.")
+    if any(report.symptom.kind != ERROR for report in search.reports):
+        return Status.FAILED
+    if search.stopped.is_set():
+        return Status.INTERRUPTED
+    if not (search.reports or search.coverage.steps):
+        raise BrokenRun("no step ran, as no engine started in time or took its setup")
+    return Status.BROKEN if search.reports else Status.PASSED
+
+
+def _run(search: Search, plan: Plan, workers: int, say: Callable[[str], None]) -> None:
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            runners = (functools.partial(TrialRunner, plan, n) for n in range(workers))
+            busy = {pool.submit(search.work, new_runner) for new_runner in runners}
+            while busy:
+                done, busy = wait(busy, _SECONDS_BETWEEN_LINES, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                with search.lock:
+                    say(progress(search))
+        except KeyboardInterrupt:
+            search.stopped.set()
+            say("stopping")
+        except BaseException:
+            search.stopped.set()
+            raise
+
+
+def _say(start: float, text: str) -> None:
+    minutes, seconds = divmod(int(time.monotonic() - start), 60)
+    # Progress is not worth a finding, should nobody be reading it any more.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"[{minutes}:{seconds:02}] {printable(text)}\n")
+        sys.stderr.flush()

@@ -1,0 +1,92 @@
+"""Runs scenarios on one engine at a time, and says what each showed."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from harness.core.evidence import EngineFailure, Evidence
+from harness.core.finding import Finding
+from harness.explore.variant import Variant
+from harness.planning.cases import PlannedCase
+from harness.planning.plan import Plan
+from harness.results.known import explains
+from harness.results.run import Case
+from harness.results.verdict import decide
+from harness.scenarios.scenario import Scenario
+
+ERROR = "error"
+
+
+class Symptom(NamedTuple):
+    """What two failures have in common if they count as the same finding."""
+
+    backend: str
+    kind: str
+    detail: str
+
+
+class Trial(NamedTuple):
+    variant: Variant
+    history: tuple[Scenario, ...]
+    """All that the engine has run since its start, with this scenario last."""
+    evidence: Evidence
+    case: Case
+    symptoms: tuple[Symptom, ...]
+    """Cause first."""
+    known: bool
+
+    @property
+    def scenario(self) -> Scenario:
+        return self.history[-1]
+
+
+class TrialRunner:
+    def __init__(self, plan: Plan, worker: int, cancelled: Callable[[], bool]) -> None:
+        self._strict, self._known = plan.options.strict, plan.known
+        self._slot = plan.engine_slot(worker, cancelled)
+        self._history: tuple[Scenario, ...] = ()
+
+    def run(self, variant: Variant, scenario: Scenario) -> Trial:
+        history = (*(self._history if self._slot.holds(variant.spec) else ()), scenario)
+        evidence = self._slot.run(variant.spec, scenario)
+        self._history = () if evidence.failure else history
+        planned = PlannedCase(variant.spec, scenario, None)
+        case = decide(planned, evidence, strict=self._strict)
+        return Trial(variant, history, evidence, case, *self._symptoms(planned, evidence, case))
+
+    def run_afresh(self, variant: Variant, scenarios: Sequence[Scenario]) -> Trial:
+        """The trial of the last one."""
+        self.close()
+        return [self.run(variant, scenario) for scenario in scenarios][-1]
+
+    def has_just_run(self, trial: Trial) -> bool:
+        return self._history is trial.history
+
+    def close(self) -> None:
+        self._slot.close()
+        self._history = ()
+
+    def _symptoms(
+        self, planned: PlannedCase, evidence: Evidence, case: Case
+    ) -> tuple[tuple[Symptom, ...], bool]:
+        if case.verdict == "error":
+            return (Symptom(case.backend, ERROR, _without_numbers(case.reason)),), False
+        failing = (finding for finding in case.findings if self._strict or not finding.hazard)
+        faults = [finding for finding in failing if not finding.only_explains]
+        new = [
+            Symptom(case.backend, fault.kind, _detail(fault, evidence.failure))
+            for fault in faults
+            if not any(explains(entry, fault, planned, evidence) for entry in self._known)
+        ]
+        return tuple(dict.fromkeys(new)), len(new) < len(faults)
+
+
+def _detail(finding: Finding, failure: EngineFailure | None) -> str:
+    """The line that an exception names is left out: an illegal access shows at any later one."""
+    if failure and finding.kind == failure.kind != "hang" and not finding.hazard:
+        return _without_numbers(failure.exception or failure.cause)
+    return _without_numbers(finding.field) + " (hazard)" * finding.hazard
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"0x[0-9a-f]+|\d[\d,]*", "N", text)

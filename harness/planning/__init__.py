@@ -1,0 +1,1 @@
+"""Turns the options, the matrix and the machine into engines and their cases."""

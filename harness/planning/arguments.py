@@ -1,0 +1,43 @@
+"""What the command lines of pytest, `cgcheck run` and `cgcheck explore` have in common."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+LATEST = Path("results/latest")
+PATH_OPTIONS = ("--results", "--scenarios", "--known-failures", "--model")
+Add = Callable[..., object]
+"""argparse's `add_argument`, or pytest's `addoption`."""
+
+
+def add_shared_options(add: Add) -> None:
+    add_repeated(add, "--backend", "NAME", "only this attention backend")
+    add_repeated(add, "--mode", "MODE", "only eager, piecewise or full")
+    add_repeated(add, "--engine", "NAME", "only engines whose id has these parts, as llama/FULL")
+    add_repeated(add, "--only", "NAME", "only the scenario of this name")
+    add_repeated(add, "--engine-arg", "NAME=VALUE", "an argument of vLLM, such as block_size=32")
+    add("--model", metavar="NAME_OR_FOLDER", help="check this model's config, shrunk")
+    add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
+    add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
+    add("--known-failures", metavar="FILE", help="use this file in place of cgcheck's own")
+    add("--require-gpu", action="store_true", help="stop if there is no GPU, and never emulate")
+    add("--emulate", action="store_true", help="emulate on the CPU even if there is a GPU")
+    text = "how long an engine may neither answer nor compile (default: 120)"
+    add("--hang-timeout", type=float, default=120, metavar="SECONDS", help=text)
+
+
+def add_repeated(add: Add, option: str, metavar: str, text: str) -> None:
+    add(option, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
+
+
+def attach_paths(arguments: Iterable[str]) -> tuple[str, ...]:
+    """`--results DIR` as `--results=DIR`.
+
+    pytest looks for conftest.py before it knows our options, beside any argument that exists.
+    """
+    attached: list[str] = []
+    for argument in map(str, arguments):
+        if attached and attached[-1] in PATH_OPTIONS and not argument.startswith("-"):
+            attached[-1] += f"={argument}"
+        else:
+            attached.append(argument)
+    return tuple(attached)

@@ -1,0 +1,68 @@
+"""Gives each setup the scenarios that it can run."""
+
+import functools
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from harness.core.engine_changes import changed_setup
+from harness.core.errors import BadInput, choose
+from harness.core.spec import Setup
+from harness.planning.matrix import MatrixEntry
+from harness.scenarios.scenario import Scenario
+from harness.scenarios.schedule import beyond_limits
+
+
+def assign_scenarios(
+    entries: Sequence[MatrixEntry], scenarios: Sequence[Scenario]
+) -> list[MatrixEntry]:
+    """Adds the setups that scenarios ask for, and refuses a scenario that no setup can run."""
+    by_name = {entry.setup.name: entry for entry in entries}
+    assigned: dict[str, list[Scenario]] = {name: [] for name in by_name}
+    for scenario in scenarios:
+        try:
+            for entry in _homes(entries, scenario):
+                by_name.setdefault(entry.setup.name, entry)
+                assigned.setdefault(entry.setup.name, []).append(scenario)
+        except BadInput as error:
+            raise BadInput(f"scenario {scenario.name[:200]!r}: {error}") from None
+    return [replace(entry, scenarios=tuple(assigned[name])) for name, entry in by_name.items()]
+
+
+def fits(entries: Sequence[MatrixEntry], scenario: Scenario) -> bool:
+    try:
+        return bool(_homes(entries, scenario))
+    except BadInput:
+        return False
+
+
+def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEntry]:
+    if engine := scenario.engine:
+        if engine.setup is not None:
+            name = choose("setup", engine.setup, (entry.setup.name for entry in entries))
+            entries = [entry for entry in entries if entry.setup.name == name]
+        entries = [replace(entry, setup=changed_setup(entry.setup, engine)) for entry in entries]
+    too_large = functools.cache(functools.partial(beyond_limits, scenario))
+    reasons = [
+        too_large(entry.setup.limits) or _lacking(entry.setup, scenario) for entry in entries
+    ]
+    if all(reasons):
+        raise BadInput(f"no setup can run it. On {entries[0].setup.name}, {reasons[0]}")
+    return [entry for entry, reason in zip(entries, reasons, strict=True) if not reason]
+
+
+def _lacking(setup: Setup, scenario: Scenario) -> str | None:
+    if scenario.drafts > setup.drafts:
+        return f"it has {scenario.drafts} drafts, and `engine.drafts` is {setup.drafts}"
+    if setup.vllm_scheduler:
+        preempts = any(step.preempted for step in scenario.steps)
+        if setup.drafts or preempts or scenario.steps[-1].kind != "decode":
+            return "vLLM's scheduler runs those that end in a decode, with no drafts or preemption"
+        return None
+    block = setup.options.get("enable_prefix_caching") and setup.options.get("block_size")
+    if any(not isinstance(block, int) or not block or s.tokens % block for s in scenario.shares):
+        return (
+            "a shared prefix needs the options `enable_prefix_caching` and a `block_size` "
+            "that divides it"
+        )
+    return None

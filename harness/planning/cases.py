@@ -1,0 +1,115 @@
+"""Crosses engines with scenarios, and narrows the result to what the user selected."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.core.errors import BadInput, choose, unknown
+from harness.core.spec import EngineSpec, GraphSupport
+from harness.core.survey import Survey
+from harness.planning.matrix import MatrixEntry
+from harness.planning.promised_mode import why_unsupported
+from harness.planning.selection import Selection, Shard, names_engine
+from harness.scenarios.scenario import Scenario
+
+_START_IN_CASES = 30
+"""Starting an engine takes about as long as this many cases."""
+
+
+class PlannedCase(Struct, frozen=True):
+    engine: EngineSpec
+    scenario: Scenario
+    unsupported: str | None
+
+    @property
+    def id(self) -> str:
+        return f"{self.engine.id}/{self.scenario.slug}"
+
+
+def cross(
+    entries: Iterable[MatrixEntry], survey: Survey, named: Iterable[str]
+) -> list[PlannedCase]:
+    """Every case of the backends that vLLM would pick here, and of those that are `named`."""
+    by_setup = {entry.setup.name: entry for entry in entries}
+    cases: list[PlannedCase] = []
+    for backend in survey.backends:
+        for offer in backend.accepted:
+            entry = by_setup.get(offer.setup)
+            if entry and entry.takes(backend.name) and (offer.by_default or backend.name in named):
+                for graphs in entry.graphs:
+                    engine = EngineSpec(backend.name, entry.setup, graphs)
+                    cases += cases_of(engine, offer.graph_support, entry.scenarios)
+    return cases
+
+
+def cases_of(
+    engine: EngineSpec, support: GraphSupport, scenarios: Iterable[Scenario]
+) -> Iterator[PlannedCase]:
+    for scenario in scenarios:
+        last = scenario.steps[-1]
+        uniform = last.uniform == 1 + engine.setup.drafts
+        # Engines with decode graphs have a say about decodes. FULL has one about the rest, and
+        # about decodes too where one graph serves both.
+        if engine.graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and not uniform:
+            continue
+        if engine.graphs == "FULL" and uniform and support != "ALWAYS":
+            continue
+        yield PlannedCase(engine, scenario, why_unsupported(engine, support, last))
+
+
+def backend_names(given: Iterable[str], survey: Survey) -> tuple[str, ...]:
+    """As the registry spells them. Refuses one that cannot run here."""
+    backends = {backend.name: backend for backend in survey.backends}
+    names = sorted({choose("backend", name, backends) for name in given})
+    for name in names:
+        if not backends[name].accepted:
+            runnable = ", ".join(b.name for b in survey.backends if b.accepted) or "none"
+            raise BadInput(
+                f"the backend {name} cannot run here: {backends[name].reason}. "
+                f"Backends that can: {runnable}"
+            )
+    return tuple(names)
+
+
+def select(cases: list[PlannedCase], selection: Selection) -> tuple[list[PlannedCase], Selection]:
+    """The selected cases, and the selection with the engines of its shard filled in."""
+    engines = list(dict.fromkeys(case.engine.id for case in cases))
+    for name in selection.engines:
+        if not any(names_engine(name, engine) for engine in engines):
+            raise unknown("engine", name, engines)
+    whole = replace(selection, shard=None)
+    chosen = [c for c in cases if whole.covers(c.engine.backend, c.engine.mode, c.id)]
+    if not chosen:
+        raise BadInput(
+            f"no case matches the selection ({whole.describe() or 'everything'}). "
+            f"Engines with cases: {', '.join(engines) or 'none'}"
+        )
+    if all(case.unsupported for case in chosen):
+        raise BadInput(f"no selected case can run: {chosen[0].id}: {chosen[0].unsupported}")
+    if not selection.shard:
+        return chosen, selection
+    shard = _deal(chosen, selection.shard)
+    return [c for c in chosen if c.engine.id in shard.engines], replace(selection, shard=shard)
+
+
+def running_engines(cases: Iterable[PlannedCase]) -> Counter[str]:
+    """The engines that have to start, each with its number of cases."""
+    return Counter(case.engine.id for case in cases if not case.unsupported)
+
+
+def _deal(cases: list[PlannedCase], shard: Shard) -> Shard:
+    """The costliest engine that is left goes to the shard with the least work."""
+    running = running_engines(cases)
+    if shard.count > len(running):
+        raise BadInput(
+            f"--num-shards is {shard.count}, and the selection has only {len(running)} "
+            "engines to share out"
+        )
+    costs = {case.engine.id: 0 for case in cases}
+    costs |= {engine: _START_IN_CASES + count for engine, count in running.items()}
+    hands: list[list[str]] = [[] for _ in range(shard.count)]
+    for engine in sorted(costs, key=lambda engine: (-costs[engine], engine)):
+        min(hands, key=lambda hand: sum(costs[held] for held in hand)).append(engine)
+    return replace(shard, engines=tuple(sorted(hands[shard.id])))

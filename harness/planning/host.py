@@ -1,0 +1,80 @@
+"""Starts vLLM on this machine, and asks it what can run here."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.core.errors import BadInput, BrokenRun, choose
+from harness.core.survey import Survey, SurveyTask
+from harness.core.user_model import ShrunkModel
+from harness.planning.assignment import assign_scenarios
+from harness.planning.machine import Gpu, gpu_slots, visible_gpus
+from harness.planning.matrix import Matrix, MatrixEntry, read_matrix
+from harness.planning.options import RunOptions
+from harness.planning.user_matrix import fitted_matrix
+from harness.process.child import ask
+from harness.process.launcher import launch
+
+
+class Host(Struct, frozen=True):
+    """One machine, as all of its workers share it."""
+
+    launcher: str
+    gpus: tuple[Gpu, ...]
+    survey: Survey
+    model: ShrunkModel | None = None
+
+
+def launch_vllm(emulated: bool, notices: int | None = None) -> AbstractContextManager[Path]:
+    if notices is not None:
+        os.write(notices, b"[cgcheck] importing vLLM\n")
+    return launch("harness.engine.entry", emulated, notices)
+
+
+@contextlib.contextmanager
+def open_host(options: RunOptions, notices: int | None) -> Iterator[Host]:
+    """Refuses what it can before the slow import of vLLM."""
+    gpus = () if options.emulate else visible_gpus()
+    if options.require_gpu and not gpus:
+        raise BrokenRun("--require-gpu was given, and no NVIDIA GPU is visible")
+    if not options.model:
+        assigned_entries(options, host_matrix(options, gpus, None))
+    with launch_vllm(not gpus, notices) as launcher:
+        gpu = next(iter(gpu_slots(gpus)), None)
+        model = ask(launcher, options.model, gpu) if options.model else None
+        entries = assigned_entries(options, host_matrix(options, gpus, model))
+        setups = tuple(entry.setup for entry in entries)
+        survey = ask(launcher, SurveyTask(setups, options.selection.backends, ask_all=False), gpu)
+        _check_configured(options, survey, setups[0].name)
+        environment = replace(survey.environment, driver=gpus[0].driver if gpus else "")
+        yield Host(str(launcher), gpus, replace(survey, environment=environment), model)
+
+
+def host_matrix(options: RunOptions, gpus: tuple[Gpu, ...], model: ShrunkModel | None) -> Matrix:
+    matrix = read_matrix(not gpus, options.selection.profile)
+    return fitted_matrix(matrix, options.selection, model, options.engine)
+
+
+def assigned_entries(options: RunOptions, matrix: Matrix) -> list[MatrixEntry]:
+    scenarios = options.scenarios or matrix.scenarios
+    entries = assign_scenarios(matrix.entries, scenarios)
+    for name in options.selection.only:
+        choose("scenario", name, (scenario.slug for scenario in scenarios))
+    return entries
+
+
+def _check_configured(options: RunOptions, survey: Survey, first_setup: str) -> None:
+    """The first setup is the plainest, so its failure is not about one model or option."""
+    if cause := survey.refusals.get(first_setup):
+        error = BadInput if options.selection.changes_engines else BrokenRun
+        raise error(f"vLLM cannot configure the setup {first_setup}: {cause}")
+    if options.selection.changes_engines and not any(
+        backend.accepted for backend in survey.backends
+    ):
+        reasons = (f"{b.name}: {b.reason}" for b in survey.backends if b.declared)
+        raise BadInput(f"no backend takes the setup {first_setup} here. {'. '.join(reasons)}")

@@ -1,0 +1,95 @@
+"""Checks the options of a run or an exploration, and reads the files that they name."""
+
+import argparse
+import os
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.core.engine_changes import EngineChanges
+from harness.core.errors import BadInput, choose
+from harness.core.known import KnownFailure, read_known
+from harness.core.spec import MODES
+from harness.core.user_model import UserModel
+from harness.planning.engine_args import read_engine_args
+from harness.planning.matrix import CASES
+from harness.planning.selection import PROFILES, Selection, Shard
+from harness.planning.user_model import read_model
+from harness.scenarios.file import read_scenarios
+from harness.scenarios.scenario import Scenario, short_form, slug_of
+
+
+class RunOptions(Struct, frozen=True):
+    """What the user asked for, with every file read, so that a worker needs none of them."""
+
+    selection: Selection
+    scenarios: tuple[Scenario, ...]
+    known: tuple[KnownFailure, ...]
+    strict: bool
+    emulate: bool
+    require_gpu: bool
+    hang_timeout: float
+    model: UserModel | None = None
+    engine: EngineChanges = EngineChanges()
+
+
+def read_options(options: argparse.Namespace, strict: bool, results: Path) -> RunOptions:
+    if options.require_gpu and options.emulate:
+        raise BadInput("--require-gpu and --emulate exclude each other")
+    if not 0 < options.hang_timeout <= 86400:
+        raise BadInput("--hang-timeout must be above 0 and at most 86400 seconds")
+    _check_writable(results)
+    if options.trust_remote_code and options.model is None:
+        raise BadInput("--trust-remote-code needs --model")
+    scenarios, engine = _scenarios(options), read_engine_args(options.engine_arg)
+    model = None if options.model is None else read_model(options.model, options.trust_remote_code)
+    modes = {choose("mode", mode, MODES) for mode in options.mode}
+    selection = Selection(
+        backends=tuple(options.backend),
+        modes=tuple(mode for mode in MODES if mode in modes),
+        engines=tuple(sorted({name.strip() for name in options.engine})),
+        only=tuple(sorted(set(map(slug_of, options.only)))),
+        files=tuple(Path(file).name for file in options.scenarios),
+        scenarios=tuple(scenario.slug for scenario in scenarios),
+        shard=_shard(options),
+        profile=choose("profile", options.profile, PROFILES),
+        model=model.name if model else "",
+        engine_args=tuple(sorted(argument.strip() for argument in options.engine_arg)),
+    )
+    known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
+    flags = strict, options.emulate, options.require_gpu
+    return RunOptions(selection, scenarios, known, *flags, options.hang_timeout, model, engine)
+
+
+def _scenarios(options: argparse.Namespace) -> tuple[Scenario, ...]:
+    found = [("--batch", short_form(None, spec.split(","))) for spec in options.batch]
+    for file in options.scenarios:
+        path = Path(file).expanduser()
+        found += [(file, replace(each, file=str(path))) for each in read_scenarios(path)]
+    by_slug: dict[str, Scenario] = {}
+    for source, scenario in found:
+        first = by_slug.setdefault(scenario.slug, scenario)
+        if replace(scenario, name=first.name, about=first.about, file=first.file) != first:
+            raise BadInput(
+                f"{source}: the scenarios {first.name!r} and {scenario.name!r} would share the id "
+                f"{scenario.slug}; rename one"
+            )
+    return tuple(by_slug.values())
+
+
+def _shard(options: argparse.Namespace) -> Shard | None:
+    number, count = options.shard_id, options.num_shards
+    if number is None and count is None:
+        return None
+    if number is None or count is None:
+        raise BadInput("--shard-id and --num-shards go together")
+    if not 0 <= number < count:
+        raise BadInput(f"--shard-id is {number}, and must be from 0 to below --num-shards, {count}")
+    return Shard(number, count)
+
+
+def _check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise BadInput(f"--results {folder}: {nearest} is not a folder that can be written to")

@@ -1,0 +1,83 @@
+"""Turns the options into the cases that this machine will run."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.core.errors import BadInput
+from harness.core.known import KnownFailure
+from harness.core.survey import Survey
+from harness.planning.cases import PlannedCase, backend_names, cross, select
+from harness.planning.host import Host, assigned_entries, host_matrix
+from harness.planning.machine import engines_that_fit, gpu_slots
+from harness.planning.matrix import Matrix, MatrixEntry
+from harness.planning.options import RunOptions
+from harness.planning.selection import Selection
+from harness.planning.user_matrix import engine_bytes
+from harness.process.engine_slot import EngineSlot
+
+
+class Plan(Struct, frozen=True):
+    options: RunOptions
+    host: Host
+    matrix: Matrix
+    selection: Selection
+    """With the backends' names as vLLM spells them, and the engines of its shard."""
+    every_case: list[PlannedCase]
+    cases: list[PlannedCase]
+    """Those that are selected."""
+    incomplete: str
+    """Why a part of the selection cannot be planned."""
+
+    @property
+    def known(self) -> list[KnownFailure]:
+        return [e for e in self.options.known if e.holds_for(self.host.survey.environment.vllm)]
+
+    @property
+    def engines_that_fit(self) -> int:
+        return engines_that_fit(self.host.gpus, engine_bytes(self.matrix, self.host.model))
+
+    def engine_slot(self, worker: int, cancelled: Callable[[], bool] = bool) -> EngineSlot:
+        gpus = gpu_slots(self.host.gpus, engine_bytes(self.matrix, self.host.model))
+        gpu = gpus[worker % len(gpus)] if gpus else None
+        launcher, patience = Path(self.host.launcher), self.options.hang_timeout
+        return EngineSlot(launcher, gpu, patience, cancelled)
+
+    @property
+    def repeat_options(self) -> tuple[str, ...]:
+        """Those that any command which repeats a case needs."""
+        options, profile = self.options, self.options.selection.profile
+        return (
+            *([f"--model={options.model.given}"] if options.model else []),
+            *(["--trust-remote-code"] if options.model and options.model.code else []),
+            *(f"--engine-arg={argument}" for argument in options.selection.engine_args),
+            *([] if profile == "gate" else ["--profile", profile]),
+            *(["--strict"] if options.strict else []),
+            *([] if self.host.gpus else ["--emulate"]),
+        )
+
+
+def make_plan(options: RunOptions, host: Host) -> Plan:
+    matrix = host_matrix(options, host.gpus, host.model)
+    entries = assigned_entries(options, matrix)
+    lost = _lost_setups(entries, options.selection, host.survey)
+    named = backend_names(options.selection.backends, host.survey)
+    every_case = cross(entries, host.survey, named)
+    cases, selection = select(every_case, replace(options.selection, backends=named))
+    return Plan(options, host, matrix, selection, every_case, cases, lost)
+
+
+def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> str:
+    """The rest of the matrix can run without them, but not as if it were the whole."""
+    lost = []
+    for entry in entries:
+        if (cause := survey.refusals.get(name := entry.setup.name)) and entry.scenarios:
+            if entry.scenarios[0].engine:
+                raise BadInput(
+                    f"scenario {entry.scenarios[0].name!r}, on the setup {name}: {cause}"
+                )
+            if not selection.backends or any(entry.takes(b.upper()) for b in selection.backends):
+                lost.append(f"the setup {name} cannot be configured: {cause}")
+    return "; ".join(lost)

@@ -1,0 +1,90 @@
+"""Fits the matrix to the user's own model and engine arguments."""
+
+import itertools
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from harness.core.engine_changes import EngineChanges, changed_setup
+from harness.core.errors import BadInput
+from harness.core.user_model import ShrunkModel
+from harness.planning.assignment import fits
+from harness.planning.machine import GIB, GPU_BYTES_AN_ENGINE
+from harness.planning.matrix import Matrix, MatrixEntry
+from harness.planning.selection import Selection
+
+_MOST_CACHE_BYTES = GIB
+_CACHE_COPIES = 3
+_BYTES_A_PARAMETER = 12
+"""The engine's weights, the reference's, and a copy of those that measures the rounding noise."""
+_RECURRENT_STATE_BYTES = 12 * GIB
+_FOR_ATTENTION_ALONE = ("enable_prefix_caching", "block_size")
+
+
+def fitted_matrix(
+    matrix: Matrix, selection: Selection, model: ShrunkModel | None, engine: EngineChanges
+) -> Matrix:
+    if not selection.changes_engines:
+        return matrix
+    entries = _model_entries(matrix.templates, selection, model) if model else matrix.entries
+    if not entries:
+        raise BadInput(
+            f"vLLM has no attention or recurrent backend for the model {selection.model}"
+        )
+    entries = tuple(replace(entry, setup=changed_setup(entry.setup, engine)) for entry in entries)
+    # One that was asked for stays, so that placing it says why it does not fit.
+    kept = tuple(s for s in matrix.scenarios if s.slug in selection.only or fits(entries, s))
+    left_out = len(matrix.scenarios) - len(kept)
+    return replace(matrix, entries=entries, scenarios=kept or matrix.scenarios, left_out=left_out)
+
+
+def _model_entries(
+    templates: Iterable[MatrixEntry], selection: Selection, model: ShrunkModel
+) -> tuple[MatrixEntry, ...]:
+    """Recurrent layers run in every engine, and get engines of their own only if need be."""
+    entries = [_fitted(entry, selection.model, model) for entry in templates]
+    wanted = {backend.strip().upper() for backend in selection.backends}
+    found = list(entries) if model.attends else []
+    for backend, entry in itertools.product(model.recurrent, entries):
+        if not entry.only and (backend in wanted or not model.attends):
+            name = f"{entry.setup.name}+{backend.lower()}"
+            setup = replace(entry.setup, name=name, recurrent=backend)
+            found.append(replace(entry, setup=setup, only=(backend,)))
+    return tuple(found)
+
+
+def engine_bytes(matrix: Matrix, model: ShrunkModel | None) -> int:
+    """A generous guess of the GPU memory that an engine takes."""
+    if not model:
+        return GPU_BYTES_AN_ENGINE
+    cache = (
+        max(entry.setup.limits.cache_tokens for entry in matrix.entries) * model.cache_bytes_a_token
+    )
+    state = _RECURRENT_STATE_BYTES if model.recurrent else 0
+    weights = model.parameters * _BYTES_A_PARAMETER
+    return GPU_BYTES_AN_ENGINE + _CACHE_COPIES * cache + weights + state
+
+
+def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
+    setup, limits = entry.setup, entry.setup.limits
+    length = min(limits.max_model_len, model.max_length or limits.max_model_len)
+    tokens = min(limits.cache_tokens, _MOST_CACHE_BYTES // max(1, model.cache_bytes_a_token))
+    dtype = model.dtype
+    if setup.dtype == "float32":  # Emulation, where recurrent kernels need a 16-bit type.
+        dtype = "float16" if model.recurrent else "float32"
+    options = {
+        key: value
+        for key, value in setup.options.items()
+        if not (model.recurrent and key in _FOR_ATTENTION_ALONE)
+    }
+    fitted = replace(
+        setup,
+        name="+".join(filter(None, [name, setup.name])),
+        model=model.config,
+        dtype=dtype,
+        limits=replace(limits, max_model_len=length, cache_tokens=max(tokens, length)),
+        options=options,
+        sinks=model.sinks,
+        also_runs=model.recurrent,
+    )
+    return replace(entry, setup=fitted)

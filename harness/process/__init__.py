@@ -1,0 +1,1 @@
+"""Starts, forks, times and ends child processes. It knows nothing of vLLM."""

@@ -1,0 +1,62 @@
+"""A child's end of the connection. It keeps saying that it is alive while it compiles."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any, ClassVar
+
+from harness.core.step import StepId
+from harness.process.messages import Activity, Phase, Pulse
+
+_COMPILERS = re.compile(
+    r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
+    r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension|/build_locks\.py"
+)
+_SECONDS_BETWEEN_LOOKS = 0.5
+_LOOKS_BEFORE_NOTICE = 6
+
+
+class Channel:
+    programs_interpreted: ClassVar[int] = 0
+    """Counted under emulation, where one kernel can take minutes."""
+
+    def __init__(self, connection: Connection, notices: int, name: str) -> None:
+        self._connection = connection
+        self._notices = notices
+        self._name = name
+        self._lock = threading.Lock()
+        threading.Thread(target=self._pulse, args=[threading.get_ident()], daemon=True).start()
+
+    def send(self, message: object) -> None:
+        with self._lock:
+            self._connection.send(message)
+
+    def receive(self) -> Any:
+        return self._connection.recv()
+
+    def enter(self, activity: Activity, during: str, at: StepId | None = None) -> None:
+        self.send(Phase(activity, during, at))
+
+    def notify(self, text: str) -> None:
+        """Shows a line on the user's terminal."""
+        with contextlib.suppress(OSError):
+            os.write(self._notices, f"[{self._name}] {text}\n".encode())
+
+    def _pulse(self, main_thread: int) -> None:
+        programs = looks_compiling = 0
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            stack = traceback.walk_stack(sys._current_frames()[main_thread])
+            files = [frame.f_code.co_filename for frame, _ in stack]
+            compiling = any(map(_COMPILERS.search, files))
+            looks_compiling += compiling
+            if compiling and looks_compiling == _LOOKS_BEFORE_NOTICE:
+                self.notify("compiling kernels; the first run on a machine can take minutes")
+            if compiling or programs != Channel.programs_interpreted:
+                programs = Channel.programs_interpreted
+                self.send(Pulse(compiling))

@@ -1,0 +1,73 @@
+"""Starts the one process that does the slow imports, from which every child is forked."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import harness
+
+SOCKET, LOG = "socket", "launcher.log"
+READY = "ready"  # This file exists once the imports are done.
+_LONGEST_SOCKET_FOLDER = 70
+_SECONDS_TO_END = 30
+
+
+@contextlib.contextmanager
+def launch(entry: str, emulated: bool, notices: int | None = None) -> Iterator[Path]:
+    """Gives its folder, which only this user can enter, with the socket and the children's logs.
+
+    `entry` names their module. They write their progress to the file descriptor `notices`.
+    """
+    too_long = len(tempfile.gettempdir().encode()) > _LONGEST_SOCKET_FOLDER
+    folder = Path(tempfile.mkdtemp(prefix="cgcheck-", dir="/tmp" if too_long else None))
+    with socket.socket(socket.AF_UNIX) as listener, (folder / LOG).open("w") as log:
+        listener.bind(str(folder / SOCKET))
+        listener.listen(256)
+        descriptors = (listener.fileno(), log.fileno() if notices is None else notices)
+        bootstrap = (
+            f"import sys; sys.path.append({str(Path(harness.__file__).parent.parent)!r}); "
+            "from harness.process.server import main; "
+            f"main({entry!r}, {emulated}, {str(folder)!r}, *{descriptors})"
+        )
+        server = subprocess.Popen(
+            # -P keeps the user's folder off the path, where it could shadow a package.
+            [sys.executable, "-P", "-c", bootstrap],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=descriptors,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            start_new_session=True,
+        )
+    try:
+        yield folder
+    finally:
+        if (folder / READY).exists():  # It then ends its children once its input closes.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.communicate(timeout=_SECONDS_TO_END)
+        with server:  # Closes its input, and waits for it.
+            server.kill()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def interrupt_on_sigterm() -> Iterator[None]:
+    """SIGTERM then unwinds the stack as Ctrl-C does. Only the main thread can have it so."""
+    with contextlib.ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            undo.callback(signal.signal, signal.SIGTERM, previous)
+        yield
+
+
+def new_log(folder: Path) -> Path:
+    return folder / f"{uuid.uuid4().hex}.log"

@@ -1,0 +1,89 @@
+"""What the host and a child say to each other."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from harness.core.evidence import FailureKind, Inspection, RowError
+from harness.core.spec import EngineSpec
+from harness.core.step import StepId
+from harness.core.survey import SurveyTask
+from harness.core.user_model import UserModel
+
+SCENARIO_MARK = "cgcheck: "
+"""Begins the part of a child's log that belongs to one scenario."""
+Activity = Literal[
+    "import", "survey", "load", "start", "capture", "reference", "step", "rerun", "eager repeat"
+]
+
+
+class EngineTask(Struct):
+    spec: EngineSpec
+    shares_references: bool
+    """Other engines of the run have the same model, and will want the same rows."""
+
+
+Task = SurveyTask | UserModel | EngineTask
+
+
+class Job(Struct):
+    """The first message to a new child."""
+
+    task: Task
+    log: Path
+    """In the launcher's folder."""
+    gpu: str | None
+    """None under emulation."""
+
+
+class Started(Struct):
+    pid: int
+
+
+class Phase(Struct):
+    """What the child does now."""
+
+    activity: Activity
+    during: str
+    at: StepId | None = None
+
+    @property
+    def blame(self) -> FailureKind:
+        """What it would mean if the child stopped here. At first, no backend's code runs."""
+        if self.activity in ("import", "survey", "load", "reference"):
+            return "error"
+        return "capture-failed" if self.activity == "capture" else "crash"
+
+
+class Pulse(Struct):
+    """Slow work is going on, so silence is not a hang."""
+
+    compiling: bool
+
+
+class Compared(Struct):
+    step: StepId
+    truth: Literal["eager", "reference"]
+    errors: tuple[RowError, ...]
+
+
+class Inspected(Struct):
+    step: StepId
+    inspection: Inspection
+
+
+class Done(Struct):
+    """The scenario is over."""
+
+
+class Raised(Struct):
+    cause: str
+    kind: FailureKind | None = None
+    """Overrules the phase's blame."""
+    exception: str = ""
+
+
+class Exited(Struct):
+    code: int
+    """As `subprocess` has it: negative for a signal."""

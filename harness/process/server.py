@@ -1,0 +1,146 @@
+"""The launcher's process: imports once, then forks a watched child for each connection."""
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import gc
+import importlib
+import os
+import pickle
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from harness.core.survey import SurveyTask
+from harness.process.channel import Channel
+from harness.process.launcher import READY
+from harness.process.messages import EngineTask, Exited, Job, Started
+
+_PR_SET_PDEATHSIG = 1
+_SECONDS_FOR_A_TRIAL = 120
+
+
+def main(entry: str, emulated: bool, folder: str, listener_fd: int, notices: int) -> None:
+    """The module `entry` has `preload(emulated)`, `prepare_forks()` and `serve(job, channel)`."""
+    gc.disable()  # The imports make a million objects and little garbage.
+    program = importlib.import_module(entry)
+    program.preload(emulated)
+    # A child that collects garbage would walk all that is imported each time.
+    gc.freeze()
+    gc.enable()
+    listener = socket.socket(fileno=listener_fd)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    Path(folder, READY).touch()
+    # Standard input closes when the run ends, however it ends.
+    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
+        with Connection(listener.accept()[0].detach()) as connection:
+            try:
+                job: Job = connection.recv()
+            except (EOFError, OSError):
+                continue
+            arguments = (entry, job, connection.fileno(), notices)
+            forked = (
+                emulated or not isinstance(job.task, EngineTask) or _cuda_survives_a_fork(job.gpu)
+            )
+            run = functools.partial(serve if forked else _serve_afresh, *arguments)
+            _fork(functools.partial(_watch, listener, connection.fileno(), run))
+        if isinstance(job.task, SurveyTask) and not (emulated or job.task.ask_all):
+            # Engines will follow, and this runs beside the survey.
+            program.prepare_forks()
+            _cuda_survives_a_fork(job.gpu)
+    listener.close()
+    with contextlib.suppress(ChildProcessError):
+        os.wait()  # With SIGCHLD ignored, this waits for all of them.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def serve(entry: str, job: Job, descriptor: int, notices: int) -> None:
+    """The main function of a child."""
+    log = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    if job.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = job.gpu
+    name = job.task.spec.id if isinstance(job.task, EngineTask) else "cgcheck"
+    channel = Channel(Connection(descriptor), notices, name)
+    channel.send(Started(os.getpid()))
+    importlib.import_module(entry).serve(job, channel)
+
+
+@functools.cache
+def _cuda_survives_a_fork(gpu: str) -> bool:
+    """It does not if an import has started CUDA. Asking the driver could itself spoil a fork."""
+    reading, writing = os.pipe()
+
+    def trial() -> None:
+        signal.alarm(_SECONDS_FOR_A_TRIAL)
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        importlib.import_module("torch").zeros(1, device="cuda").item()
+        os.write(writing, b"yes")
+
+    _fork(trial)
+    os.close(writing)
+    with open(reading, "rb", buffering=0) as answer:
+        survives = bool(answer.read(1))
+    print(f"Engines on GPU {gpu} are {'forked' if survives else 'started afresh'}")
+    return survives
+
+
+def _serve_afresh(entry: str, job: Job, descriptor: int, notices: int) -> None:
+    os.set_inheritable(descriptor, True)
+    code = (
+        f"import pickle, sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; "
+        f"serve({entry!r}, pickle.loads({pickle.dumps(job)!r}), {descriptor}, {notices})"
+    )
+    os.execv(sys.executable, [sys.executable, "-P", "-c", code])
+
+
+def _fork(work: Callable[[], object]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        work()
+    except SystemExit as stop:
+        os._exit(stop.code if isinstance(stop.code, int) else 1)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _watch(listener: socket.socket, descriptor: int, run_engine: Callable[[], None]) -> None:
+    """Reports how the engine ends, and kills it and its compilers once nobody listens.
+
+    This takes a process of its own, because a hung engine notices nothing.
+    """
+    listener.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def engine() -> None:
+        os.setpgid(0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        run_engine()
+
+    pid = _fork(engine)
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLRDHUP)
+    hang_up.register(sys.stdin, select.POLLHUP)
+    while not hang_up.poll(50):
+        if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            break
+    for kill in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError):
+            kill(pid, signal.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with contextlib.suppress(OSError):
+        Connection(descriptor).send(Exited(code))

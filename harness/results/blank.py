@@ -1,0 +1,62 @@
+"""The result file of a plan, before any case has run."""
+
+from harness.core.text import counted
+from harness.planning.assignment import assign_scenarios
+from harness.planning.cases import cross
+from harness.planning.plan import Plan
+from harness.results.known import unused
+from harness.results.run import FORMAT, Run
+
+_NOT_CHECKED = (
+    "tensor, pipeline, data and context parallelism",
+    "LoRA, multimodal and encoder models",
+    "sampling",
+)
+_NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"
+
+
+def blank_run(plan: Plan) -> Run:
+    host, named = plan.host, plan.selection.backends
+    used = {(case.engine.backend, case.engine.setup.name) for case in plan.every_case}
+    in_matrix = {backend for backend, _ in used}
+    declared, not_run = {}, {}
+    for backend in host.survey.backends:
+        if backend.name in in_matrix and (backend.name in named or not named):
+            levels = (a.graph_support for a in backend.accepted if (backend.name, a.setup) in used)
+            declared[backend.name] = tuple(dict.fromkeys(levels))
+        else:
+            not_run[backend.name] = backend.reason or "not selected"
+    return Run(
+        format=FORMAT,
+        environment=host.survey.environment,
+        incomplete=plan.incomplete,
+        selection=plan.selection,
+        strict=plan.options.strict,
+        shrunk=host.model.changes if host.model else (),
+        not_checked=_not_checked(plan),
+        declared=declared,
+        backends_not_run=not_run,
+        unused_known_failures=_unused_known(plan),
+        cases=[],
+    )
+
+
+def _not_checked(plan: Plan) -> tuple[str, ...]:
+    left_out = 0 if plan.options.scenarios or plan.selection.only else plan.matrix.left_out
+    return (
+        *_NOT_CHECKED,
+        *([] if plan.host.gpus else [_NOT_EMULATED]),
+        *(f"the setup {name}, since {why}" for name, why in plan.host.survey.too_new.items()),
+        *([f"{counted(left_out, 'scenario')} beyond these engines' limits"] if left_out else []),
+    )
+
+
+def _unused_known(plan: Plan) -> tuple[str, ...]:
+    """Judged on the whole matrix: an entry outside the selection is not stale."""
+    if not plan.options.known or plan.selection.changes_engines:
+        return ()
+    matrix, survey = plan.matrix, plan.host.survey
+    entries = assign_scenarios(matrix.entries, (*matrix.scenarios, *plan.options.scenarios))
+    cases = cross(entries, survey, plan.selection.backends)
+    absent = {backend.name for backend in survey.backends} - {c.engine.backend for c in cases}
+    return unused(plan.options.known, cases, survey.environment.vllm, absent)

@@ -1,0 +1,77 @@
+"""Reads and writes scenario files."""
+
+import datetime
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+import tomli_w
+from msgspec import Struct
+from msgspec.structs import replace
+
+from harness.core.engine_changes import EngineChanges
+from harness.core.errors import BadInput
+from harness.core.files import read_toml
+from harness.scenarios.long_form import Requests, long_form
+from harness.scenarios.scenario import Scenario, short_form
+from harness.scenarios.script import script_of
+
+FORMAT = 1
+MAX_SCENARIOS = 5000
+MAX_NAME = 200
+_TOML_TIMES = (datetime.datetime, datetime.date, datetime.time)
+
+
+class _Entry(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    name: str
+    steps: list[str | dict[str, str]]
+    about: str = ""
+    requests: Requests | None = None
+    engine: EngineChanges | None = None
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    format: int = FORMAT
+    scenario: list[_Entry] = []
+
+
+def read_scenarios(path: Path) -> list[Scenario]:
+    entries = read_toml(path, _File, FORMAT).scenario
+    if not 1 <= len(entries) <= MAX_SCENARIOS:
+        raise BadInput(
+            f"{path}: has {len(entries)} [[scenario]] tables, and needs 1 to {MAX_SCENARIOS}"
+        )
+    scenarios = []
+    for number, entry in enumerate(entries, 1):
+        name = " ".join(entry.name.split())
+        try:
+            if not 1 <= len(name) <= MAX_NAME:
+                raise BadInput(f"a name has 1 to {MAX_NAME} characters")
+            scenarios.append(_scenario(name, entry))
+        except BadInput as error:
+            raise BadInput(f"{path}: scenario {number} ({name[:MAX_NAME]!r}): {error}") from None
+    return scenarios
+
+
+def _scenario(name: str, entry: _Entry) -> Scenario:
+    texts = [step for step in entry.steps if isinstance(step, str)]
+    if entry.requests is not None:
+        scenario = long_form(name, entry.requests, entry.steps)
+    elif len(texts) == len(entry.steps):
+        scenario = short_form(name, texts)
+    else:
+        raise BadInput("a step that names requests needs a `requests` table beside `steps`")
+    return replace(scenario, about=entry.about.strip(), engine=entry.engine)
+
+
+def scenario_file(scenarios: Iterable[Scenario]) -> str:
+    entries = msgspec.to_builtins(list(map(_entry, scenarios)), builtin_types=_TOML_TIMES)
+    return tomli_w.dumps({"format": FORMAT, "scenario": entries})
+
+
+def _entry(scenario: Scenario) -> _Entry:
+    """In the short form, where that says it all."""
+    requests, steps = script_of(scenario).spelt()
+    entry = _Entry(scenario.name, steps, scenario.about, requests, scenario.engine)
+    short = replace(scenario, engine=None).is_short
+    return replace(entry, steps=scenario.text.split(","), requests=None) if short else entry

@@ -1,0 +1,113 @@
+"""Scenarios, whose requests live on from step to step, and their short form."""
+
+import hashlib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from harness.core.engine_changes import EngineChanges
+from harness.core.errors import BadInput
+from harness.core.step import IDLE, Query, Step
+from harness.scenarios.grammar import MAX_REQUESTS, parse_batch
+
+MAX_STEPS = 1000
+
+
+class Share(Struct, frozen=True):
+    """A request that begins with the tokens of another, and finds them in the prefix cache."""
+
+    request: int
+    source: int
+    tokens: int
+
+
+class Scenario(Struct, frozen=True, omit_defaults=True):
+    name: str
+    steps: tuple[Step, ...]
+    about: str = ""
+    shares: tuple[Share, ...] = ()
+    engine: EngineChanges | None = None
+    file: str = ""
+    """The user's file that it came from."""
+
+    @property
+    def text(self) -> str:
+        return ",".join(step.text for step in self.steps)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether `text` says all that there is to say about it."""
+        try:
+            spelt = short_form(None, self.text.split(","))
+        except BadInput:
+            return False
+        return spelt.steps == self.steps and not (self.shares or self.engine)
+
+    @property
+    def drafts(self) -> int:
+        return max(query.drafts for step in self.steps for query in step.queries)
+
+    @property
+    def slug(self) -> str:
+        return slug_of(self.name)
+
+    @property
+    def seed(self) -> int:
+        """Depends on the steps alone, so `--batch` repeats a named scenario token for token."""
+        return int.from_bytes(hashlib.sha256(self.text.encode()).digest()[:4], "little")
+
+    @property
+    def contexts(self) -> dict[int, int]:
+        """How many tokens each request has before its first step."""
+        contexts: dict[int, int] = {}
+        for step in self.steps:
+            for query in step.queries:
+                contexts.setdefault(query.request, query.start)
+        return contexts
+
+
+def slug_of(name: str) -> str:
+    """A scenario's part of a case id."""
+    slug = re.sub(r"[^\w,]+", "-", unicodedata.normalize("NFC", name).lower()).strip("-")
+    if 0 < len(slug) <= 80:
+        return slug
+    return f"{slug[:70]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")
+
+
+def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scenario:
+    """A request continues the oldest one whose length is its `s - q`, or else is new."""
+    check_step_count(len(texts))
+    by_length: defaultdict[int, list[int]] = defaultdict(list)
+    requests = 0
+    steps = []
+    for text in texts:
+        queries = []
+        for count, end in [] if text.strip().lower() == IDLE else parse_batch(text):
+            start = end - count
+            if by_length[start]:
+                request = by_length[start].pop()
+            else:
+                request, requests = requests, requests + 1
+            queries.append(Query(request, start, count, decode=count == 1 and start > 0))
+        for query in queries:
+            by_length[query.end].append(query.request)
+        for end in {query.end for query in queries}:
+            by_length[end].sort(reverse=True)
+        if requests > MAX_REQUESTS:
+            raise BadInput(f"a scenario has at most {MAX_REQUESTS} requests")
+        steps.append(Step(tuple(queries)))
+    check_last_step(steps[-1])
+    return Scenario(name or ",".join(step.text for step in steps), tuple(steps), about)
+
+
+def check_step_count(count: int) -> None:
+    if not 1 <= count <= MAX_STEPS:
+        raise BadInput(f"a scenario has 1 to {MAX_STEPS} steps, not {count}")
+
+
+def check_last_step(step: Step) -> None:
+    if not step.queries:
+        raise BadInput("the last step is what a case is about, so it must be a batch, not idle")

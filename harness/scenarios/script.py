@@ -1,0 +1,129 @@
+"""A scenario as what each request does. It states no lengths, so an edit cannot put them wrong."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from harness.core.errors import BadInput
+from harness.core.limits import Limits
+from harness.core.step import IDLE, Query, Step
+from harness.scenarios.long_form import Requests, RequestTable, long_form
+from harness.scenarios.scenario import Scenario, Share
+from harness.scenarios.schedule import schedule
+
+Verb = Literal["decode", "prompt", "preempt"]
+
+
+class Action(NamedTuple):
+    request: int
+    verb: Verb
+    tokens: int = 0
+    """A decode's include its drafts."""
+    rejected: int = 0
+
+    @property
+    def text(self) -> str:
+        if self.verb == "prompt":
+            return f"prompt {self.tokens}"
+        if self.tokens > 1:
+            return f"draft {self.tokens - 1} accept {self.tokens - 1 - self.rejected}"
+        return self.verb
+
+    def resized(self, tokens: int) -> "Action":
+        return self._replace(tokens=tokens, rejected=min(self.rejected, tokens - 1))
+
+    def length_after(self, length: int) -> int:
+        return 0 if self.verb == "preempt" else length + self.tokens - self.rejected
+
+
+Actions = Sequence[Action]
+"""One step. Without actions it is idle."""
+
+
+class Script(NamedTuple):
+    contexts: Mapping[int, int]
+    steps: Sequence[Actions]
+    shares: Sequence[Share] = ()
+
+    @property
+    def requests(self) -> list[int]:
+        """In the order in which they first act."""
+        return list(dict.fromkeys(action.request for step in self.steps for action in step))
+
+    def lengths_before(self, step: int) -> dict[int, int]:
+        lengths = dict(self.contexts)
+        for actions in self.steps[:step]:
+            for action in actions:
+                lengths[action.request] = action.length_after(lengths[action.request])
+        return lengths
+
+    def edited(self, edit: Callable[[Action], Action]) -> "Script":
+        return self._replace(steps=[list(map(edit, step)) for step in self.steps])
+
+    def renumbered(self, first: int = 0) -> "Script":
+        """Forgets the requests that never act."""
+        new = {old: number for number, old in enumerate(self.requests, first)}
+        return Script(
+            {number: self.contexts[old] for old, number in new.items()},
+            self.edited(lambda action: action._replace(request=new[action.request])).steps,
+            [
+                Share(new[share.request], new[share.source], share.tokens)
+                for share in self.shares
+                if share.request in new and share.source in new
+            ],
+        )
+
+    def spelt(self) -> tuple[Requests, list[str | dict[str, str]]]:
+        """The `requests` and `steps` of the long form."""
+        # A TOML writer puts tables after numbers, and the order numbers the requests.
+        requests: Requests = {
+            f"r{n}": RequestTable(context=size) if self.shares else size
+            for n, size in sorted(self.contexts.items())
+        }
+        for share in self.shares:
+            context = self.contexts[share.request]
+            requests[f"r{share.request}"] = RequestTable(f"r{share.source}", share.tokens, context)
+        return requests, [{f"r{a.request}": a.text for a in step} or IDLE for step in self.steps]
+
+    def scenario(self) -> Scenario | None:
+        """Goes through the long form, so that a file can hold whatever this gives."""
+        tidy = self.renumbered()
+        if any(len({action.request for action in step}) < len(step) for step in tidy.steps):
+            return None
+        try:
+            return long_form("explored", *tidy.spelt())
+        except BadInput:
+            return None
+
+
+def script_of(scenario: Scenario) -> Script:
+    return Script(scenario.contexts, [_actions(step) for step in scenario.steps], scenario.shares)
+
+
+def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
+    """One after another. Contexts become steps, or all requests would be live from the start."""
+    contexts: dict[int, int] = {}
+    steps: list[Actions] = []
+    shares: list[Share] = []
+    for scenario in scenarios:
+        starts = dict.fromkeys(scenario.contexts, 0) | {
+            s.request: s.tokens for s in scenario.shares
+        }
+        laid_out = [_actions(scheduled.step) for scheduled in schedule(scenario, limits)]
+        part = Script(starts, laid_out, scenario.shares).renumbered(len(contexts))
+        contexts.update(part.contexts)
+        steps += part.steps
+        shares += part.shares
+    return Script(contexts, steps, shares)
+
+
+def _actions(step: Step) -> Actions:
+    return [
+        *(Action(request, "preempt") for request in step.preempted),
+        *map(_action, step.queries),
+    ]
+
+
+def _action(query: Query) -> Action:
+    return Action(
+        query.request, "decode" if query.decode else "prompt", query.count, query.rejected
+    )

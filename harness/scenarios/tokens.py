@@ -1,0 +1,38 @@
+"""The tokens of a scenario's requests. They depend on the scenario alone."""
+
+import random
+
+from harness.core.step import Query
+from harness.scenarios.scenario import Scenario
+
+
+class Tokens:
+    def __init__(self, scenario: Scenario, vocabulary: int, ahead: int) -> None:
+        """Each request has `ahead` tokens beyond its last sample. No two begin alike by chance."""
+        self._vocabulary = vocabulary
+        lengths: dict[int, int] = {}
+        for step in scenario.steps:
+            for query in step.queries:
+                lengths[query.request] = max(query.end, lengths.get(query.request, 0))
+        seeded = random.Random(scenario.seed)
+        firsts = seeded.sample(range(vocabulary), vocabulary)
+        self.of = {
+            request: [firsts[request % vocabulary], *seeded.choices(range(vocabulary), k=length)]
+            for request, length in lengths.items()
+        }
+        for row in self.of.values():
+            row += seeded.choices(range(vocabulary), k=ahead)
+        for share in scenario.shares:
+            source = self.of[share.source]
+            # The next token is its own, so that it finds no longer prefix in the cache.
+            own = self._other(source[share.tokens], share.request)
+            self.of[share.request][: share.tokens + 1] = [*source[: share.tokens], own]
+
+    def through(self, query: Query) -> list[int]:
+        """All that the request has seen by the end of the query, with the drafts to be rejected."""
+        row = self.of[query.request]
+        wrong = [self._other(token, 0) for token in row[query.kept : query.end]]
+        return row[: query.kept] + wrong
+
+    def _other(self, token: int, salt: int) -> int:
+        return (token + 1 + salt % (self._vocabulary - 1)) % self._vocabulary

@@ -1,0 +1,54 @@
+"""The wheel, and the command as it is installed."""
+
+import re
+import sys
+import zipfile
+
+import pytest
+
+from harness import __version__
+from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    status, output = call(build, CHECKOUT)
+    assert status == 0, output
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_adds_no_plugin_to_other_pytest_runs(site):
+    assert "pytest11" not in next(site.glob("*/entry_points.txt")).read_text()
+    assert sorted(path.name.split("-")[0] for path in site.iterdir()) == ["cgcheck", "harness"]
+
+
+def test_the_wheel_runs_and_reports_in_an_empty_folder(site, tmp_path):
+    env = environment(PYTHONPATH=str(site))
+    status, output = call([*CGCHECK, "run", "--mode", "EAGER", "--only", "Mixed 8"], tmp_path, env)
+    assert status == 0 and "1 pass" in output and str(site) in output
+    assert call([*CGCHECK, "report", "--html", "page.html"], tmp_path, env)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [(["--help"], "backends"), (["--version"], __version__), (["run", "--help"], "--require-gpu")],
+)
+def test_help_and_version_answer_without_torch(tmp_path, arguments, answer):
+    env = environment(PYTHONPROFILEIMPORTTIME="1")
+    status, output = call([*CGCHECK, *arguments], tmp_path, env)
+    assert status == 0 and answer in output and not re.search(r"\| +(torch|vllm)\b", output)
+
+
+def test_backends_says_which_can_run_and_what_each_declares(tmp_path):
+    status, output = call([*CGCHECK, "backends"], tmp_path)
+    assert status == 0
+    assert re.search(r"^TRITON_ATTN +ALWAYS +yes$", output, re.MULTILINE)
+    assert re.search(r"^TRITON_MLA +UNIFORM_\w+ +no: cannot be emulated$", output, re.MULTILINE)
+
+
+def test_the_plugin_leaves_the_harness_s_own_tests_alone():
+    status, output = call([*PYTEST, "tests/checks/test_checks.py"], CHECKOUT)
+    assert status == 0 and "importing vLLM" not in output

@@ -1,0 +1,180 @@
+"""`--model`: reading a config, shrinking it, and running it."""
+
+import http.server
+import json
+import shlex
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from harness.core.engine_changes import EngineChanges
+from harness.core.errors import BadInput
+from harness.core.user_model import UserModel
+from harness.planning.matrix import read_matrix
+from harness.planning.selection import Selection
+from harness.planning.user_matrix import fitted_matrix
+from harness.planning.user_model import read_model
+from harness.process.child import ask
+from harness.results.run import read_run
+from tests.processes import CGCHECK, call, environment
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+SMALL = ["--engine-arg=capture_sizes=[2]", "--engine-arg", "max-num-seqs=2"]
+OWN_CODE = """
+import os
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
+
+open(os.environ["IMPORT_MARK"], "w").close()
+
+class MineConfig(LlamaConfig):
+    model_type = "mine"
+
+class MineModel(LlamaModel):
+    config_class = MineConfig
+
+class MineForCausalLM(LlamaForCausalLM):
+    config_class = MineConfig
+"""
+
+
+@pytest.fixture
+def shrink(launcher):
+    folder, fault = launcher
+    fault.write_text("")
+    return lambda config: ask(folder, UserModel("x", "x", config), None)
+
+
+def published(name):
+    return read_model(str(CONFIGS / f"{name}.json"), trusted=False).config
+
+
+def test_a_published_config_keeps_its_heads_and_says_what_it_lost(shrink):
+    config = published("SmolLM2-135M-Instruct")
+    shrunk = shrink(config)
+    for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "rope_theta"):
+        assert shrunk.config[key] == config[key]
+    assert shrunk.changes == (
+        "num_hidden_layers 30 -> 2",
+        "vocab_size 49152 -> 512",
+        "intermediate_size 1536 -> 256",
+    )
+
+
+def test_a_config_that_does_not_state_the_size_of_a_head_keeps_its_width(shrink):
+    shrunk = shrink(published("pythia-1.4b"))
+    assert (shrunk.config["hidden_size"], shrunk.dtype) == (2048, "float16")
+
+
+def test_a_wide_model_gets_narrow_without_changing_the_size_of_a_head(shrink):
+    shrunk = shrink({"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32})
+    assert (shrunk.config["hidden_size"], shrunk.config["head_dim"]) == (512, 128)
+
+
+def test_a_layer_of_each_kind_is_kept(shrink):
+    assert shrink(published("SmolLM3-3B")).config["no_rope_layers"] == [1, 1, 1, 0]
+    kinds = ["conv"] * 4 + ["full_attention"] * 4
+    hybrid = shrink({"model_type": "lfm2", "num_hidden_layers": 8, "layer_types": kinds})
+    assert (hybrid.config["layer_types"], hybrid.recurrent) == (kinds[:5], ("SHORT_CONV",))
+
+
+def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(shrink):
+    model = shrink({"model_type": "mamba2", "time_step_limit": [0.0, {"__float__": "Infinity"}]})
+    matrix = fitted_matrix(
+        read_matrix(emulated=False), Selection(model="m"), model, EngineChanges()
+    )
+    assert {row.only for row in matrix.entries} == {("MAMBA2",)}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "bert"}, "not a decoder-only"),
+        ({"model_type": "unheard_of"}, "no model type 'unheard_of', so it has no reference"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
+        ({"model_type": "llama", "hidden_size": "wide"}, "Transformers cannot build it"),
+        ({"model_type": "llama", "num_hidden_layers": 10**9}, "the limit is 500"),
+        ({"model_type": "gpt2", "n_embd": 12288, "n_head": 96}, "cannot be shrunk below"),
+    ],
+)
+def test_a_model_that_cannot_be_checked_is_refused_with_the_cause(shrink, config, cause):
+    with pytest.raises(BadInput, match=cause):
+        shrink(config)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_folder_s_config_is_read_however_it_was_saved(tmp_path, encoding):
+    (folder := tmp_path / "My Model").mkdir()
+    (folder / "config.json").write_text('{"model_type": "a",\r\n"limit": Infinity}', encoding)
+    model = read_model(f"{folder}/", trusted=False)
+    assert (model.name, model.config["limit"]) == ("my-model", {"__float__": "Infinity"})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(None, "cannot be read"), ("{", "not valid JSON"), ("[]", "object"), ("{}", "model_type")],
+)
+def test_a_folder_without_a_usable_config_is_refused(tmp_path, text, cause):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(BadInput, match=cause):
+        read_model(str(tmp_path), trusted=False)
+
+
+@pytest.fixture
+def hub():
+    """Serves one model's config on loopback, and notes what is asked for."""
+    # So few positions that a test's last token lies at the very end of their table.
+    asked, body = [], json.dumps(published("gpt2") | {"n_positions": 8}).encode()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            found = self.path.startswith("/org/gpt2/") and self.path.endswith("/config.json")
+            self.send_response(200 if found else 404)
+            self.send_header("Content-Length", str(len(body) * found))
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", '"config"')
+            self.end_headers()
+            return found
+
+        def do_GET(self):
+            self.wfile.write(body * self.do_HEAD())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", asked
+        server.shutdown()
+
+
+def test_a_name_fetches_only_the_config_and_a_failure_says_how_to_repeat_it(tmp_path, hub):
+    address, asked = hub
+    offline = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    env = environment("cloned-seq-lens", NO_PROXY="127.0.0.1", **offline)
+    status, output = call([*CGCHECK, "run", "--model", "org/absent"], tmp_path, env)
+    assert status == 4 and "Hub gave no config.json" in output
+
+    cases = ["--engine", "NONE", "--engine", "FULL", "--batch", "q1s8", "-n", "0"]
+    command = [*CGCHECK, "run", "--model", "org/gpt2", *SMALL, *cases]
+    status, output = call(command, tmp_path, env)
+    assert status == 1 and "Shrunk: num_hidden_layers 12 -> 2" in output
+    failed, passed = read_run(tmp_path / "results/latest").cases
+    assert (failed.verdict, passed.verdict) == ("fail", "pass") and "/gpt2+" in failed.id
+    assert "--model=org/gpt2 '--engine-arg=capture_sizes=[2]'" in shlex.join(failed.repeat)
+    assert {Path(path).name for path in asked if "/resolve/" in path} == {"config.json"}
+
+
+def test_a_model_s_own_code_runs_only_when_it_is_trusted(tmp_path):
+    classes = {"AutoConfig": "Config", "AutoModel": "Model", "AutoModelForCausalLM": "ForCausalLM"}
+    config = {"model_type": "mine", "hidden_size": 64, "num_attention_heads": 1}
+    config["auto_map"] = {auto: f"mine.Mine{name}" for auto, name in classes.items()}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "mine.py").write_text(OWN_CODE)
+    assert read_model(str(tmp_path), trusted=False).code == {}
+
+    mark = tmp_path / "imported"
+    env = environment(IMPORT_MARK=str(mark), HF_HOME=str(tmp_path), XDG_CACHE_HOME=str(tmp_path))
+    command = [sys.executable, "-P", *CGCHECK[1:], "run", "--model", ".", "--trust-remote-code"]
+    status, output = call([*command, *SMALL, "--engine=FULL", "--batch=q1s5"], tmp_path, env)
+    assert status == 0 and mark.exists(), output

@@ -1,0 +1,94 @@
+"""What cgcheck assumes of vLLM, against the installed release and against one that has moved on."""
+
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from harness.core.spec import ReleaseRules
+from harness.core.step import Query, Step
+from harness.engine.assumptions import unmet
+from harness.planning.promised_mode import why_unsupported
+from harness.scenarios.scenario import short_form
+from tests.processes import CGCHECK, CHECKOUT, call, environment
+from tests.samples import engine
+
+MOVED_ON = """
+import importlib.machinery
+
+load = importlib.machinery.SourceFileLoader.exec_module
+
+def load_and_change(loader, module):
+    load(loader, module)
+    if module.__name__ == "vllm.v1.worker.gpu.model_runner":
+        del module.GPUModelRunner.capture_model, module.build_slot_mappings_by_layer
+
+importlib.machinery.SourceFileLoader.exec_module = load_and_change
+"""
+
+
+def test_the_installed_vllm_has_all_that_cgcheck_assumes():
+    code = (
+        "from harness.engine.emulation.patches import install; install();"
+        "from harness.engine.assumptions import unmet; print('unmet:', unmet())"
+    )
+    status, output = call([sys.executable, "-c", code], CHECKOUT, environment(TRITON_INTERPRET="1"))
+    assert status == 0 and "unmet: []" in output
+
+
+def test_modules_classes_attributes_and_parameters_are_each_missed_by_name():
+    assumed = {
+        "json.absent": "anything",
+        "json:Absent": "anything",
+        "json": "dumps(indent,colour) JSONDecoder.absent",
+        "json:JSONDecoder": "decode strict",
+    }
+    assert unmet(assumed) == [
+        "the module json.absent",
+        "json.Absent",
+        "the parameter colour of json.dumps",
+        "json.JSONDecoder.absent",
+    ]
+
+
+def test_a_run_on_a_vllm_whose_internals_moved_stops_and_names_them_all(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(MOVED_ON)
+    env = environment(PYTHONPATH=f"{CHECKOUT}:{tmp_path}")
+    status, output = call([*CGCHECK, "run"], tmp_path, env)
+    assert status == 3 and not (tmp_path / "results").exists()
+    for name in ("GPUModelRunner.capture_model", "model_runner.build_slot_mappings_by_layer"):
+        assert name in output
+
+
+@pytest.mark.parametrize(
+    ("patch", "cause"),
+    [
+        ("slot-mappings-made-elsewhere", "a step without build_slot_mappings_by_layer"),
+        ("batch-loses-a-field", "cgcheck does not fit this vLLM: AttributeError"),
+    ],
+)
+def test_a_change_that_shows_only_in_a_step_is_an_error_and_no_fault(start, patch, cause):
+    case = start(patch, "NONE")("q2")
+    assert (case.verdict, case.findings) == ("error", ()) and cause in case.reason
+
+
+def test_a_release_that_drops_graphs_wider_than_max_num_seqs_is_not_held_to_them():
+    decodes = engine("FULL_AND_PIECEWISE")
+    limits = replace(decodes.setup.limits, max_num_seqs=6)
+    decodes = replace(decodes, setup=replace(decodes.setup, limits=limits))
+    four, five = short_form(None, ["4q1s2", "5q1s9"]).steps
+    older = ReleaseRules(narrows_wide_graphs=False)
+    assert (
+        why_unsupported(decodes, "ALWAYS", five)
+        is why_unsupported(decodes, "ALWAYS", four, older)
+        is None
+    )
+    assert "this wide" in why_unsupported(decodes, "ALWAYS", five, older)
+
+
+def test_a_release_that_keeps_prompt_chunks_out_of_decode_graphs_is_not_held_to_them():
+    step, decodes = Step((Query(0, 5, 1, decode=False),)), engine("FULL_AND_PIECEWISE")
+    assert why_unsupported(decodes, "ALWAYS", step) is None
+    assert "prompt chunk" in why_unsupported(
+        decodes, "ALWAYS", step, ReleaseRules(decodes_prompt_tokens=False)
+    )

@@ -1,0 +1,154 @@
+"""Reading launches and allocations, in the forms that the CUDA driver and PyTorch give them."""
+
+import ctypes
+import struct
+
+import pytest
+import torch
+from cuda.bindings import driver
+
+from harness.checks.launches import describe_change
+from harness.engine.source_line import origin
+from harness.graphs import Block, Launch, Reader, cuda
+from harness.graphs.changes import VARIANT, launch_changes, old_values
+from harness.graphs.memory import Allocator, blocks_held, segment_blocks
+
+HEAP = range(0x7F0000000000, 0x7F0000100000)
+
+
+def launch(name="attend", addresses=(), **frozen):
+    return Launch(name, frozenset(addresses), False, frozen)
+
+
+def changes(old, fresh, again=None):
+    found = launch_changes(old, fresh, again or fresh, HEAP.__contains__)
+    return tuple(map(describe_change, found))
+
+
+def packed(*words):
+    return [launch(params=struct.pack(f"{len(words)}Q", *words))]
+
+
+def test_a_changed_word_of_a_struct_is_named_by_its_offset():
+    assert changes(packed(7, 1), packed(7, 4)) == (
+        "byte 8 of params of attend is 1 in the graph and 4 now",
+    )
+
+
+def test_addresses_and_bytes_that_differ_between_two_fresh_captures_are_noise():
+    assert changes(packed(HEAP[0], 11), packed(HEAP[512], 22), packed(HEAP[512], 33)) == ()
+
+
+def test_the_arguments_of_another_variant_are_not_compared():
+    old, fresh = ([launch(params=bytes([n]), **{VARIANT: str(n)})] for n in (1, 2))
+    assert changes(old, fresh) == ("the variant of attend is 1 in the graph and 2 now",)
+
+
+def test_a_fresh_kernel_adopts_the_old_scalars_and_keeps_its_addresses():
+    old, fresh = struct.pack("QQQI", HEAP[0], 5, 1, 2), struct.pack("QQQI", 6, HEAP[9], 3, 4)
+    assert old_values(old, fresh, HEAP.__contains__) == struct.pack("QQQI", 6, HEAP[9], 1, 2)
+
+
+def test_a_kernel_that_was_left_out_does_not_put_the_others_out_of_step():
+    old = [launch("norm", grid="1"), launch("attend", grid="2")]
+    fresh = [launch("norm", grid="1"), launch("plan"), launch("attend", grid="3")]
+    assert changes(old, fresh) == (
+        "plan is missing from the graph",
+        "grid of attend is 2 in the graph and 3 now",
+    )
+
+
+def test_long_graphs_that_differ_are_counted():
+    assert changes([launch()] * 900, [launch()] * 800) == (
+        "the graph has 900 launches, and the step 800 others",
+    )
+
+
+def test_a_graph_holds_the_live_blocks_outside_its_pool_that_it_points_into():
+    def segment(address, pool):
+        used = {"size": 512, "requested_size": 40, "state": "active_allocated"}
+        free = {"size": 1024, "requested_size": 8, "state": "inactive"}
+        return {"address": address, "segment_pool_id": pool, "blocks": [free, used]}
+
+    blocks = segment_blocks([segment(0x10000, (0, 0)), segment(0x20000, (0, 1))])
+    assert Block(0x20000, 1024, pooled=True, live=False) in blocks
+    misses = launch("misses", [5, 0x10000, 0x10400 + 40, 0x20400])
+    held = blocks_held([misses, launch("hits", [0x10400 + 39])], blocks)
+    assert held == {Block(0x10400, 40, pooled=False, live=True): Reader("hits", doubtful=False)}
+
+
+def test_a_block_is_held_in_doubt_only_if_no_launch_is_sure_of_it():
+    block, sure = Block(64, 8, pooled=False, live=True), launch("attend", [64])
+    doubtful = launch("copy", [68])._replace(doubtful=frozenset({68}))
+    assert blocks_held([doubtful], [block]) == {block: Reader("copy", doubtful=True)}
+    assert blocks_held([doubtful, sure, doubtful], [block]) == {block: Reader("attend", False)}
+
+
+def test_the_free_pool_is_listed_again_only_after_a_capture_or_a_release():
+    free = [Block(address, 8, pooled=True, live=False) for address in (8, 16, 24)]
+    blocks, releases = [*free, Block(32, 8, True, True), Block(40, 8, False, False)], []
+    allocator = Allocator(blocks.copy, releases.__len__)
+    assert allocator.free_pool() == free
+    blocks.pop(0)
+    assert allocator.free_pool() == free
+    allocator.pool_was_used()
+    assert allocator.free_pool() == free[1:]
+    releases.append(blocks.pop(0))
+    assert allocator.free_pool() == free[2:]
+
+
+def read_kernel(monkeypatch, symbol, *arguments):
+    values = [ctypes.create_string_buffer(data, len(data)) for data in arguments]
+    table = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
+    node = driver.CUDA_KERNEL_NODE_PARAMS()
+    node.kernelParams, node.gridDimX, node.gridDimY = ctypes.addressof(table), 4, 2
+
+    def parameter(_, index):
+        if index == len(values):
+            return driver.CUresult.CUDA_ERROR_INVALID_VALUE, None, None
+        return driver.CUresult.CUDA_SUCCESS, 0, len(values[index])
+
+    monkeypatch.setattr(driver, "cuKernelGetParamInfo", parameter)
+    monkeypatch.setattr(driver, "cuKernelGetName", lambda _: (driver.CUresult.CUDA_SUCCESS, symbol))
+    return cuda._kernel(node)
+
+
+KERNELS = pytest.mark.parametrize(
+    ("symbol", "of_aten"), [(b"attend", False), (b"_ZN2at6native18elementwise_kernelE", True)]
+)
+
+
+@KERNELS
+def test_a_kernel_node_gives_its_grid_and_its_arguments_but_for_aten_s_structs(
+    monkeypatch, symbol, of_aten
+):
+    frozen = read_kernel(monkeypatch, symbol, b"\3\0\0\0", b"\1" * 16).frozen
+    assert (frozen["the grid"], frozen["argument 1"]) == ("(4, 2, 0)", b"\3\0\0\0")
+    assert ("argument 2" in frozen) != of_aten
+
+
+@KERNELS
+def test_an_address_is_in_doubt_if_only_a_large_struct_of_aten_has_it(monkeypatch, symbol, of_aten):
+    passed, both, left = HEAP[0], HEAP[512], HEAP[1024]
+    pointers, axes = struct.pack("2Q", passed, both), struct.pack("66Q", left, *[both] * 65)
+    kernel = read_kernel(monkeypatch, symbol, pointers, axes)
+    assert kernel.addresses == {passed, both, left}
+    assert kernel.doubtful == ({left} if of_aten else set())
+
+
+def test_the_driver_s_copy_and_fill_nodes_give_their_lengths():
+    copy, fill = driver.CUDA_MEMCPY3D(), driver.CUDA_MEMSET_NODE_PARAMS()
+    copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    copy.WidthInBytes, fill.width = 48, 12
+    assert cuda._copy(copy).frozen["the length"] == "48"
+    assert cuda._fill(fill).frozen["the length"] == "12"
+
+
+def test_a_failed_recompilation_is_traced_to_the_line_that_asked_for_it():
+    attend = torch.compile(lambda x: x + 1, backend="eager")
+    attend(torch.ones(1))
+    with torch._dynamo.config.patch(error_on_recompile=True), pytest.raises(Exception) as raised:
+        attend(torch.ones(2))
+    line = origin([raised.value])
+    assert line.startswith("It was compiling for tests/graphs/test_graphs.py:")
+    assert line.endswith("attend(torch.ones(2))")

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+from hypothesis import strategies as st
+
+from harness.core.engine_changes import EngineChanges
+from harness.core.errors import BadInput
+from harness.planning.engine_args import read_engine_args
+from harness.planning.matrix import read_matrix
+from harness.planning.selection import Selection
+from harness.planning.user_matrix import fitted_matrix
+from tests.seeded import given
+
+
+def test_limits_and_options_are_read_as_vllm_s_command_line_spells_them():
+    engine = read_engine_args(
+        ["--max-model-len=512", "dtype = float16", "a_config.b=True", "a_config.c=fp8", "d=[1]"]
+    )
+    options = {"a_config": {"b": True, "c": "fp8"}, "d": [1]}
+    assert engine == EngineChanges(max_model_len=512, dtype="float16", options=options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["block_size"], "must be NAME=VALUE"),
+        (["a=1", "A=2"], "second time"),
+        (["a=1", "a.b=2"], "second time"),
+        (["tensor_parallel_size=2"], "cgcheck sets the option 'tensor_parallel_size' itself"),
+        (["trust_remote_code=true"], "cgcheck sets"),
+        (["max_num_seqs=0"], "`max_num_seqs` has 0"),
+        (["dtype=int8"], "`dtype`"),
+    ],
+)
+def test_a_bad_argument_is_refused_with_the_cause(arguments, cause):
+    with pytest.raises(BadInput, match=cause):
+        read_engine_args(arguments)
+
+
+@given(st.integers(-(2**63), 2**63) | st.booleans() | st.text() | st.lists(st.integers(0, 9)))
+def test_any_json_value_arrives_as_it_was_written(value):
+    assert read_engine_args([f"x={json.dumps(value)}"]).options == {"x": value}
+
+
+@given(st.lists(st.text(alphabet='ab.=-_ "[{1\\\ud800') | st.text(), max_size=3))
+def test_any_text_is_read_or_refused(arguments):
+    try:
+        engine = read_engine_args(arguments)
+    except BadInput as error:
+        assert "--engine-arg" in str(error)
+    else:
+        assert bool(engine.options) == bool(arguments)
+
+
+def test_scenarios_beyond_the_user_s_limits_are_left_out_and_counted():
+    whole, arguments = read_matrix(emulated=True), ("max_model_len=100",)
+    matrix = fitted_matrix(
+        whole, Selection(engine_args=arguments), None, read_engine_args(arguments)
+    )
+    assert "a context of 300" not in [scenario.name for scenario in matrix.scenarios]
+    assert matrix.left_out == len(whole.scenarios) - len(matrix.scenarios) > 0

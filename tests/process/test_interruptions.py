@@ -1,0 +1,60 @@
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from harness.core.errors import BadInput
+from harness.results.run import read_run
+from tests.processes import CGCHECK, environment, finish, marked, start
+
+# The second case never ends, so the run is certain to be in the middle of it.
+RUN = [*CGCHECK, "run", "-n", "1", "--mode", "eager", "--batch", "q1s4", "--batch", "q1s13"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def has_a_case(folder):
+    try:
+        return bool(read_run(folder).cases)
+    except BadInput:
+        return False
+
+
+def kill_the_worker(process):
+    children = psutil.Process(process.pid).children()
+    (worker,) = [child for child in children if os.getsid(child.pid) == process.pid]
+    worker.kill()
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [
+        (lambda process: os.killpg(process.pid, signal.SIGINT), 2),
+        (lambda process: process.terminate(), 2),
+        (kill_the_worker, 3),
+        (lambda process: os.killpg(process.pid, signal.SIGKILL), -signal.SIGKILL),
+    ],
+    ids=["ctrl-c", "sigterm", "killed worker", "sigkill"],
+)
+def test_a_stopped_run_keeps_its_cases_leaves_no_engine_and_fails_the_gate(
+    tmp_path, cgcheck, stop, status
+):
+    env, results = environment("endless-wait-on-one-batch"), tmp_path / "results/latest"
+    process = start([*RUN, "--max-worker-restart=0"], tmp_path, env)
+    try:
+        wait_until(lambda: has_a_case(results))
+        stop(process)
+    finally:
+        outcome = finish(process)
+    assert outcome[0] == status, outcome[1]
+    wait_until(lambda: not marked(env))
+    run = read_run(results)
+    assert run.incomplete and [case.verdict for case in run.cases] == ["pass"]
+    assert cgcheck("report", results, results)[0] == 3

@@ -1,0 +1,176 @@
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from markdown_it import MarkdownIt
+from msgspec.structs import replace
+
+from harness.core.finding import Finding
+from harness.core.survey import Environment
+from harness.planning.selection import Selection, Shard
+from harness.report.content import make_report
+from harness.report.failure import describe_failure
+from harness.report.markdown import MAX_BYTES, render_markdown
+from harness.report.terminal import render_terminal
+from harness.results.run import EngineRecord
+from tests.samples import MOVED, case, run, saved
+
+HOSTILE = "<img src=x> `$(id)` ``` | **b** _i_ [l](http://x.y) www.x.y &lt; \x1b[2J\n# h"
+HAZARD = Finding("padding-leak", "NaN in a padding row.", hazard=True)
+
+
+def topics(old, new):
+    return {section.topic: section.size for section in make_report(old, new).sections}
+
+
+def record(**changes):
+    return [replace(EngineRecord("ANY/llama/full", "ALWAYS", "FULL", 0.01, 0.03), **changes)]
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "topic", "status"),
+    [
+        ("pass", "fail", "Regressions", 1),
+        ("pass", "unsupported", "Regressions", 1),
+        ("pass", "error", "Regressions", 1),
+        ("known", "fail", "Regressions", 1),
+        ("fail", "pass", "Fixes", 0),
+        ("unsupported", "pass", "Fixes", 0),
+        ("pass", "known", "Other changes", 0),
+        ("fail", "error", "Other changes", 3),
+        ("fail", "fail", "Failures", 0),
+    ],
+)
+def test_a_change_of_verdict_has_its_place_and_its_status(was, now, topic, status):
+    old, new = run(case("a", was)), run(case("a", now))
+    assert topics(old, new) == {topic: 1}
+    assert make_report(old, new).status == status
+
+
+def test_a_vanished_case_and_a_new_failing_one_are_regressions():
+    old, new = run(case("a"), case("b")), run(case("a"), case("c", "fail"), case("d"))
+    assert topics(old, new) == {"Regressions": 2, "New cases": 1}
+
+
+def test_a_failure_with_a_further_kind_of_finding_is_a_regression():
+    worse = case("a", "fail", findings=(MOVED, Finding("crash", "SIGSEGV")))
+    assert topics(run(case("a", "fail")), run(worse)) == {"Regressions": 1}
+
+
+def test_other_addresses_and_ordinary_noise_are_no_change():
+    moved = replace(MOVED, message="elsewhere", captured="0x9", replayed="0xa")
+    old = run(case("a", "known"), case("b", error=0.003), engines=record())
+    new = run(case("a", "known", findings=(moved,)), case("b", error=0.009), engines=record())
+    assert make_report(old, new).outcome == "No change"
+
+
+def test_the_sections_come_in_the_order_of_their_weight():
+    old = run(
+        *(case("a"), case("b", "fail"), case("c"), case("d", error=0.008)),
+        engines=record(stable=("x",)),
+    )
+    new = run(
+        *(case("d", error=0.025), case("c", findings=(HAZARD,)), case("b"), case("a", "fail")),
+        case("e", backend="OTHER"),
+        engines=record(moving=("x",)),
+        environment=Environment("NVIDIA H100", vllm="0.36.0", torch="2.11.0"),
+    )
+    assert list(topics(old, new)) == [
+        *("Regressions", "Fixes", "New cases", "New hazards"),
+        *("Address stability", "Errors that grew", "Environment"),
+    ]
+
+
+def test_a_tensor_that_did_not_move_in_fewer_cases_has_not_become_stable():
+    old = run(case("a"), case("b"), engines=record(moving=("x",)))
+    new = run(case("a"), engines=record(stable=("x",)), selection=Selection(only=("a",)))
+    assert topics(old, new) == {}
+
+
+@pytest.mark.parametrize(
+    "selection",
+    [
+        Selection(backends=("ANY",), modes=("full",)),
+        Selection(engines=("any/FULL",)),
+        Selection(only=("a", "b")),
+        Selection(shard=Shard(0, 2, ("ANY/llama/full",))),
+    ],
+)
+def test_a_selection_is_compared_on_that_selection(selection):
+    old = run(case("a"), case("b"), case("c", backend="OTHER"), case("d", mode="eager"))
+    assert topics(old, run(case("a"), case("b"), selection=selection)) == {}
+    assert topics(old, run(case("a"), selection=selection)) == {"Regressions": 1}
+
+
+def test_a_scenario_that_left_the_user_s_file_has_vanished():
+    def of_file(*names):
+        return run(*map(case, names), selection=Selection(files=("my.toml",), scenarios=names))
+
+    assert topics(of_file("a", "b"), of_file("a")) == {"Regressions": 1}
+
+
+def test_an_incomplete_run_never_passes_and_its_missing_cases_are_not_regressions():
+    old, new = run(case("a"), case("b")), run(case("a"), incomplete="interrupted")
+    assert topics(old, new) == {"Missing cases": 1}
+    assert [make_report(*pair).status for pair in [(old, new), (None, new), (new, old)]] == [3] * 3
+
+
+def test_another_gpu_is_compared_with_a_warning():
+    report = make_report(run(case()), run(case(), device="NVIDIA H200"))
+    assert report.status == 0 and "devices differ" in report.warnings[0]
+
+
+def test_an_emulated_run_is_never_compared_with_a_gpu_s(cgcheck, tmp_path):
+    old = saved(tmp_path / "old", run(case()))
+    new = saved(tmp_path / "new", run(case(), device="emulated"))
+    status, text = cgcheck("report", old, new)
+    assert status == 2 and "emulated run cannot be compared" in text
+
+
+def test_many_failures_of_one_cause_are_shown_once():
+    names = [f"s{n}" for n in range(50)]
+    report = make_report(run(*map(case, names)), run(*(case(name, "fail") for name in names)))
+    text = render_terminal(report, colour=False)
+    assert text.count("moved-pointer") == 1 and "49 more cases like it" in text
+
+
+def hostile_report():
+    bad = case(HOSTILE, "fail", backend=HOSTILE, findings=(replace(MOVED, message=HOSTILE),))
+    notes = {"not_checked": (HOSTILE,), "incomplete": HOSTILE, "device": HOSTILE}
+    return make_report(run(case()), run(bad, **notes))
+
+
+def test_text_stays_text_in_markdown():
+    page = MarkdownIt("commonmark").enable("table").render(render_markdown(hostile_report()))
+    ours = {"h2", "h3", "p", "pre", "code", "blockquote", "ul", "li", "strong"}
+    ours |= {"table", "thead", "tbody", "tr", "th", "td"}
+    assert set(re.findall(r"<(\w+)", page)) <= ours
+    assert "<strong>b" not in page and page.count("<td") == 2 + 3 and "&amp;lt;" in page
+
+
+def test_text_cannot_steer_the_terminal():
+    text = render_terminal(hostile_report(), colour=False)
+    assert "\x1b" not in text and "\n# h" not in text and r"\x1b[2J" in text
+
+
+def test_a_printed_command_gives_a_shell_exactly_its_arguments():
+    arguments = ("--only", "it's $(id); `x` *")
+    line = describe_failure(case("a", "fail", repeat=arguments)).splitlines()[-1]
+    assert shlex.split(line) == ["Repeat:", "cgcheck", "run", *arguments]
+
+
+def test_markdown_fits_its_limit_and_keeps_the_summary():
+    long = (replace(MOVED, message="é" * 5000, log="x\n" * 99),) * 9
+    cases = [case("a", "fail", backend=f"B{n}", findings=long) for n in range(500)]
+    text = render_markdown(make_report(None, run(*cases)))
+    assert len(text.encode()) <= MAX_BYTES and "500 cases" in text and "did not fit" in text
+
+
+def test_reporting_imports_neither_torch_nor_vllm(tmp_path):
+    folder = saved(tmp_path, run(case()))
+    arguments = ["report", folder, folder, "--html", tmp_path / "page.html"]
+    command = [sys.executable, "-X", "importtime", "-m", "harness", *arguments]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "harness.report.html" in imports and not re.search(r"\| +(torch|vllm)\b", imports)

@@ -1,0 +1,55 @@
+"""Declared graph support beside what the cases have shown."""
+
+import pytest
+from msgspec.structs import replace
+
+from harness.core.finding import Finding
+from harness.report.content import make_report
+from harness.report.html import render_html
+from harness.report.markdown import render_markdown
+from harness.report.support import support_table
+from harness.report.terminal import render_terminal
+from tests.samples import case, run
+
+SINGLE = "UNIFORM_SINGLE_TOKEN_DECODE"
+
+
+def full(graphs, batch, verdict="pass", **changes):
+    return replace(case("a", verdict, batch=batch, **changes), id=f"ANY/llama/{graphs}/{batch}")
+
+
+DECODE, DRAFTS = full("FULL_AND_PIECEWISE", "decode"), full("FULL_AND_PIECEWISE", "speculative")
+ALWAYS_WRONG = (Finding("reference-mismatch", "off"),)
+
+
+@pytest.mark.parametrize(
+    ("cases", "verified"),
+    [
+        ([DECODE, DRAFTS, full("FULL", "mixed")], "ALWAYS"),
+        ([DECODE, DRAFTS, full("FULL", "mixed", "unsupported")], "UNIFORM_BATCH"),
+        ([full("FULL", "decode"), full("FULL_AND_PIECEWISE", "mixed")], SINGLE),
+        ([DECODE, DRAFTS, full("FULL", "decode", "fail")], "UNIFORM_BATCH, REFUTED"),
+        ([DECODE, full("FULL_AND_PIECEWISE", "speculative", "known")], f"{SINGLE}, REFUTED"),
+        ([full("FULL_DECODE_ONLY", "decode", "fail"), full("FULL", "mixed")], "nothing, REFUTED"),
+        ([full("FULL", "mixed", "fail", findings=ALWAYS_WRONG)], "nothing"),
+        ([DECODE, full("FULL_DECODE_ONLY", "decode", "fail", findings=ALWAYS_WRONG)], "nothing"),
+        ([DECODE, full("FULL_DECODE_ONLY", "decode", "known", findings=ALWAYS_WRONG)], SINGLE),
+        ([full("FULL", "mixed", "fail"), case("b", "fail", mode="piecewise")], "nothing"),
+    ],
+)
+def test_a_claim_is_verified_by_its_own_kind_of_batch_and_refuted_only_by_its_graphs(
+    cases, verified
+):
+    (row,) = support_table(run(*cases, declared={"ANY": ("ALWAYS",)})).rows
+    assert [cell.text for cell in row] == ["ANY", "ALWAYS", verified]
+
+
+@pytest.mark.parametrize(
+    "render", [render_html, render_markdown, lambda report: render_terminal(report, False)]
+)
+def test_every_form_of_the_report_names_the_case_that_refutes_a_claim(render):
+    result = run(DECODE, full("FULL", "mixed", "fail"), declared={"ANY": ("ALWAYS",)})
+    text = " ".join(render(make_report(None, result)).split())
+    assert (
+        "ANY declares ALWAYS, and FULL graphs go wrong in 1 case, such as ANY/llama/FULL/" in text
+    )
