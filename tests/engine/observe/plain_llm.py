@@ -42,6 +42,6 @@ with (
     recorder.following(steps.append, numbers.__getitem__) if recorder else contextlib.nullcontext()
 ):
     greedy = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, detokenize=False)
-    (output,) = llm.generate({"prompt_token_ids": [5, 6, 7]}, greedy)
+    (output,) = llm.generate({"prompt_token_ids": [5, 6, 7]}, greedy, use_tqdm=False)
 Path("seen.json").write_bytes(msgspec.json.encode([output.outputs[0].token_ids, steps]))
 os._exit(0)
