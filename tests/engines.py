@@ -38,11 +38,19 @@ def start(launcher):
     engines = []
 
     def call(
-        fault, graphs, patience=120, setup="llama", sizes=(2, 4), shares=False, length=256, seats=4
+        fault,
+        graphs,
+        patience=120,
+        setup="llama",
+        sizes=(2, 4),
+        shares=False,
+        length=256,
+        seats=4,
+        backend="TRITON_ATTN",
     ):
         choice.write_text(fault)
         small = replace(SETUPS[setup], limits=Limits(seats, 64, length, 1024, sizes))
-        spec = EngineSpec(small.recurrent or "TRITON_ATTN", small, graphs)
+        spec = EngineSpec(small.recurrent or backend, small, graphs)
         engine = EngineSlot(folder, None, patience)
         engines.append(engine)
 
@@ -51,7 +59,8 @@ def start(launcher):
             if isinstance(batch, str):
                 scenario = SCENARIOS.get(batch) or short_form(None, batch.split(","))
             run.evidence = engine.run(spec, scenario, shares)
-            return decide(PlannedCase(spec, scenario, None), run.evidence)
+            run.planned = PlannedCase(spec, scenario, None)
+            return decide(run.planned, run.evidence)
 
         return run
 

@@ -25,17 +25,23 @@ RECORDINGS = {
         ("FLASHINFER", "wrappers", DEFAULT),
         ("FLASH_ATTN", "llama", "FULL"),
         ("FLASHMLA", "mla", DEFAULT),
+        ("TRITON_ATTN", "window", "FULL"),
+        ("TRITON_MLA", "mla-fp8", DEFAULT),
     ],
     "flex-fresh-buffers": [("FLEX_ATTENTION", "llama", DEFAULT)],
     "cloned-seq-lens": [("TRITON_ATTN", "llama", DEFAULT), ("TRITON_ATTN", "llama", "PIECEWISE")],
     "newest-key-dropped": [("TRITON_ATTN", "llama", "NONE")],
     "scale-off-by-a-tenth": [("TRITON_ATTN", "llama", "NONE")],
     "sync-in-forward": [("TRITON_ATTN", "llama", "FULL")],
+    "fp8-graph-off-by-a-tenth": [("TRITON_ATTN", "fp8", DEFAULT)],
+    "padding-marker-used-as-slot": [("TRITON_ATTN", "llama", DEFAULT)],
+    "cache-write-depends-on-padding": [("TRITON_ATTN", "llama", DEFAULT)],
+    "stale-scale-outside-the-metadata": [("TRITON_ATTN", "llama", DEFAULT)],
 }
 
 
 def record(folder, launcher, fault, backend, setup, graphs):
-    setups = {row.setup.name: row.setup for row in read_matrix(emulated=False).entries}
+    setups = {row.setup.name: row.setup for row in read_matrix(False, "nightly").entries}
     spec = EngineSpec(backend, setups[setup], graphs)
     scenario = short_form(None, STEPS)
     gpu = visible_gpus()[0]

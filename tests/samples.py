@@ -2,7 +2,15 @@
 
 from msgspec.structs import replace
 
-from harness.core.evidence import EngineFacts, Evidence, RowError, StepEvidence, View
+from harness.core.evidence import (
+    EngineFacts,
+    Evidence,
+    Inspection,
+    RowError,
+    StepEvidence,
+    TensorField,
+    View,
+)
 from harness.core.finding import Finding
 from harness.core.limits import Limits
 from harness.core.spec import EngineSpec, Setup
@@ -13,7 +21,7 @@ from harness.results.run import Case, Run, write_run
 from harness.scenarios.scenario import short_form
 
 LIMITS = Limits(8, 64, 128, 512, (1, 2, 4, 8, 16))
-FACTS = EngineFacts("ALWAYS", "FULL", noise=0.01)
+FACTS = EngineFacts("ALWAYS", "FULL", noise=0.01, eager_noise=0.015, backends={"layer 0": "ANY"})
 MOVED = Finding(
     "moved-pointer",
     "seq_lens of layer 0 moved.",
@@ -36,11 +44,16 @@ def view(address=0x1000, shape=(4,), stride=(1,), dtype="int32"):
     return View(address, shape, stride, dtype)
 
 
+def inspection(**changes):
+    return replace(Inspection(audited=True, poisoned=True, bits_compared=True), **changes)
+
+
 def step(batch="3q1s9", **changes):
     rows = (RowError(0, 8, 0.004),)
     subject = short_form(None, [batch]).steps[0]
-    healthy = StepEvidence(StepId(1, 1), subject, "full", ("full",), 4, 4, (), rows, rows)
-    return replace(healthy, **changes)
+    fields = (TensorField("layer 0", "seq_lens", view(), view(), ("kernel",)),)
+    healthy = StepEvidence(StepId(1, 1), subject, "full", ("full",), 4, 4, fields, rows, rows)
+    return replace(healthy, **{"inspection": inspection(), "repeat_replayed": ()} | changes)
 
 
 def evidence(**changes):

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from harness.checks.backends import wrong_backend
 from harness.checks.failures import engine_failures
-from harness.checks.launches import frozen_launches, rerun_mismatches
-from harness.checks.modes import wrong_mode
+from harness.checks.launches import frozen_launches, rerun_mismatches, unrepeatable
+from harness.checks.modes import graphs_in_eager_runs, wrong_mode
 from harness.checks.outputs import output_mismatches, reference_mismatches
 from harness.checks.padding import padding_leaks
 from harness.checks.pointers import changed_layouts, dangling_pointers, moved_pointers
@@ -20,8 +21,10 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
     """All findings, causes first. One that recurs is reported at its first step."""
     found = list(engine_failures(evidence))
     if facts := evidence.facts:
+        found += wrong_backend(engine, facts)
         for step in evidence.steps:
             found += wrong_mode(engine, facts, step)
+            found += graphs_in_eager_runs(step)
             stale = [*moved_pointers(step), *changed_layouts(step), *dangling_pointers(step)]
             found += stale
             # Launches differ on healthy backends too, so they are blamed only if no address is.
@@ -32,6 +35,7 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += output_mismatches(facts, step)
             found += rerun_mismatches(facts, step)
             found += reference_mismatches(facts, step)
+            found += unrepeatable(step)
     if any(finding.kind in _EFFECTS_OF_AN_ADDRESS and not finding.hazard for finding in found):
         found = [replace(f, hazard=False) if f.doubtful else f for f in found]
     first: dict[tuple[str, str, bool], Finding] = {}

@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from harness.core.evidence import NOT_FINITE, CachePosition, RowError, StepEvidence
+from harness.core.evidence import (
+    NOT_FINITE,
+    CachePosition,
+    EagerRerun,
+    Leak,
+    RowError,
+    StepEvidence,
+)
 from harness.core.finding import Finding, Kind
 from harness.core.text import abridged
 
@@ -35,3 +42,10 @@ def _describe(step: StepEvidence) -> str:
     if step.padded_requests > len(step.step.queries):
         return f"{text}, padded to {step.padded_requests} requests and {step.padded_tokens} tokens"
     return f"{text}, padded to {step.padded_tokens} tokens"
+
+
+def describe_difference(seen: Leak | EagerRerun) -> str:
+    """By a row, unless only the cache differs."""
+    if seen.cache_position and not seen.worst.error:
+        return f"{describe_position(seen.cache_position)} changes by {seen.cache_error:.3g}"
+    return describe_row(seen.worst)

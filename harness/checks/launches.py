@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from harness.checks.describe import describe_position, describe_row, finding_at
-from harness.checks.outputs import tolerance
+from harness.checks.describe import describe_difference, finding_at
+from harness.checks.outputs import eager_tolerance
 from harness.core.evidence import EngineFacts, LaunchChange, StepEvidence
 from harness.core.finding import Finding
 
@@ -15,14 +15,12 @@ def rerun_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding
     """The same launches give the same bits. Other launches may round differently."""
     if not (rerun := step.inspection and step.inspection.eager_rerun):
         return
-    what = describe_row(rerun.worst)
-    if rerun.worst.error > tolerance(facts):
-        field, rule = "", f"Allowed: {tolerance(facts):.3g}"
+    what = describe_difference(rerun)
+    if rerun.worst.error > eager_tolerance(facts):
+        field, rule = "", f"Allowed: {eager_tolerance(facts):.3g}"
     elif rerun.stale:
         field = EQUAL_BITS
         rule = "The graph has the same launches, so it must be reading other memory"
-        if rerun.cache_position and not rerun.worst.error:
-            what = f"{describe_position(rerun.cache_position)} changes by {rerun.cache_error:.3g}"
     else:
         return
     message = f"in an eager forward on the same metadata, {what}. {rule}."
@@ -32,7 +30,7 @@ def rerun_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding
 def frozen_launches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """Healthy backends freeze values too, so this only explains rows that are wrong."""
     rerun = step.inspection and step.inspection.eager_rerun
-    if not (rerun and rerun.worst.error > tolerance(facts)):
+    if not (rerun and rerun.worst.error > eager_tolerance(facts)):
         return
     changes = list(map(describe_change, rerun.launch_changes))
     if rerun.capture_error:
@@ -45,6 +43,15 @@ def frozen_launches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]
         if scalars:
             message += f" Metadata that changed since the capture: {_listed(scalars)}."
         yield finding_at(step, "frozen-launch", message)
+
+
+def unrepeatable(step: StepEvidence) -> Iterator[Finding]:
+    if step.inspection and not step.inspection.repeatable:
+        message = (
+            "the same step gives other bits from run to run, so a leak or a stale value shows "
+            "only beyond the tolerance."
+        )
+        yield finding_at(step, "unrepeatable", message, hazard=True)
 
 
 def describe_change(change: LaunchChange) -> str:

@@ -22,3 +22,15 @@ def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> It
         f"{facts.graph_support}."
     )
     yield finding_at(step, "wrong-mode", message)
+
+
+def graphs_in_eager_runs(step: StepEvidence) -> Iterator[Finding]:
+    """A graph that is compared with itself always agrees."""
+    if step.repeat_replayed:
+        what = f"the eager repeat replayed a {' and a '.join(step.repeat_replayed)} graph"
+    elif step.inspection and step.inspection.rerun_replayed:
+        what = "an eager forward on the step's metadata replayed a graph"
+    else:
+        return
+    message = f"{what}, though vLLM was told to run without one."
+    yield finding_at(step, "wrong-mode", message, field="eager execution")

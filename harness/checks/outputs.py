@@ -6,28 +6,36 @@ from harness.checks.describe import finding_at
 from harness.core.evidence import NOT_FINITE, EngineFacts, RowError, StepEvidence
 from harness.core.finding import Finding, Kind
 
-MARGIN = 3
-"""How many times the measured rounding noise a row may be off. See docs/tolerances.md."""
+MARGIN, EAGER_MARGIN = 3, 2
+"""How many times its comparison's rounding noise a row may be off. See docs/tolerances.md."""
 
 
 def tolerance(facts: EngineFacts) -> float:
     return MARGIN * facts.noise
 
 
+def eager_tolerance(facts: EngineFacts) -> float:
+    """Between two runs of one engine, which share the error of a quantized cache."""
+    return EAGER_MARGIN * facts.eager_noise
+
+
 def output_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """A graph computes what the same engine computes eagerly and unpadded."""
-    return _mismatches("output-mismatch", "eager execution", step.against_eager, facts, step)
+    return _mismatches(
+        "output-mismatch", "eager execution", step.against_eager, eager_tolerance(facts), step
+    )
 
 
 def reference_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """Every mode computes what Transformers computes in float32."""
-    return _mismatches("reference-mismatch", "Transformers", step.against_reference, facts, step)
+    return _mismatches(
+        "reference-mismatch", "Transformers", step.against_reference, tolerance(facts), step
+    )
 
 
 def _mismatches(
-    kind: Kind, truth: str, rows: tuple[RowError, ...], facts: EngineFacts, step: StepEvidence
+    kind: Kind, truth: str, rows: tuple[RowError, ...], allowed: float, step: StepEvidence
 ) -> Iterator[Finding]:
-    allowed = tolerance(facts)
     wrong = [row for row in rows if not row.error <= allowed]
     if not wrong:
         return

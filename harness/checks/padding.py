@@ -1,9 +1,9 @@
-"""Does a real row depend on padding, scratch or unused cache?"""
+"""Does a real row, or what it leaves in the cache, depend on padding, scratch or unused cache?"""
 
 from collections.abc import Iterator
 
-from harness.checks.describe import describe_row, finding_at
-from harness.checks.outputs import tolerance
+from harness.checks.describe import describe_difference, finding_at
+from harness.checks.outputs import eager_tolerance
 from harness.core.evidence import EngineFacts, StepEvidence
 from harness.core.finding import Finding
 
@@ -13,9 +13,9 @@ def padding_leaks(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     if not (seen := step.inspection):
         return
     for leak in seen.leaks:
-        if leak.repeatable or leak.worst.error > tolerance(facts):
-            where = " and ".join(leak.poisons)
-            message = f"with other values in {where}, {describe_row(leak.worst)}."
+        if leak.repeatable or max(leak.worst.error, leak.cache_error) > eager_tolerance(facts):
+            where, what = " and ".join(leak.poisons), describe_difference(leak)
+            message = f"with other values in {where}, {what}."
             yield finding_at(step, "padding-leak", message, field=where)
     if seen.nonfinite_padding_rows:
         message = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.checks.describe import describe_position, finding_at
-from harness.checks.outputs import tolerance
+from harness.checks.outputs import eager_tolerance
 from harness.core.evidence import EngineFacts, StepEvidence
 from harness.core.finding import Finding
 
@@ -23,7 +23,7 @@ def stray_writes(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
         )
     if seen.unwritten:
         yield finding("own slots", f"the step did not write {describe_position(seen.unwritten)}.")
-    rerun, allowed = seen.eager_rerun, tolerance(facts)
+    rerun, allowed = seen.eager_rerun, eager_tolerance(facts)
     # A wrong row makes the next layer's keys wrong, so they say nothing new then.
     rows = (*step.against_eager, *([rerun.worst] if rerun else []))
     rows_right = all(row.error <= allowed for row in rows)

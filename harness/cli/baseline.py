@@ -4,10 +4,13 @@ import argparse
 from pathlib import Path
 
 from harness.core.errors import Status
+from harness.core.text import counted
 from harness.planning.arguments import LATEST
 from harness.report.summary import headline
 from harness.results.baselines import accept
 from harness.results.run import read_run
+
+BASELINES = Path("results/baselines")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,11 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_baselines_option(parser: argparse.ArgumentParser) -> None:
-    default, text = Path("results/baselines"), "default: %(default)s"
-    parser.add_argument("--baselines", type=Path, default=default, metavar="DIR", help=text)
+    text = "default: %(default)s"
+    parser.add_argument("--baselines", type=Path, default=BASELINES, metavar="DIR", help=text)
 
 
 def run(options: argparse.Namespace) -> int:
     accepted = read_run(options.run)
     print(f"{accept(accepted, options.baselines)}: {headline(accepted)}")
+    if failures := accepted.count()["fail"]:
+        print(f"Warning: reports will take its {counted(failures, 'failure')} for no regression.")
     return Status.PASSED

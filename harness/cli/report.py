@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from harness.cli.baseline import add_baselines_option
+from harness.cli.baseline import BASELINES, add_baselines_option
 from harness.core.errors import BadInput
 from harness.core.files import write_atomically
 from harness.planning.arguments import LATEST
@@ -13,7 +13,8 @@ from harness.report.content import make_report
 from harness.report.html import render_html
 from harness.report.markdown import render_markdown
 from harness.report.terminal import render_terminal
-from harness.results.baselines import find_baseline
+from harness.results.baselines import check_baselines, find_baseline
+from harness.results.lock import FILE_NAME
 from harness.results.run import read_run, result_file
 
 
@@ -29,8 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     path = options.new or options.old or LATEST
-    if path is LATEST and not path.exists():
-        raise BadInput(f"there is no {path} yet; run `make check` or `cgcheck run` first")
+    if options.baselines is not BASELINES:
+        check_baselines(options.baselines)
+    if path is LATEST and not (path / FILE_NAME).exists():
+        raise BadInput(
+            f"there is no {path / FILE_NAME} yet; run `make check` or `cgcheck run` first"
+        )
     new = read_run(path)
     baseline = options.old if options.new else find_baseline(new, options.baselines)
     report = make_report(read_run(baseline) if baseline else None, new)

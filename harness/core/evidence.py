@@ -77,12 +77,14 @@ Poison = Literal["padding rows", "unused cache", "the graph pool", "unwritten me
 
 
 class Leak(Struct, frozen=True):
-    """The step was run again with these poisons, and a real row changed."""
+    """With these poisons, a real row changed, or what the step writes to the cache."""
 
     poisons: tuple[Poison, ...]
     worst: RowError
     repeatable: bool
     """Without poison, the step gives the same bits each time."""
+    cache_error: float = 0
+    cache_position: CachePosition | None = None
 
 
 class ScalarChange(Struct, frozen=True):
@@ -121,6 +123,15 @@ class EagerRerun(Struct, frozen=True, omit_defaults=True):
 class Inspection(Struct, omit_defaults=True):
     """What the audits and reruns of one step showed."""
 
+    audited: bool = False
+    """The cache was compared after all of the step's work."""
+    poisoned: bool = False
+    """The reruns came to their end."""
+    bits_compared: bool = False
+    """The graph was held against a forward with its own launches."""
+    repeatable: bool = True
+    rerun_replayed: bool = False
+    """The forward that was to be eager replayed a graph."""
     stray: StrayWrite | None = None
     unwritten: CachePosition | None = None
     nonfinite_null_block: str = ""
@@ -143,6 +154,10 @@ class StepEvidence(Struct, omit_defaults=True):
     against_reference: tuple[RowError, ...] = ()
     freed: tuple[FreedMemory, ...] = ()
     inspection: Inspection | None = None
+    unread_nodes: tuple[str, ...] = ()
+    """The nodes of the replayed graphs whose addresses cannot be read."""
+    repeat_replayed: tuple[Mode, ...] | None = None
+    """The kinds of graph that the step's eager repeat replayed, if it had one."""
 
     @property
     def padded(self) -> bool:
@@ -163,6 +178,10 @@ class EngineFacts(Struct, frozen=True):
     rules: ReleaseRules = ReleaseRules()
     block_sizes: tuple[int, ...] = ()
     """Those of its cache groups, in tokens."""
+    eager_noise: float = 0
+    """The largest row error between two runs in the engine's types that round differently."""
+    backends: dict[str, str] = {}
+    """By layer, the backend that it runs. Only layers of the named backend's kind are listed."""
 
 
 FailureKind = Literal["capture-failed", "crash", "hang", "error", "refusal"]

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,7 +30,8 @@ def read_toml(path: Path, schema: type[T], newest_format: int) -> T:
 
 
 def read_json(path: Path, schema: type[T], newest_format: int) -> T:
-    return _read(path, schema, newest_format, MAX_JSON_BYTES, json.loads)
+    parse = functools.partial(json.loads, object_pairs_hook=_without_repeats)
+    return _read(path, schema, newest_format, MAX_JSON_BYTES, parse)
 
 
 def read_foreign_json(path: Path) -> dict[str, Any]:
@@ -104,6 +106,15 @@ def _parsed(text: str, parse: Callable[[str], Any]) -> Any:
     return data
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON readers keep the last of two values, which a bad merge can make the wrong one."""
+    if len(table := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        where = f" in {table['id']!r}" if "id" in table else ""
+        raise BadInput(f"the key {key!r} is given twice{where}")
+    return table
+
+
 def _check_format(data: Any, newest: int) -> None:
     """Comes before all other checks: a newer format may hold keys that are unknown here."""
     if not isinstance(data, dict):
@@ -149,3 +160,9 @@ def _tidy_table(table: dict[str, Any], expected: types.StructType, place: str) -
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cgcheck")
+
+
+def check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise BadInput(f"--results {folder}: {nearest} is not a folder that can be written to")

@@ -8,6 +8,7 @@ from harness.core.step import StepId
 
 # Causes come before their effects, and findings are reported in this order.
 Kind = Literal[
+    "wrong-backend",
     "capture-failed",
     "wrong-mode",
     "moved-pointer",
@@ -20,8 +21,11 @@ Kind = Literal[
     "hang",
     "output-mismatch",
     "reference-mismatch",
+    "unrepeatable",
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+Check = Literal["backend", "mode", "addresses", "writes", "poison", "bits", "eager", "reference"]
+CHECKS: tuple[Check, ...] = get_args(Check)
 
 
 class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

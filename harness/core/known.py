@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import asdict
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from harness.core.errors import BadInput
@@ -14,22 +15,30 @@ from harness.core.step import BatchKind
 
 FORMAT = 1
 MAX_ENTRIES = 1000
+Range = tuple[int, int]
+"""The least and the most."""
 
 
-class Trigger(Struct, frozen=True, forbid_unknown_fields=True):
+class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The kind of step that sets a bug off."""
 
-    chunk: tuple[int, int] | None = None
-    """A prompt chunk has at least and at most so many tokens."""
+    requests: Range | None = None
+    query: Range | None = None
+    """The new tokens of every request."""
+    length: Range | None = None
+    """The length of every request, with its new tokens."""
+    chunk: Range | None = None
+    """The tokens of some prompt chunk."""
+    uniform: bool = False
     drafts_end: bool = False
     """A decode has no drafts, and its request had one accepted in its last step."""
 
-    @property
-    def problem(self) -> str | None:
-        if not (self.chunk or self.drafts_end):
-            return "`trigger` needs `chunk` or `drafts_end = true`"
-        if self.chunk and not 0 < self.chunk[0] <= self.chunk[1]:
-            return "`trigger.chunk` must be [least, most], from 1 token up"
+    def problem(self, key: str) -> str | None:
+        if self == StepFilter():
+            return f"`{key}` needs one of {', '.join(self.__struct_fields__)}"
+        for name, value in asdict(self).items():
+            if isinstance(value, tuple) and not 0 < value[0] <= value[1]:
+                return f"`{key}.{name}` must be [least, most], from 1 up"
         return None
 
 
@@ -46,8 +55,9 @@ class KnownFailure(Struct, frozen=True, forbid_unknown_fields=True):
     scenario: str | None = None
     decodes_within: int | None = None
     """Some step is a uniform decode, and none of its requests is longer than this."""
-    trigger: Trigger | None = None
-    """In an exploration, it takes the place of `scenario`."""
+    trigger: StepFilter | None = None
+    """A `step` that counts only in an exploration."""
+    step: StepFilter | None = None
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -83,8 +93,9 @@ def _problem(entry: KnownFailure) -> str | None:
         return "`finding` is empty"
     if entry.decodes_within is not None and entry.decodes_within < 2:
         return "`decodes_within` must be at least 2, the length of the shortest decode"
-    if entry.trigger and entry.trigger.problem:
-        return entry.trigger.problem
+    for key, steps in {"trigger": entry.trigger, "step": entry.step}.items():
+        if problem := steps and steps.problem(key):
+            return problem
     if not re.fullmatch(r"https?://\S+", entry.link.strip(), re.IGNORECASE):
         return f"`link` is {entry.link!r}, and must be the http(s) address of a report"
     try:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from harness.core.limits import Limits
+from harness.core.step import Step
 
 Mode = Literal["eager", "piecewise", "full"]
 GraphConfig = Literal["NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL"]
@@ -33,6 +34,8 @@ class Setup(Struct, frozen=True):
     sinks: bool = False
     also_runs: tuple[str, ...] = ()
     """The recurrent backends of a user's model, which run beside any backend under test."""
+    has_piecewise_engine: bool = True
+    """Without one, its engines with decode graphs also take mixed and prefill scenarios."""
 
 
 class EngineSpec(Struct, frozen=True):
@@ -46,10 +49,17 @@ class EngineSpec(Struct, frozen=True):
 
     @property
     def mode(self) -> Mode:
-        """The mode of this engine's cases."""
+        """The mode of its graphs."""
         if self.graphs == "NONE":
             return "eager"
         return "piecewise" if self.graphs == "PIECEWISE" else "full"
+
+    def mode_of(self, last: Step) -> Mode:
+        """That of a case which ends in this step. Decode graphs leave other batches to another."""
+        if last.uniform == 1 + self.setup.drafts:
+            return self.mode
+        others: dict[str, Mode] = {"FULL_AND_PIECEWISE": "piecewise", "FULL_DECODE_ONLY": "eager"}
+        return others.get(self.graphs, self.mode)
 
 
 class ReleaseRules(Struct, frozen=True):

@@ -12,6 +12,8 @@ class SurveyTask(Struct):
     named: tuple[str, ...]
     """Backends to try even if vLLM would not pick them itself."""
     ask_all: bool
+    own_setups: bool = True
+    """They are the matrix's, so no option of the user's is why a backend takes none."""
 
 
 class AcceptedSetup(Struct, frozen=True):
@@ -29,6 +31,12 @@ class Backend(Struct, frozen=True):
     reason: str = ""
     """Why the matrix leaves it out, unless it is named."""
     declared: GraphSupport | None = None
+    broken: bool = False
+    """vLLM would pick it on this GPU, and its installation is at fault."""
+
+    @property
+    def complaint(self) -> str:
+        return f"the backend {self.name} should run here, and cannot be loaded: {self.reason}"
 
 
 class Environment(Struct, frozen=True, forbid_unknown_fields=True):

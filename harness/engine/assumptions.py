@@ -16,7 +16,9 @@ ASSUMED: Mapping[str, str] = {
     "set_forward_context(num_tokens,cudagraph_runtime_mode,batch_descriptor,slot_mapping,is_padding)",
     "vllm.plugins": "load_general_plugins",
     "vllm.utils.torch_utils": "async_tensor_h2d",
-    "vllm.v1.attention.backend": "AttentionImplBase AttentionBackend.validate_configuration "
+    "vllm.v1.worker.utils:AttentionGroup": "backend layer_names kv_cache_spec metadata_builders",
+    "vllm.v1.attention.backend": "AttentionImplBase AttentionBackend.supports_combination "
+    "AttentionBackend.validate_configuration "
     "AttentionMetadataBuilder.get_cudagraph_support AttentionCGSupport.NEVER "
     "AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE AttentionCGSupport.UNIFORM_BATCH "
     "AttentionCGSupport.ALWAYS",

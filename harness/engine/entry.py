@@ -19,6 +19,7 @@ _ENVIRONMENT = {
     "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
     # No network. Without the last one, NVIDIA's server would pick FlashInfer's decode kernel.
     "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

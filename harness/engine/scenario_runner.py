@@ -5,7 +5,6 @@ from typing import Literal
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 
 from harness.core.errors import BrokenRun
@@ -23,6 +22,7 @@ from harness.engine.inspect.patches import beyond_the_recompile_limit
 from harness.engine.models.reference import Reference, Truth
 from harness.engine.models.reference_cache import ReferenceCache
 from harness.engine.models.weights import model_folder
+from harness.engine.observe.backends import layer_backends
 from harness.engine.tensors import row_errors
 from harness.graphs.memory import release_spare_memory
 from harness.process.channel import Channel
@@ -48,7 +48,6 @@ class ScenarioRunner:
         with set_current_vllm_config(config):
             support = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
         channel.enter("reference", "loading the reference model")
-        self._check_recurrent_backend()
         dtype = config.model_config.dtype
         self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
         inspected = not spec.setup.vllm_scheduler
@@ -58,10 +57,13 @@ class ScenarioRunner:
         self._references = [Reference(model_folder(m), runner.device, longest) for m in models]
         cache_dtype = config.cache_config.cache_dtype
         groups = runner.kv_cache_config.kv_cache_groups
+        noises = [reference.noise(dtype, cache_dtype) for reference in self._references]
         self.facts = EngineFacts(
             graph_support=support,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
-            noise=max(reference.noise(dtype, cache_dtype) for reference in self._references),
+            noise=max(noise.against_float32 for noise in noises),
+            eager_noise=max(noise.between_kernels for noise in noises),
+            backends=layer_backends(runner, spec.backend, bool(spec.setup.recurrent)),
             compiled_in_capture=engine.recorder.compiled_in_capture,
             rules=older_vllm.rules(),
             block_sizes=tuple(sorted(set(map(older_vllm.block_size, groups)))),
@@ -110,14 +112,6 @@ class ScenarioRunner:
         if self._spec.setup.vllm_scheduler:
             return run_served_steps(self._engine, scenario, tokens)
         return run_exact_steps(self._engine, scenario, tokens, None if eagerly else self._inspector)
-
-    def _check_recurrent_backend(self) -> None:
-        """The model picks it, so a pass would otherwise say nothing about the backend named."""
-        if name := self._spec.setup.recurrent:
-            wanted = MambaAttentionBackendEnum[name].get_class()
-            groups = (group for groups in self._engine.runner.attn_groups for group in groups)
-            if not any(issubclass(group.backend, wanted) for group in groups):
-                raise BrokenRun(f"no layer of the setup's model uses {name}")
 
 
 def _worst_rows(spans: Iterable[Query], errors: list[float]) -> Iterator[RowError]:

@@ -5,6 +5,7 @@ import platform
 import traceback
 from importlib import metadata
 from typing import Any
+from unittest import mock
 
 import torch
 from msgspec.structs import replace
@@ -41,7 +42,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
         return Survey(_environment(emulated), (), refusals)
     named = {name.upper() for name in task.named}
     backends = [
-        _ask(member, questions, member.name.upper() in named, task.ask_all, emulated)
+        _ask(member, questions, member.name.upper() in named, task, emulated)
         for member in AttentionBackendEnum
         if member.value or member.is_overridden()
     ]
@@ -109,7 +110,7 @@ class _Question:
 
 
 def _ask(
-    member: Any, questions: list[_Question], named: bool, ask_all: bool, emulated: bool
+    member: Any, questions: list[_Question], named: bool, task: SurveyTask, emulated: bool
 ) -> Backend:
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [q for q in questions if from_plugin or member in q.candidates]
@@ -117,7 +118,7 @@ def _ask(
         "cannot be emulated" if emulated else "vLLM does not pick it for these models on this GPU"
     )
     asked = questions if named and not emulated and not wanted else wanted
-    if not (asked or ask_all):
+    if not (asked or task.ask_all):
         return Backend(member.name, reason=passed_over)
     try:
         backend = member.get_class()
@@ -132,12 +133,22 @@ def _ask(
         cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
         if from_plugin or (wanted and not isinstance(error, ImportError | OSError)):
             raise BrokenRun(f"the backend {member.name} cannot be loaded: {cause}") from error
-        return Backend(member.name, reason=cause if asked else passed_over)
+        return Backend(member.name, reason=cause if asked else passed_over, broken=bool(wanted))
     if accepted and wanted:
         return Backend(member.name, accepted, declared=declared)
     fewest: list[str] = min(objections.values(), key=len, default=[])
     reason = "; ".join(fewest) or passed_over
-    return Backend(member.name, accepted, reason, declared)
+    broken = task.own_setups and not from_plugin and _lacks_its_kernels(backend, wanted)
+    return Backend(member.name, accepted, reason, declared, broken)
+
+
+def _lacks_its_kernels(backend: Any, questions: list[_Question]) -> bool:
+    """It took no setup, though it declares all that one needs, this GPU included.
+
+    `supports_combination` is then what objects, and there backends look for their extensions.
+    """
+    with mock.patch.object(backend, "supports_combination", return_value=None):
+        return not all(question.objections(backend) for question in questions)
 
 
 def _ask_recurrent(member: Any, task: SurveyTask, question: _Question) -> Backend:

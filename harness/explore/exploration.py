@@ -14,6 +14,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.files import check_writable
 from harness.core.text import printable
 from harness.explore.bug_report import BugReport
 from harness.explore.rounds import generated_rounds, given_rounds
@@ -32,7 +33,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 def explore(options: argparse.Namespace) -> Status:
     _check(options)
-    run_options = read_options(options, options.strict, options.results.expanduser())
+    check_writable(options.results.expanduser())
+    run_options = read_options(options, options.strict)
     if options.scenarios:  # Whoever brings one wants it shrunk, even if its failure is known.
         run_options = replace(run_options, known=())
     say = functools.partial(_say, time.monotonic())

@@ -26,7 +26,7 @@ def generated_rounds(plan: Plan, seed: int) -> Iterator[Round]:
     """Endless. Each engine has a turn before any has a second, and the backends alternate."""
     # A saved scenario can name only a setup of the matrix, not one that another has changed.
     running = (case for case in plan.cases if not (case.unsupported or case.scenario.engine))
-    engines = {case.engine.id: case.engine for case in running}
+    engines = {case.engine.id: case.engine for case in running if case.mode == case.engine.mode}
     if not engines:
         raise BadInput("the selected engines belong to one scenario; name the setup they come from")
     return (

@@ -9,7 +9,7 @@ from harness.core.finding import Finding
 from harness.explore.variant import Variant
 from harness.planning.cases import PlannedCase
 from harness.planning.plan import Plan
-from harness.results.known import explains
+from harness.results.known import excuses, for_exploring, matches
 from harness.results.run import Case
 from harness.results.verdict import decide
 from harness.scenarios.scenario import Scenario
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 
 class TrialRunner:
     def __init__(self, plan: Plan, worker: int, cancelled: Callable[[], bool]) -> None:
-        self._strict, self._known = plan.options.strict, plan.known
+        self._strict, self._known = plan.options.strict, list(map(for_exploring, plan.known))
         self._slot = plan.engine_slot(worker, cancelled)
         self._history: tuple[Scenario, ...] = ()
 
@@ -73,10 +73,11 @@ class TrialRunner:
             return (Symptom(case.backend, ERROR, _without_numbers(case.reason)),), False
         failing = (finding for finding in case.findings if self._strict or not finding.hazard)
         faults = [finding for finding in failing if not finding.only_explains]
+        entries = [entry for entry in self._known if matches(entry, planned, evidence)]
         new = [
             Symptom(case.backend, fault.kind, _detail(fault, evidence.failure))
             for fault in faults
-            if not any(explains(entry, fault, planned, evidence) for entry in self._known)
+            if not any(excuses(entry, fault, planned, evidence) for entry in entries)
         ]
         return tuple(dict.fromkeys(new)), len(new) < len(faults)
 

@@ -14,6 +14,8 @@ class Launch(NamedTuple):
     """Its grid and host values by name: as text where the type is known, and else as bytes."""
     doubtful: frozenset[int] = frozenset()
     """Those of `addresses` that are only in a struct with unset bytes, and may be leftovers."""
+    readable: bool = True
+    """Without that, it may hold any address."""
 
     def reader(self, address: int) -> "Reader":
         return Reader(self.name, address in self.doubtful)

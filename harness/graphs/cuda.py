@@ -4,8 +4,6 @@ import ctypes
 import itertools
 import re
 import struct
-import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -16,6 +14,12 @@ from harness.graphs import Launch
 from harness.graphs.changes import VARIANT, old_values
 
 _NODE = driver.CUgraphNodeType
+_ONLY_ORDER = (
+    _NODE.CU_GRAPH_NODE_TYPE_EMPTY,
+    _NODE.CU_GRAPH_NODE_TYPE_EVENT_RECORD,
+    _NODE.CU_GRAPH_NODE_TYPE_WAIT_EVENT,
+)
+"""Nodes that touch no memory."""
 _LAUNCH_PARAM_END, _LAUNCH_PARAM_BUFFER_POINTER, _LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
 _MOST_EXTRA_WORDS = 16
 _ATEN = "at::"
@@ -46,8 +50,14 @@ class ReadableGraph(torch.cuda.CUDAGraph):
             _NODE.CU_GRAPH_NODE_TYPE_MEMCPY: (_copy, driver.cuGraphMemcpyNodeGetParams),
             _NODE.CU_GRAPH_NODE_TYPE_MEMSET: (_fill, driver.cuGraphMemsetNodeGetParams),
         }
-        found = ((*readers[kind], node) for kind, node in self._nodes() if kind in readers)
-        return [describe(_call(read, node)) for describe, read, node in found]
+        launches = []
+        for kind, node in self._nodes():
+            if kind in readers:
+                describe, read = readers[kind]
+                launches.append(describe(_call(read, node)))
+            elif kind not in _ONLY_ORDER:
+                launches.append(Launch(kind.name, frozenset(), False, {}, readable=False))
+        return launches
 
     def adopt_arguments(self, old: Self, is_address: Callable[[int], bool]) -> Iterator[str]:
         """Gives one ATen kernel after another the bytes that it has in `old`, addresses aside.
@@ -130,6 +140,7 @@ def _symbol(node: Any) -> bytes:
 
 
 def _arguments(node: Any) -> list[bytes]:
+    """One that the driver does not give is empty."""
     if int(node.func):
         handle, parameter = node.func, driver.cuFuncGetParamInfo
     else:
@@ -140,26 +151,27 @@ def _arguments(node: Any) -> list[bytes]:
             arguments.append(ctypes.string_at(_word(table, len(arguments)), found[2]))
     elif extra := int(node.extra):
         arguments.append(_packed_arguments(extra))
+    elif parameter(handle, 0)[0] == driver.CUresult.CUDA_SUCCESS:
+        arguments.append(b"")
     return arguments
 
 
 def _kernel(node: Any) -> Launch:
-    symbol, arguments = _symbol(node), _arguments(node)
-    name = kernel_name(symbol.decode())
+    name, arguments = kernel_name(_symbol(node).decode()), _arguments(node)
     filled = [d for d in arguments if len(d) <= _LARGEST_FILLED or not name.startswith(_ATEN)]
-    if not any(arguments):
-        warnings.warn(f"cgcheck found no arguments of the kernel {name}", stacklevel=1)
     frozen: dict[str, str | bytes] = {
         "the grid": str((node.gridDimX, node.gridDimY, node.gridDimZ)),
         "the block": str((node.blockDimX, node.blockDimY, node.blockDimZ)),
-        VARIANT: f"{zlib.crc32(symbol, len(arguments)):08x}",
+        # Triton's specializations of a kernel share a name, so only the handle tells them apart.
+        VARIANT: f"{int(node.func) or int(node.kern):#x}",
+        "the shared memory": str(node.sharedMemBytes),
     }
     for number, data in enumerate(arguments, 1):
         # After a count, ATen passes structs that can hold the same rubbish twice in a row.
         if not name.startswith(_ATEN) or (number == 1 and len(data) in (4, 8)):
             frozen[f"argument {number}"] = data
     words = _words(arguments)
-    return Launch(name, words, False, frozen, words - _words(filled))
+    return Launch(name, words, False, frozen, words - _words(filled), readable=all(arguments))
 
 
 def _words(arguments: list[bytes]) -> frozenset[int]:

@@ -15,10 +15,11 @@ def add_shared_options(add: Add) -> None:
     add_repeated(add, "--engine", "NAME", "only engines whose id has these parts, as llama/FULL")
     add_repeated(add, "--only", "NAME", "only the scenario of this name")
     add_repeated(add, "--engine-arg", "NAME=VALUE", "an argument of vLLM, such as block_size=32")
-    add("--model", metavar="NAME_OR_FOLDER", help="check this model's config, shrunk")
+    text = "check this model's config, shrunk"
+    add("--model", action="append", default=[], metavar="NAME_OR_FOLDER", help=text)
     add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
     add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
-    add("--known-failures", metavar="FILE", help="use this file in place of cgcheck's own")
+    add_repeated(add, "--known-failures", "FILE", "use this file in place of cgcheck's own")
     add("--require-gpu", action="store_true", help="stop if there is no GPU, and never emulate")
     add("--emulate", action="store_true", help="emulate on the CPU even if there is a GPU")
     text = "how long an engine may neither answer nor compile (default: 120)"

@@ -1,14 +1,15 @@
 """Crosses engines with scenarios, and narrows the result to what the user selected."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput, choose, unknown
-from harness.core.spec import EngineSpec, GraphSupport
+from harness.core.errors import BadInput, BrokenRun, choose, unknown
+from harness.core.spec import EngineSpec, GraphSupport, Mode
 from harness.core.survey import Survey
+from harness.core.text import abridged
 from harness.planning.matrix import MatrixEntry
 from harness.planning.promised_mode import why_unsupported
 from harness.planning.selection import Selection, Shard, names_engine
@@ -26,6 +27,10 @@ class PlannedCase(Struct, frozen=True):
     @property
     def id(self) -> str:
         return f"{self.engine.id}/{self.scenario.slug}"
+
+    @property
+    def mode(self) -> Mode:
+        return self.engine.mode_of(self.scenario.steps[-1])
 
 
 def cross(
@@ -52,7 +57,8 @@ def cases_of(
         uniform = last.uniform == 1 + engine.setup.drafts
         # Engines with decode graphs have a say about decodes. FULL has one about the rest, and
         # about decodes too where one graph serves both.
-        if engine.graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and not uniform:
+        elsewhere = engine.setup.has_piecewise_engine or last.kind in ("decode", "speculative")
+        if engine.mode_of(last) != engine.mode and elsewhere:
             continue
         if engine.graphs == "FULL" and uniform and support != "ALWAYS":
             continue
@@ -64,6 +70,8 @@ def backend_names(given: Iterable[str], survey: Survey) -> tuple[str, ...]:
     backends = {backend.name: backend for backend in survey.backends}
     names = sorted({choose("backend", name, backends) for name in given})
     for name in names:
+        if backends[name].broken:
+            raise BrokenRun(backends[name].complaint)
         if not backends[name].accepted:
             runnable = ", ".join(b.name for b in survey.backends if b.accepted) or "none"
             raise BadInput(
@@ -73,25 +81,52 @@ def backend_names(given: Iterable[str], survey: Survey) -> tuple[str, ...]:
     return tuple(names)
 
 
-def select(cases: list[PlannedCase], selection: Selection) -> tuple[list[PlannedCase], Selection]:
-    """The selected cases, and the selection with the engines of its shard filled in."""
+def select(
+    cases: list[PlannedCase], selection: Selection, scenarios: Sequence[Scenario] = ()
+) -> tuple[list[PlannedCase], Selection]:
+    """The selected cases, and the selection as it turns out. `scenarios` are the user's own."""
     engines = list(dict.fromkeys(case.engine.id for case in cases))
     for name in selection.engines:
         if not any(names_engine(name, engine) for engine in engines):
             raise unknown("engine", name, engines)
     whole = replace(selection, shard=None)
-    chosen = [c for c in cases if whole.covers(c.engine.backend, c.engine.mode, c.id)]
+    chosen = [c for c in cases if whole.covers(c.engine.backend, c.mode, c.id)]
     if not chosen:
         raise BadInput(
             f"no case matches the selection ({whole.describe() or 'everything'}). "
             f"Engines with cases: {', '.join(engines) or 'none'}"
         )
+    if unmatched := next(_unmatched(chosen, selection, scenarios), None):
+        raise BadInput(f"{unmatched} matches no case of the selection ({whole.describe()})")
+    if not selection.only:
+        slugs = {case.scenario.slug for case in chosen}
+        selection = replace(selection, scenarios=tuple(filter(slugs.__contains__, whole.scenarios)))
     if all(case.unsupported for case in chosen):
         raise BadInput(f"no selected case can run: {chosen[0].id}: {chosen[0].unsupported}")
     if not selection.shard:
         return chosen, selection
     shard = _deal(chosen, selection.shard)
     return [c for c in chosen if c.engine.id in shard.engines], replace(selection, shard=shard)
+
+
+def _unmatched(
+    chosen: list[PlannedCase], selection: Selection, scenarios: Sequence[Scenario]
+) -> Iterator[str]:
+    """The options that add no case. A file may hold scenarios for other engines too."""
+    engines, slugs = {c.engine.id for c in chosen}, {c.scenario.slug for c in chosen}
+    backends, modes = {c.engine.backend for c in chosen}, {c.mode for c in chosen}
+    files = {scenario.file for scenario in scenarios if scenario.slug in slugs}
+    yield from (f"--backend {name}" for name in selection.backends if name not in backends)
+    yield from (f"--mode {mode}" for mode in selection.modes if mode not in modes)
+    yield from (f"--only {slug}" for slug in selection.only if slug not in slugs)
+    for name in selection.engines:
+        if not any(names_engine(name, engine) for engine in engines):
+            yield f"--engine {name}"
+    for scenario in scenarios:
+        if not scenario.file and scenario.slug not in slugs:
+            yield f"--batch {abridged(scenario.text, 200)}"
+        elif scenario.file and scenario.file not in files:
+            yield f"--scenarios {scenario.file}"
 
 
 def running_engines(cases: Iterable[PlannedCase]) -> Counter[str]:

@@ -49,7 +49,9 @@ def open_host(options: RunOptions, notices: int | None) -> Iterator[Host]:
         model = ask(launcher, options.model, gpu) if options.model else None
         entries = assigned_entries(options, host_matrix(options, gpus, model))
         setups = tuple(entry.setup for entry in entries)
-        survey = ask(launcher, SurveyTask(setups, options.selection.backends, ask_all=False), gpu)
+        selection = options.selection
+        task = SurveyTask(setups, selection.backends, False, not selection.changes_engines)
+        survey = ask(launcher, task, gpu)
         _check_configured(options, survey, setups[0].name)
         environment = replace(survey.environment, driver=gpus[0].driver if gpus else "")
         yield Host(str(launcher), gpus, replace(survey, environment=environment), model)

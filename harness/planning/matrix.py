@@ -93,6 +93,7 @@ def _setup(table: _SetupTable, file: _File) -> Setup:
     setup = Setup(**{name: getattr(table, name) for name in Setup.__struct_fields__})
     model, drafter = (name and _model(name, file) for name in (table.model, table.drafter))
     limits = file.limits.changed_by(table.limits)
+    setup = replace(setup, has_piecewise_engine="PIECEWISE" in (table.gate or table.nightly))
     return replace(setup, model=model or {}, drafter=drafter, limits=limits)
 
 

@@ -1,7 +1,6 @@
 """Checks the options of a run or an exploration, and reads the files that they name."""
 
 import argparse
-import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -34,16 +33,17 @@ class RunOptions(Struct, frozen=True):
     engine: EngineChanges = EngineChanges()
 
 
-def read_options(options: argparse.Namespace, strict: bool, results: Path) -> RunOptions:
+def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
     if options.require_gpu and options.emulate:
         raise BadInput("--require-gpu and --emulate exclude each other")
     if not 0 < options.hang_timeout <= 86400:
         raise BadInput("--hang-timeout must be above 0 and at most 86400 seconds")
-    _check_writable(results)
-    if options.trust_remote_code and options.model is None:
+    if options.trust_remote_code and not options.model:
         raise BadInput("--trust-remote-code needs --model")
+    if len(models := dict.fromkeys(name.strip() for name in options.model)) > 1:
+        raise BadInput(f"--model names {' and '.join(models)}, and a run checks one model")
     scenarios, engine = _scenarios(options), read_engine_args(options.engine_arg)
-    model = None if options.model is None else read_model(options.model, options.trust_remote_code)
+    model = read_model(options.model[0], options.trust_remote_code) if models else None
     modes = {choose("mode", mode, MODES) for mode in options.mode}
     selection = Selection(
         backends=tuple(options.backend),
@@ -57,7 +57,8 @@ def read_options(options: argparse.Namespace, strict: bool, results: Path) -> Ru
         model=model.name if model else "",
         engine_args=tuple(sorted(argument.strip() for argument in options.engine_arg)),
     )
-    known = read_known(Path(options.known_failures or CASES / "known-failures.toml").expanduser())
+    files = dict.fromkeys(filter(None, options.known_failures)) or [CASES / "known-failures.toml"]
+    known = tuple(entry for file in files for entry in read_known(Path(file).expanduser()))
     flags = strict, options.emulate, options.require_gpu
     return RunOptions(selection, scenarios, known, *flags, options.hang_timeout, model, engine)
 
@@ -87,9 +88,3 @@ def _shard(options: argparse.Namespace) -> Shard | None:
     if not 0 <= number < count:
         raise BadInput(f"--shard-id is {number}, and must be from 0 to below --num-shards, {count}")
     return Shard(number, count)
-
-
-def _check_writable(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise BadInput(f"--results {folder}: {nearest} is not a folder that can be written to")

@@ -6,8 +6,9 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput
+from harness.core.errors import BadInput, BrokenRun
 from harness.core.known import KnownFailure
+from harness.core.spec import EngineSpec
 from harness.core.survey import Survey
 from harness.planning.cases import PlannedCase, backend_names, cross, select
 from harness.planning.host import Host, assigned_entries, host_matrix
@@ -62,14 +63,32 @@ class Plan(Struct, frozen=True):
 def make_plan(options: RunOptions, host: Host) -> Plan:
     matrix = host_matrix(options, host.gpus, host.model)
     entries = assigned_entries(options, matrix)
-    lost = _lost_setups(entries, options.selection, host.survey)
     named = backend_names(options.selection.backends, host.survey)
+    selection = replace(options.selection, backends=named)
+    broken = _broken_backends(entries, selection, host.survey)
+    lost = "; ".join([*broken, *_lost_setups(entries, selection, host.survey)])
     every_case = cross(entries, host.survey, named)
-    cases, selection = select(every_case, replace(options.selection, backends=named))
+    try:
+        cases, selection = select(every_case, selection, options.scenarios)
+    except BadInput:
+        if broken:  # What the selection misses may be theirs.
+            raise BrokenRun("; ".join(broken)) from None
+        raise
     return Plan(options, host, matrix, selection, every_case, cases, lost)
 
 
-def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> str:
+def _broken_backends(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
+    """Those that the selection could have had cases of."""
+
+    def selected(backend: str) -> bool:
+        taking = (entry for entry in entries if entry.takes(backend))
+        engines = (EngineSpec(backend, e.setup, graphs) for e in taking for graphs in e.graphs)
+        return any(selection.takes_engine(backend, engine.id) for engine in engines)
+
+    return [b.complaint for b in survey.backends if b.broken and selected(b.name)]
+
+
+def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
     """The rest of the matrix can run without them, but not as if it were the whole."""
     lost = []
     for entry in entries:
@@ -80,4 +99,4 @@ def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Surve
                 )
             if not selection.backends or any(entry.takes(b.upper()) for b in selection.backends):
                 lost.append(f"the setup {name} cannot be configured: {cause}")
-    return "; ".join(lost)
+    return lost

@@ -39,18 +39,19 @@ def promised_mode(
 def why_unsupported(
     engine: EngineSpec, support: GraphSupport, step: Step, rules: ReleaseRules = _NEWEST
 ) -> str | None:
-    """Why `step` is not promised the mode of the engine's cases, if it is not."""
-    if promised_mode(engine, support, step, "target", rules) == engine.mode:
+    """Why `step` is not promised the mode of a case that ends in it, if it is not."""
+    mode = engine.mode_of(step)
+    if promised_mode(engine, support, step, "target", rules) == mode:
         return None
-    if promised_mode(engine, support, step) == engine.mode:
+    if promised_mode(engine, support, step) == mode:
         too_wide = len(step.queries) > _widest_decode(engine.setup, rules)
         batch = "this wide with these captured sizes" if too_wide else "with a prompt chunk"
         return f"this release of vLLM gives no decode graph to a batch {batch}"
     largest = max(engine.setup.limits.capture_sizes)
-    if promised_mode(engine, "ALWAYS", step) != engine.mode:
+    if promised_mode(engine, "ALWAYS", step) != mode:
         return f"the last step has {step.tokens} tokens, and the largest graph takes {largest}"
     declared = f"AttentionCGSupport.{support}"
-    return f"no FULL graph for a {step.kind} batch: the builder declares {declared}"
+    return f"no {mode.upper()} graph for a {step.kind} batch: the builder declares {declared}"
 
 
 def _lowered(engine: EngineSpec, support: GraphSupport) -> GraphConfig:

@@ -44,13 +44,21 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     def covers(self, backend: str, mode: Mode, case_id: str) -> bool:
         engine, _, scenario = case_id.strip().rpartition("/")
         return (
-            _among(backend, self.backends)
+            self.takes_engine(backend, engine)
             and _among(mode, self.modes)
             and _among(scenario, self.only)
             and _among(scenario, self.scenarios)
-            and (not self.engines or any(names_engine(name, engine) for name in self.engines))
             and (not self.shard or _among(engine, self.shard.engines))
         )
+
+    def takes_engine(self, backend: str, engine: str) -> bool:
+        named = not self.engines or any(names_engine(name, engine) for name in self.engines)
+        return named and _among(backend, self.backends)
+
+    @property
+    def is_part(self) -> bool:
+        """It is one shard of several."""
+        return bool(self.shard and self.shard.count > 1)
 
     def describe(self) -> str:
         """Empty for the whole gate."""

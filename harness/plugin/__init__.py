@@ -14,7 +14,7 @@ import pytest
 from harness.core.errors import BadInput, BrokenRun, Status
 from harness.core.known import KnownFailure as KnownFailure
 from harness.core.known import read_known as read_known
-from harness.core.text import counted
+from harness.core.text import abridged, counted
 from harness.planning.arguments import attach_paths
 from harness.planning.cases import running_engines
 from harness.planning.host import Host, open_host
@@ -27,6 +27,7 @@ from harness.plugin.order import Durations, read_durations
 from harness.plugin.runner import Runner
 from harness.process.launcher import interrupt_on_sigterm
 from harness.results.blank import blank_run
+from harness.results.lock import locked, mark_stale
 
 _T = TypeVar("_T")
 _MATRIX = CASES / "test_matrix.py"
@@ -51,9 +52,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         config.args = [str(_MATRIX), *getattr(config.option, "file_or_dir", [])]
     if _runs_matrix(config) and not hasattr(config, "workerinput"):
         _until_the_end(config, interrupt_on_sigterm())
-        with _plain_errors():
-            options = read_options(config.option, is_strict(config), results_folder(config))
-            config.stash[_OPTIONS] = options
+        with _plain_errors(), _results_kept(config):
+            options = config.stash[_OPTIONS] = read_options(config.option, is_strict(config))
             if _runs_cases_here(config):
                 # pytest will redirect descriptor 2, and progress is meant for the terminal.
                 with open(os.dup(2), "wb") as notices:
@@ -85,7 +85,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.invocation_params = dataclasses.replace(config.invocation_params, args=arguments)
     elif plan:
         config.pluginmanager.register(Runner(plan, {}, worker=0), "cgcheck-runner")
-    if not config.option.collectonly:
+    if not _is_dry(config):
         collector = Collector(results_folder(config))
         if plan:
             collector.introduce(blank_run(plan), len(plan.cases))
@@ -153,6 +153,27 @@ def _runs_cases_here(config: pytest.Config) -> bool:
     return any(gateway.split("*")[-1] == "popen" for gateway in gateways)
 
 
+def _is_dry(config: pytest.Config) -> bool:
+    """It runs no case, and so leaves the results alone."""
+    flags = "collectonly", "setupplan", "show_fixtures_per_test", "cacheshow"
+    return any(getattr(config.option, flag, None) for flag in flags)
+
+
+@contextlib.contextmanager
+def _results_kept(config: pytest.Config) -> Iterator[None]:
+    """From here on, the last run's results cannot be taken for this one's."""
+    if _is_dry(config):
+        yield
+        return
+    _until_the_end(config, locked(folder := results_folder(config)))
+    mark_stale(folder)
+    try:
+        yield
+    except (BadInput, BrokenRun) as error:
+        mark_stale(folder, abridged(str(error).partition("\n")[0], 400))
+        raise
+
+
 def _until_the_end(config: pytest.Config, manager: contextlib.AbstractContextManager[_T]) -> _T:
     config.add_cleanup((stack := contextlib.ExitStack()).close)
     return stack.enter_context(manager)
@@ -165,7 +186,7 @@ def _plain_errors() -> Iterator[None]:
         yield
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
-    except BrokenRun as error:
+    except (BrokenRun, OSError) as error:
         print(f"ERROR: {error}", file=sys.stderr)
         raise SystemExit(int(Status.BROKEN)) from None
     except KeyboardInterrupt:

@@ -1,21 +1,24 @@
 """The plugin of pytest's main process: gathers the cases into the results folder."""
 
+import contextlib
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 from msgspec.structs import replace
 
-from harness.core.errors import Status
+from harness.core.errors import BadInput, Status
 from harness.plugin.case_message import ATTRIBUTE, CaseMessage, unpack
 from harness.plugin.order import remember_durations
 from harness.report.terminal import render_summary
 from harness.results.folder import ResultsFolder
-from harness.results.run import FILE_NAME, Case, EngineRecord, Run, write_run
+from harness.results.lock import FILE_NAME
+from harness.results.run import Case, EngineRecord, Run, write_run
+from harness.results.unchecked import why_unchecked
 
 _SECONDS_BETWEEN_SAVES = 2
 _UNFINISHED = "the run is still going, or was killed"
@@ -56,7 +59,8 @@ class Collector:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
         if packed := vars(report).pop(ATTRIBUTE, None):
-            self._add(message := unpack(packed))
+            with _stopping_on_a_full_disk():
+                self._add(message := unpack(packed))
             if message.engine:
                 self._seconds[message.engine.id].append(report.duration)
 
@@ -71,11 +75,10 @@ class Collector:
             how = "interrupted" if interrupted else "stopped"
             self._troubles.append(f"{how} after {len(self._cases)} of {self._collected} cases")
             broken = broken or not gave_up
-        elif self._blank and not self._blank.selection.shard:
-            cases = list(self._cases.values())
-            if cases and all(case.verdict == "unsupported" for case in cases):
-                self._troubles.append(f"no case could run: {cases[0].id}: {cases[0].reason}")
-        self._final = self._save("; ".join(dict.fromkeys(self._troubles)))
+        elif unchecked := why_unchecked(self._run("")):
+            self._troubles.append(unchecked)
+        with _stopping_on_a_full_disk():
+            self._final = self._save("; ".join(dict.fromkeys(self._troubles)))
         self._remember_durations(self._final)
         counts = self._final.count()
         if counts["fail"] and not broken:
@@ -103,7 +106,8 @@ class Collector:
         """The last run's files stay until there is a case to run."""
         self._collected = sum("::test_case[" in node_id for node_id in ids)
         if self._collected and self._blank:
-            self._open()
+            with _stopping_on_a_full_disk():
+                self._open()
 
     def _open(self) -> ResultsFolder:
         self._folder = self._folder or ResultsFolder(self._path, self._run(_UNFINISHED))
@@ -140,3 +144,12 @@ class Collector:
             engines=list(self._engines.values()),
             cases=list(self._cases.values()),
         )
+
+
+@contextlib.contextmanager
+def _stopping_on_a_full_disk() -> Iterator[None]:
+    """What is on the disk by then is marked as incomplete or as stale."""
+    try:
+        yield
+    except (BadInput, OSError) as error:
+        pytest.exit(f"the results cannot be saved: {error}", returncode=int(Status.BROKEN))

@@ -89,7 +89,7 @@ class Runner:
     def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
         plan, engine = self._plan, planned.engine
         repeat = (
-            *("--backend", engine.backend, "--mode", engine.mode),
+            *("--backend", engine.backend, "--mode", planned.mode),
             *("--engine", f"{engine.setup.name}/{engine.graphs}"),
             *_scenario_options(planned.scenario),
             *plan.repeat_options,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from harness.core.evidence import EngineFacts, EngineFailure, Evidence, StepEvidence
 from harness.core.spec import EngineSpec
@@ -74,16 +75,18 @@ class EngineSlot:
             self._child = None
 
 
-def _add(
-    evidence: Evidence, message: StepEvidence | messages.Compared | messages.Inspected
-) -> None:
+def _add(evidence: Evidence, message: Any) -> None:
     if isinstance(message, StepEvidence):
         evidence.steps.append(message)
         return
-    step = next(step for step in evidence.steps if step.id == message.step)
-    if isinstance(message, messages.Inspected):
-        step.inspection = message.inspection
-    elif message.truth == "eager":
-        step.against_eager = message.errors
-    else:
-        step.against_reference = message.errors
+    # A repeat that was given other batches has steps of its own, and the engine will say so.
+    for step in (step for step in evidence.steps if step.id == message.step):
+        match message:
+            case messages.Inspected(_, inspection):
+                step.inspection = inspection
+            case messages.Repeated(_, replayed):
+                step.repeat_replayed = replayed
+            case messages.Compared(_, "eager", errors):
+                step.against_eager = errors
+            case messages.Compared(_, "reference", errors):
+                step.against_reference = errors

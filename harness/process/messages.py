@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from harness.core.evidence import FailureKind, Inspection, RowError
-from harness.core.spec import EngineSpec
+from harness.core.spec import EngineSpec, Mode
 from harness.core.step import StepId
 from harness.core.survey import SurveyTask
 from harness.core.user_model import UserModel
@@ -66,6 +66,13 @@ class Compared(Struct):
     step: StepId
     truth: Literal["eager", "reference"]
     errors: tuple[RowError, ...]
+
+
+class Repeated(Struct):
+    """The step has been launched again, with orders to replay no graph."""
+
+    step: StepId
+    replayed: tuple[Mode, ...]
 
 
 class Inspected(Struct):

@@ -10,6 +10,7 @@ from harness.core.text import counted
 from harness.report.diff import Change, Topic, changes
 from harness.report.failure import describe_failure
 from harness.results.run import Run
+from harness.results.unchecked import why_unchecked
 
 _EXPLAINED: tuple[Topic, ...] = ("Regressions", "New hazards", "Failures", "Hazards")
 _UNCHANGED: tuple[Topic, ...] = ("Failures", "Hazards")
@@ -69,6 +70,11 @@ def make_report(old: Run | None, new: Run) -> Report:
         status, outcome = Status.BROKEN, f"{counted(counts['error'], 'case')} could not run"
     elif not new.cases:
         status, outcome = Status.BROKEN, "The run has no cases"
+    elif unchecked := why_unchecked(new):
+        status, outcome = Status.BROKEN, f"Nothing failed, but {unchecked}"
+    elif old and new.selection.is_part and _shard(new) != _shard(old):
+        part = _shard(new)
+        status, outcome = Status.BROKEN, f"The run is only {part}; join them with `cgcheck merge`"
     elif old is None:
         status, outcome = Status.PASSED, "No failures"
     elif any(section.topic not in _UNCHANGED for section in sections):
@@ -76,6 +82,11 @@ def make_report(old: Run | None, new: Run) -> Report:
     else:
         status, outcome = Status.PASSED, "No change"
     return Report(new, status, outcome, _warnings(old, new), sections)
+
+
+def _shard(run: Run) -> str:
+    shard = run.selection.shard
+    return f"shard {shard.id} of {shard.count}" if shard else ""
 
 
 def _warnings(old: Run | None, new: Run) -> list[str]:

@@ -18,6 +18,7 @@ Topic = Literal[
     "New cases",
     "Missing cases",
     "New hazards",
+    "Lost checks",
     "Address stability",
     "Errors that grew",
     "Other changes",
@@ -49,6 +50,7 @@ def changes(old: Run | None, new: Run) -> list[Change]:
     for case in new.cases:
         if earlier := before.pop(case.key, None):
             found += _verdict_changes(earlier, case)
+            found += _lost_checks(earlier, case)
             found += _growth(earlier, case, noise.get(case.engine, 0))
         else:
             topic: Topic = "Regressions" if case.verdict == "fail" else "New cases"
@@ -102,6 +104,13 @@ def _hazards(old: Case | None, new: Case) -> Iterator[Change]:
     seen = set(map(name, old.findings)) if old and hazards else set()
     if fresh := tuple(hazard for hazard in hazards if name(hazard) not in seen):
         yield Change("New hazards", new.verdict, replace(new, findings=fresh))
+
+
+def _lost_checks(old: Case, new: Case) -> Iterator[Change]:
+    """A result of the first release lists none."""
+    lost = [check for check in old.checks if check not in new.checks]
+    if lost and new.checks and old.verdict == new.verdict == "pass":
+        yield Change("Lost checks", f"passes without {', '.join(lost)}", new)
 
 
 def _growth(old: Case, new: Case, noise: float) -> Iterator[Change]:

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from typing import get_args
 
+from harness.core.finding import CHECKS
 from harness.core.spec import MODES
 from harness.core.step import BatchKind
 from harness.core.text import counted
@@ -24,7 +25,7 @@ def headline(run: Run) -> str:
 
 def tables(run: Run) -> dict[str, Table]:
     """Those that have any rows, by name."""
-    every = {"grid": _grid(run), "support": support_table(run)}
+    every = {"grid": _grid(run), "checks": _checks(run), "support": support_table(run)}
     return {name: table for name, table in every.items() if table.rows}
 
 
@@ -48,6 +49,18 @@ def _grid(run: Run) -> Table:
         [Column("backend"), *(Column(batch, numeric=True, group=mode) for mode, batch in kinds)],
         [[Cell(backend), *(cell(backend, *kind) for kind in kinds)] for backend in backends],
         [Note(_LEGEND)],
+    )
+
+
+def _checks(run: Run) -> Table:
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for case in run.cases:
+        if case.checks and case.verdict != "unsupported":
+            counts[case.backend.strip().upper()].update(["cases", *case.checks])
+    names = "cases", *CHECKS
+    return Table(
+        [Column("checks that ran"), *(Column(name, numeric=True) for name in names)],
+        [[Cell(b), *(Cell(f"{counts[b][name]:,}") for name in names)] for b in sorted(counts)],
     )
 
 

@@ -10,7 +10,7 @@ from harness.results.run import Case, Run
 
 _LEVELS: tuple[GraphSupport, ...] = get_args(GraphSupport)
 _SINGLE_TOKEN, _UNIFORM, _ALWAYS = 1, 2, 3
-_NOT_THE_GRAPH = ("reference-mismatch", "wrong-mode")
+_NOT_THE_GRAPH = ("reference-mismatch", "wrong-mode", "wrong-backend")
 
 
 def support_table(run: Run) -> Table:
@@ -38,7 +38,7 @@ def support_table(run: Run) -> Table:
 def _verified(cases: list[Case]) -> tuple[str, list[Case]]:
     """A fault that also shows without FULL graphs verifies nothing, and refutes nothing."""
     full = [case for case in cases if case.mode == "full" and not _known_without_graphs(case)]
-    others = (finding for case in cases if case.mode != "full" for finding in case.findings)
+    others = (finding for case in cases if not _has_full_graphs(case) for finding in case.findings)
     elsewhere = {finding.kind for finding in others if not finding.hazard}
     wrong = sorted(filter(_cause, full), key=lambda case: (_tested(case), len(case.id), case.id))
     ceiling = _tested(wrong[0]) if wrong else len(_LEVELS)
@@ -67,6 +67,11 @@ def _shown(case: Case) -> int:
 def _tested(case: Case) -> int:
     """The claim that a failure speaks against."""
     return _ALWAYS if _takes_any_batch(case) else _shown(case)
+
+
+def _has_full_graphs(case: Case) -> bool:
+    """A case of another mode may replay them too, before its last step."""
+    return case.mode == "full" or case.engine.upper().rpartition("/")[2].startswith("FULL")
 
 
 def _takes_any_batch(case: Case) -> bool:

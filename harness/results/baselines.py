@@ -5,7 +5,10 @@ from pathlib import Path
 
 from harness.core.errors import BadInput
 from harness.core.survey import EMULATED
-from harness.results.run import FILE_NAME, Run, read_run, write_run
+from harness.core.text import counted
+from harness.results.lock import FILE_NAME
+from harness.results.run import Run, read_run, write_run
+from harness.results.unchecked import why_unchecked
 
 
 def find_baseline(run: Run, baselines: Path) -> Path | None:
@@ -17,11 +20,22 @@ def find_baseline(run: Run, baselines: Path) -> Path | None:
     return None if run.environment.emulated else next(on_gpus, None)
 
 
+def check_baselines(baselines: Path) -> None:
+    """Of a folder that the user has named."""
+    patterns = ("*/" * depth + FILE_NAME for depth in (1, 2, 3))
+    if not any(any(baselines.glob(pattern)) for pattern in patterns):
+        cause = "holds no baseline" if baselines.is_dir() else "is not a folder"
+        raise BadInput(f"--baselines {baselines} {cause}")
+
+
 def accept(run: Run, baselines: Path) -> Path:
     if run.incomplete:
         raise BadInput(f"an incomplete run cannot be a baseline: {run.incomplete}")
     if errors := run.count()["error"]:
         raise BadInput(f"a run with errors cannot be a baseline: {errors} cases could not run")
+    if not run.count()["pass"]:
+        cause = why_unchecked(run) or f"it has {counted(len(run.cases), 'case')}, and none passes"
+        raise BadInput(f"a run without a passing case cannot be a baseline: {cause}")
     if run.selection.shard:
         raise BadInput("one shard cannot be a baseline; join them with `cgcheck merge` first")
     folder = _folder(run, baselines)

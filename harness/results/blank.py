@@ -1,6 +1,6 @@
 """The result file of a plan, before any case has run."""
 
-from harness.core.text import counted
+from harness.core.text import abridged, counted
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.plan import Plan
@@ -43,7 +43,10 @@ def blank_run(plan: Plan) -> Run:
 
 def _not_checked(plan: Plan) -> tuple[str, ...]:
     left_out = 0 if plan.options.scenarios or plan.selection.only else plan.matrix.left_out
+    selected = set(plan.selection.scenarios)
+    idle = ", ".join(s.name for s in plan.options.scenarios if s.slug not in selected)
     return (
+        *([f"the scenarios that no selected engine takes ({abridged(idle, 400)})"] if idle else []),
         *_NOT_CHECKED,
         *([] if plan.host.gpus else [_NOT_EMULATED]),
         *(f"the setup {name}, since {why}" for name, why in plan.host.survey.too_new.items()),

@@ -1,62 +1,79 @@
 """Which cases and findings a known failure excuses."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from harness.core.evidence import Evidence, StepEvidence
 from harness.core.finding import Finding
-from harness.core.known import KnownFailure, Trigger
+from harness.core.known import KnownFailure, Range, StepFilter
+from harness.core.step import Step, StepId
 from harness.planning.cases import PlannedCase
 from harness.planning.selection import names_engine
 from harness.scenarios.scenario import slug_of
+from harness.scenarios.schedule import ScheduledStep, schedule
 
 
-def matches(entry: KnownFailure, case: PlannedCase, padded: bool | None = None) -> bool:
-    """Whether a step is padded is known only once it has run."""
+def matches(entry: KnownFailure, case: PlannedCase, evidence: Evidence | None = None) -> bool:
+    """Whether the last step is padded is known only once it has run."""
     backends = case.engine.backend, *case.engine.setup.also_runs
+    padded, longest = evidence and evidence.padded, entry.decodes_within
+    decodes = StepFilter(uniform=True, length=(1, longest or 1))
     return (
         entry.backend.strip().lower() in map(str.lower, backends)
-        and entry.mode in (None, case.engine.mode)
+        and entry.mode in (None, case.mode)
         and entry.batch in (None, case.scenario.steps[-1].kind)
         and (padded is None or entry.padded in (None, padded))
         and (entry.engine is None or names_engine(entry.engine, case.engine.id))
         and (entry.scenario is None or slug_of(entry.scenario) == case.scenario.slug)
-        and (entry.decodes_within is None or _shortest_decode(case) <= entry.decodes_within)
+        and (longest is None or any(_passes(decodes, step, {}) for step in case.scenario.steps))
+        and (entry.step is None or bool(affected(entry.step, case, evidence)))
     )
 
 
-def explains(entry: KnownFailure, finding: Finding, case: PlannedCase, evidence: Evidence) -> bool:
-    """For a scenario that was generated, and so has no name that an entry could know."""
-    if entry.trigger:
-        if finding.at not in [step.id for step in affected(entry.trigger, evidence.steps)]:
-            return False
-        entry = replace(entry, scenario=None)
-    return finding.kind in entry.kinds and matches(entry, case, evidence.padded)
+def excuses(entry: KnownFailure, finding: Finding, case: PlannedCase, evidence: Evidence) -> bool:
+    """Of an entry that matches the case. A drafter's passes belong to their step."""
+    at = finding.at and StepId(finding.at.number, finding.at.count, finding.at.context)
+    in_time = not entry.step or at in affected(entry.step, case, evidence)
+    return finding.kind in entry.kinds and in_time
 
 
-def affected(trigger: Trigger, launched: Sequence[StepEvidence]) -> Sequence[StepEvidence]:
-    """The first step that has all of it, and the later ones, which read what it has cached."""
+def for_exploring(entry: KnownFailure) -> KnownFailure:
+    """A generated scenario has no name that an entry could know."""
+    steps = entry.trigger or entry.step
+    return replace(entry, scenario=None, step=steps) if steps else entry
+
+
+def affected(steps: StepFilter, case: PlannedCase, evidence: Evidence | None) -> list[StepId]:
+    """The first step of that kind, and the later ones, which read what it has cached."""
+    setup = case.engine.setup
+    launched: Sequence[StepEvidence | ScheduledStep] = schedule(case.scenario, setup.limits)
+    if evidence and evidence.steps and setup.vllm_scheduler:
+        launched = evidence.steps
     accepted: dict[int, bool] = {}
-    for index, seen in enumerate(launched):
-        if seen.id.role != "target":
-            continue
-        queries = seen.step.queries
-        chunks = (query.count for query in queries if not query.decode)
-        ends = (accepted.get(q.request) for q in queries if q.decode and not q.drafts)
-        if (not trigger.drafts_end or any(ends)) and (
-            not trigger.chunk
-            or any(trigger.chunk[0] <= size <= trigger.chunk[1] for size in chunks)
-        ):
-            return launched[index:]
-        accepted |= {query.request: query.drafts > query.rejected for query in queries}
-    return ()
+    for index, each in enumerate(launched):
+        if _passes(steps, each.step, accepted):
+            return [later.id for later in launched[index:]]
+        accepted |= {query.request: query.drafts > query.rejected for query in each.step.queries}
+    return []
 
 
-def _shortest_decode(case: PlannedCase) -> float:
-    uniform = (step for step in case.scenario.steps if step.uniform)
-    return min((max(query.end for query in step.queries) for step in uniform), default=math.inf)
+def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool:
+    queries = step.queries
+    ends = (accepted.get(q.request) for q in queries if q.decode and not q.drafts)
+    chunks = (_within(q.count, steps.chunk) for q in queries if not q.decode)
+    return (
+        bool(queries)
+        and _within(len(queries), steps.requests)
+        and all(_within(q.count, steps.query) and _within(q.end, steps.length) for q in queries)
+        and (not steps.chunk or any(chunks))
+        and (not steps.uniform or bool(step.uniform))
+        and (not steps.drafts_end or any(ends))
+    )
+
+
+def _within(value: int, bounds: Range | None) -> bool:
+    return not bounds or bounds[0] <= value <= bounds[1]
 
 
 def unused(

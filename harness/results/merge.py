@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from harness.core.errors import BadInput
 from harness.results.folder import ResultsFolder
-from harness.results.run import FILE_NAME, Run, read_run, result_file
+from harness.results.lock import FILE_NAME, locked
+from harness.results.run import Run, read_run, result_file
+from harness.results.unchecked import why_unchecked
 
 
 def merge_folders(parts: Sequence[Path], target: Path) -> Run:
@@ -16,10 +18,11 @@ def merge_folders(parts: Sequence[Path], target: Path) -> Run:
     for part in parts:
         if result_file(part).resolve() == (target / FILE_NAME).resolve():
             raise BadInput(f"the merged run would overwrite its part {part}; choose another folder")
-    merged = ResultsFolder(target, run)
-    for file in map(result_file, parts):
-        if file.name == FILE_NAME:
-            merged.add_files_of(file.parent)
+    with locked(target):
+        merged = ResultsFolder(target, run)
+        for file in map(result_file, parts):
+            if file.name == FILE_NAME:
+                merged.add_files_of(file.parent)
     return run
 
 
@@ -37,13 +40,14 @@ def merge(parts: Sequence[tuple[str, Run]]) -> Run:
         if count > 1:
             raise BadInput(f"the case {key} is in {count} parts, so they are not of one matrix")
     picked = any(run.selection.picked for _, run in parts)
-    return replace(
+    whole = replace(
         first,
         incomplete="; ".join(f"{name}: {run.incomplete}" for name, run in parts if run.incomplete),
         selection=replace(first.selection, shard=None, picked=picked),
         engines=[engine for _, run in parts for engine in run.engines],
         cases=cases,
     )
+    return replace(whole, incomplete=whole.incomplete or why_unchecked(whole))
 
 
 def _options(run: Run) -> object:

@@ -6,17 +6,18 @@ from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.core.errors import BadInput
 from harness.core.files import read_json, write_atomically
-from harness.core.finding import Finding
+from harness.core.finding import Check, Finding
 from harness.core.spec import GraphSupport, Mode
 from harness.core.step import BatchKind
 from harness.core.survey import Environment
 from harness.planning.selection import Selection
+from harness.results.lock import FILE_NAME, STALE, why_stale
 
 FORMAT = 1
-FILE_NAME = "results.json"
 Verdict = Literal["pass", "fail", "known", "unsupported", "error"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
@@ -44,6 +45,8 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     repeat: tuple[str, ...] = ()
     """The arguments of `cgcheck run` that repeat the case. Quoted only when they are shown."""
     errors: tuple[StepErrors, ...] = ()
+    checks: tuple[Check, ...] = ()
+    """Those that ran on every step that they apply to."""
 
     @property
     def engine(self) -> str:
@@ -63,6 +66,7 @@ class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     stable: tuple[str, ...] = ()
     """The metadata tensors that were at their captured address in every replay."""
     moving: tuple[str, ...] = ()
+    eager_tolerance: float | None = None
 
 
 class Run(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -98,7 +102,8 @@ def read_run(path: Path) -> Run:
     for index, case in enumerate(run.cases):
         if (first := seen.setdefault(case.key, index)) != index:
             raise BadInput(f"{file}: `$.cases[{index}]` has the id of `$.cases[{first}]`")
-    return run
+    stale = why_stale(file.parent) if file.name == FILE_NAME else ""
+    return replace(run, incomplete=stale) if stale else run
 
 
 def write_run(folder: Path, run: Run) -> None:
@@ -112,3 +117,4 @@ def write_run(folder: Path, run: Run) -> None:
             text = msgspec.json.format(msgspec.json.encode(value), indent=1)
         members.append(b'"%b": %b' % (key.encode(), text))
     write_atomically(folder / FILE_NAME, b"{\n" + b",\n".join(members) + b"\n}\n")
+    (folder / STALE).unlink(missing_ok=True)

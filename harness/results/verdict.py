@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from harness.checks import judge
-from harness.checks.outputs import tolerance
+from harness.checks.completeness import completeness
+from harness.checks.outputs import eager_tolerance, tolerance
 from harness.core.evidence import Evidence, StepEvidence
 from harness.core.finding import Finding
 from harness.core.known import KnownFailure
 from harness.planning.cases import PlannedCase
 from harness.planning.promised_mode import why_unsupported
-from harness.results.known import matches
+from harness.results.known import excuses, matches
 from harness.results.run import Case, EngineRecord, StepErrors, Verdict
 
 _PICTURED_STEPS = 64
@@ -24,13 +25,14 @@ def decide(
 ) -> Case:
     findings = tuple(judge(planned.engine, evidence))
     faults = [finding for finding in findings if strict or not finding.hazard]
-    entries = [entry for entry in known if matches(entry, planned, evidence.padded)]
-    verdict, reason = _verdict(planned, evidence, faults, entries)
+    entries = [entry for entry in known if matches(entry, planned, evidence)]
+    checks = completeness(planned.engine, evidence)
+    verdict, reason = _verdict(planned, evidence, faults, entries, checks.gap)
     pictures = [_step_errors(step) for step in evidence.steps]
     return Case(
         planned.id,
         planned.engine.backend,
-        planned.engine.mode,
+        planned.mode,
         planned.scenario.steps[-1].kind,
         evidence.padded,
         verdict,
@@ -39,33 +41,40 @@ def decide(
         max((error for step in pictures for error in step.errors), default=None),
         repeat if findings or verdict in ("fail", "error") else (),
         tuple(pictures[-_PICTURED_STEPS:]) if verdict == "fail" else (),
+        checks.ran,
     )
 
 
 def _verdict(
-    planned: PlannedCase, evidence: Evidence, faults: list[Finding], entries: list[KnownFailure]
+    planned: PlannedCase,
+    evidence: Evidence,
+    faults: list[Finding],
+    entries: list[KnownFailure],
+    gap: str,
 ) -> tuple[Verdict, str]:
     if planned.unsupported:
         return "unsupported", planned.unsupported
     if evidence.failure and evidence.failure.kind == "refusal":
         return "unsupported", f"the backend refuses this setup: {evidence.failure.cause}"
-    excuses = "; ".join(entry.text for entry in entries)
-    expected = {kind for entry in entries for kind in entry.kinds}
-    if others := sorted({fault.kind for fault in faults if not fault.only_explains} - expected):
-        beyond = f"{', '.join(others)} is not part of the known failure: {excuses}"
+    reasons = "; ".join(entry.text for entry in entries)
+    new = (f for f in faults if not any(excuses(e, f, planned, evidence) for e in entries))
+    if others := sorted({fault.kind for fault in new if not fault.only_explains}):
+        beyond = f"{', '.join(others)} is not part of the known failure: {reasons}"
         return "fail", beyond if entries else ""
     if (failure := evidence.failure) and failure.kind == "error":
         return "error", f"{failure.during}: {failure.cause}"
-    if faults:
-        return "known", excuses
-    last = evidence.last_step
-    if not ((facts := evidence.facts) and last and last.against_reference):
-        return "error", "the last step was never compared"
+    # A known failure may itself be what keeps a check from running.
+    if faults and (failure or not gap or any(fault.kind == "wrong-mode" for fault in faults)):
+        return "known", reasons
+    if gap:
+        return "error", gap
+    facts, last = evidence.facts, evidence.last_step
+    assert facts and last
     # The started engine has the last word on what its builders claim.
     if reason := why_unsupported(planned.engine, facts.graph_support, last.step, facts.rules):
         return "unsupported", reason
     if entries:
-        return "fail", f"unexpected pass; remove or narrow the known failure: {excuses}"
+        return "fail", f"unexpected pass; remove or narrow the known failure: {reasons}"
     return "pass", ""
 
 
@@ -92,4 +101,5 @@ def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
                 (stable if field.stayed else moving).add(f"{field.name} of {field.layer}")
     noise, allowed = _rounded(facts.noise), _rounded(tolerance(facts))
     names = tuple(sorted(stable - moving)), tuple(sorted(moving))
-    return EngineRecord(engine, facts.graph_support, facts.resolved_graphs, noise, allowed, *names)
+    support, eager = facts.graph_support, _rounded(eager_tolerance(facts))
+    return EngineRecord(engine, support, facts.resolved_graphs, noise, allowed, *names, eager)

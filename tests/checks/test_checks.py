@@ -1,11 +1,11 @@
 import pytest
+from msgspec.structs import replace
 
 from harness.checks import judge
 from harness.core.evidence import (
     NOT_FINITE,
     CachePosition,
     EagerRerun,
-    EngineFacts,
     EngineFailure,
     Evidence,
     FreedMemory,
@@ -104,7 +104,7 @@ def test_a_full_step_must_have_replayed_a_full_graph(dispatched, replayed):
     ("batch", "mode", "replayed"), [("q1s9_q3", "piecewise", ("piecewise",)), ("q17", "eager", ())]
 )
 def test_a_step_that_no_full_graph_fits_rightly_runs_otherwise(batch, mode, replayed):
-    facts = EngineFacts("UNIFORM_BATCH", "FULL_AND_PIECEWISE", 0.01)
+    facts = replace(FACTS, graph_support="UNIFORM_BATCH", resolved_graphs="FULL_AND_PIECEWISE")
     seen = Evidence(facts, [step(batch, dispatched=mode, replayed=replayed)])
     assert judge(engine("FULL_AND_PIECEWISE"), seen) == []
 
@@ -153,3 +153,32 @@ def test_other_launches_are_blamed_only_where_no_address_explains_the_rows():
             engine(), evidence(fields=fields, inspection=Inspection(eager_rerun=eager_rerun))
         )
         assert kinds(found) == [cause, "output-mismatch"]
+
+
+def test_a_graph_is_held_closer_to_eager_execution_than_to_transformers():
+    rows, quantized = (RowError(0, 8, 0.17),), replace(FACTS, noise=0.08, eager_noise=0.04)
+    seen = Evidence(quantized, [step(against_eager=rows, against_reference=rows)])
+    assert kinds(judge(engine(), seen)) == ["output-mismatch"]
+
+
+def test_a_leak_into_the_cache_alone_names_the_slot():
+    leak = Leak(("padding rows",), RowError(0, 8, 0), True, 1e-3, CachePosition("layer 1", 3, 0, 8))
+    (finding,) = judge(engine(), evidence(inspection=Inspection(leaks=(leak,))))
+    assert "padding rows, token 8 of request 0 (block 3 of layer 1) changes by" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("recurrent", "backends", "wrong"),
+    [
+        (None, "ANY ANY", False),
+        (None, "ANY OTHER", True),
+        ("ANY", "ANY OTHER", False),
+        ("ANY", "OTHER", True),
+    ],
+)
+def test_every_attention_layer_and_some_recurrent_one_must_run_the_named_backend(
+    recurrent, backends, wrong
+):
+    spec = replace(engine(), setup=replace(engine().setup, recurrent=recurrent))
+    facts = replace(FACTS, backends={f"layer {n}": name for n, name in enumerate(backends.split())})
+    assert kinds(judge(spec, Evidence(facts, [step()]))) == ["wrong-backend"] * wrong

@@ -1,6 +1,7 @@
 """Baselines and merged shards, through the command."""
 
 import pytest
+from msgspec.structs import replace
 
 from harness.core.survey import Environment
 from harness.planning.selection import Selection, Shard
@@ -40,6 +41,9 @@ def test_a_run_is_compared_with_the_baseline_of_its_own_device(cgcheck, latest):
     [
         (run(case("a"), incomplete="interrupted"), "incomplete"),
         (run(case("a", "error")), "errors"),
+        (run(), "it has 0 cases"),
+        (run(case("a", "fail"), case("b", "known")), "none passes"),
+        (run(case("a", "unsupported")), "no case could run"),
         (run(case("a"), selection=Selection(only=("a",))), "covers other cases"),
         (run(case("a"), selection=Selection(shard=Shard(0, 2))), "cgcheck merge"),
     ],
@@ -105,3 +109,42 @@ def test_each_profile_has_a_baseline_of_its_own(tmp_path, cgcheck):
     for folder in (gate, nightly):
         assert cgcheck("report", folder, *baselines)[1].startswith("cgcheck: No change")
     assert cgcheck("report", nightly, gate)[0] == 0
+
+
+def test_a_baseline_with_failures_comes_with_a_warning(cgcheck, latest):
+    latest(run(case("a"), case("b", "fail")))
+    status, text = cgcheck("baseline")
+    assert status == 0 and "its 1 failure for no regression" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("absent", "is not a folder"), ("results/latest", "holds no")]
+)
+def test_a_mistyped_folder_of_baselines_is_refused(cgcheck, latest, name, cause):
+    status, text = cgcheck("report", latest(run(case())), "--baselines", name)
+    assert status == 2 and f"--baselines {name} {cause}" in text
+
+
+def test_one_shard_passes_against_the_same_shard_and_not_against_the_whole(cgcheck, tmp_path):
+    part = saved(
+        tmp_path / "part", replace(shard(0), selection=Selection(shard=Shard(0, 2, ("a",))))
+    )
+    status, text = cgcheck("report", saved(tmp_path / "whole", run(case("s0"), case("s1"))), part)
+    assert status == 3 and "only shard 0 of 2; join them with `cgcheck merge`" in text
+    assert cgcheck("report", part, part)[0] == 0
+
+
+def test_merged_shards_in_which_no_case_ran_are_no_pass(merge, cgcheck, latest, tmp_path):
+    parts = [replace(shard(n), cases=[case(f"s{n}", "unsupported")]) for n in range(2)]
+    status, text = merge(*parts)
+    assert status == 3 and "no case could run" in text
+    status, text = cgcheck("report", saved(tmp_path / "older", run(*parts[0].cases)))
+    assert status == 3 and "no case could run" in text
+
+
+def test_nor_is_a_backend_of_only_known_failures_though_one_alone_is(cgcheck, latest, tmp_path):
+    whole = run(case("a", "known", error=1.0), case(backend="OTHER"), declared={"ANY": ("ALWAYS",)})
+    status, text = cgcheck("report", saved(tmp_path / "whole", whole))
+    assert status == 3 and "ANY has no passing case" in text
+    repeated = replace(whole, selection=Selection(only=("a",)))
+    assert cgcheck("report", saved(tmp_path / "one", repeated))[0] == 0

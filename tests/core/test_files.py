@@ -121,6 +121,12 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(load, read, text, d
         (read_run, RESULTS.replace('"fail"', '"ok"'), r"cases\[0\].verdict.*Choices: .*pass"),
         (read_run, RESULTS.replace('"padded"', '"paded"'), r"cases\[0\].*'paded'"),
         (read_run, RESULTS.replace("...", "\\ud800"), "surrogates"),
+        (
+            read_run,
+            RESULTS.replace("]}]}", '], "verdict": "pass"}]}'),
+            "'verdict' is given twice in 'x'",
+        ),
+        (read_known, KNOWN + "step.length = [0, 2]", r"`step.length` must be \[least, most"),
         (read_run, "[" * 100_000, "nested too deeply"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.core.finding import CHECKS
 from harness.results.verdict import engine_record
 from tests.engines import kinds
 
@@ -16,6 +17,7 @@ def test_healthy_vllm_passes_and_each_step_runs_in_its_own_mode(start):
     run = start("", "FULL_AND_PIECEWISE")
     case = run("q1s6_q2,q9_q1s7,idle,q1s3_q1s10_q1s8")
     assert (case.verdict, case.padded, case.findings) == ("pass", True, ())
+    assert case.checks == CHECKS
     modes = [step.dispatched for step in run.evidence.steps[1:]]
     assert modes == ["piecewise", "eager", "full", "full"]
     read = {field.name for field in run.evidence.steps[-1].fields if field.read_by}
@@ -75,3 +77,21 @@ def test_an_engine_keeps_no_file_of_vllm_s_in_the_temporary_folder(start):
     before = set(Path(tempfile.gettempdir()).glob("vllm*"))
     assert start("", "NONE")(DECODES).verdict == "pass"
     assert set(Path(tempfile.gettempdir()).glob("vllm*")) <= before
+
+
+def test_an_eager_repeat_that_replays_a_graph_is_no_eager_comparison(start):
+    case = start("eager-repeat-replays-a-graph", "FULL_DECODE_ONLY", sizes=(4,))(DECODES)
+    assert kinds(case) == ["wrong-mode"] and "eager" not in case.checks
+    assert "the eager repeat replayed a full graph" in case.findings[0].message
+
+
+def test_a_backend_that_is_swapped_for_another_fails_though_its_rows_are_right(start):
+    (finding,) = start("backend-silently-swapped", "NONE", backend="FLEX_ATTENTION")("q2").findings
+    assert finding.kind == "wrong-backend"
+    assert "runs TRITON_ATTN, and FLEX_ATTENTION was asked for" in finding.message
+
+
+def test_so_does_one_layer_with_another_implementation_and_a_wrapper_does_not(start):
+    (finding,) = start("one-layer-has-another-implementation", "NONE")("q2").findings
+    assert finding.message.startswith("model.layers.1.self_attn.attn runs ")
+    assert start("backend-wrapped-in-a-subclass", "NONE")("q2").verdict == "pass"

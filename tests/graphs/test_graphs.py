@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -97,11 +98,13 @@ def test_the_free_pool_is_listed_again_only_after_a_capture_or_a_release():
     assert allocator.free_pool() == free[2:]
 
 
-def read_kernel(monkeypatch, symbol, *arguments):
+def read_kernel(monkeypatch, symbol, *arguments, handle=0):
     values = [ctypes.create_string_buffer(data, len(data)) for data in arguments]
     table = (ctypes.c_void_p * 2)(*map(ctypes.addressof, values))
     node = driver.CUDA_KERNEL_NODE_PARAMS()
     node.kernelParams, node.gridDimX, node.gridDimY = ctypes.addressof(table), 4, 2
+
+    node.kern = handle
 
     def parameter(_, index):
         if index == len(values):
@@ -152,3 +155,17 @@ def test_a_failed_recompilation_is_traced_to_the_line_that_asked_for_it():
     line = origin([raised.value])
     assert line.startswith("It was compiling for tests/graphs/test_graphs.py:")
     assert line.endswith("attend(torch.ones(2))")
+
+
+def test_two_specializations_of_a_triton_kernel_differ_though_their_names_do_not(monkeypatch):
+    old, fresh = (
+        [read_kernel(monkeypatch, b"attend", b"\3", handle=handle)] for handle in (16, 32)
+    )
+    assert changes(old, fresh) == ("the variant of attend is 0x10 in the graph and 0x20 now",)
+
+
+def test_a_node_that_may_touch_memory_and_cannot_be_read_says_so():
+    kinds = driver.CUgraphNodeType
+    nodes = [(kinds.CU_GRAPH_NODE_TYPE_EMPTY, None), (kinds.CU_GRAPH_NODE_TYPE_HOST, None)]
+    (found,) = cuda.ReadableGraph.launches(SimpleNamespace(_nodes=lambda: nodes))
+    assert (found.name, found.readable) == ("CU_GRAPH_NODE_TYPE_HOST", False)

@@ -5,10 +5,11 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun
+from harness.core.spec import EngineSpec
 from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
 from harness.planning import machine
 from harness.planning.assignment import assign_scenarios
-from harness.planning.cases import backend_names, cross, select
+from harness.planning.cases import backend_names, cases_of, cross, select
 from harness.planning.host import Host
 from harness.planning.machine import GIB, Gpu
 from harness.planning.matrix import MatrixEntry, read_matrix
@@ -137,3 +138,66 @@ def test_nightly_has_every_engine_of_the_gate_and_more():
         for profile in ("gate", "nightly")
     )
     assert gate < nightly
+
+
+@pytest.mark.parametrize(
+    ("selection", "option"),
+    [
+        (Selection(modes=("eager", "full"), engines=("FULL",)), "--mode eager"),
+        (Selection(modes=("full",), engines=("FULL", "PIECEWISE")), "--engine PIECEWISE"),
+        (Selection(("DECODES", "EVERYTHING"), engines=("DECODES/FULL",)), "--backend EVERYTHING"),
+        (Selection(engines=("FULL_AND_PIECEWISE",), only=("q1s4", "q3")), "--only q3"),
+    ],
+)
+def test_a_filter_that_matches_nothing_is_refused_though_another_matches(selection, option):
+    with pytest.raises(BadInput, match=f"^{option} matches no case"):
+        select(CASES, selection)
+
+
+def plan_of(survey=SURVEY, scenarios=(), **filters):
+    selection = Selection(scenarios=tuple(scenario.slug for scenario in scenarios), **filters)
+    return make_plan(
+        RunOptions(selection, scenarios, (), False, True, False, 120), Host("", (), survey)
+    )
+
+
+def test_so_is_a_batch_or_a_whole_file_and_a_file_s_other_scenarios_are_named():
+    decode, prefill = short_form(None, ["3q1s9"]), short_form("a prompt", ["q5"])
+    decodes = {"engines": ("llama/FULL_AND_PIECEWISE",)}
+    with pytest.raises(BadInput, match=r"^--batch q5 matches no case"):
+        plan_of(scenarios=(decode, prefill), **decodes)
+    with pytest.raises(BadInput, match=r"^--scenarios mine matches no case"):
+        plan_of(scenarios=(decode, replace(prefill, file="mine")), **decodes)
+    blank = blank_run(
+        plan_of(scenarios=tuple(replace(s, file="mine") for s in (decode, prefill)), **decodes)
+    )
+    assert blank.selection.scenarios == ("3q1s9",) and "(a prompt)" in blank.not_checked[0]
+
+
+def test_a_backend_that_cannot_be_loaded_leaves_a_run_incomplete_that_could_have_had_it():
+    broken = Backend("BROKEN", reason="ImportError: no kernels", broken=True)
+    survey = replace(SURVEY, backends=(*SURVEY.backends, broken))
+    plan = plan_of(survey)
+    assert plan.cases and "BROKEN should run here, and cannot be loaded: Import" in plan.incomplete
+    assert not plan_of(survey, backends=("DECODES",)).incomplete
+    with pytest.raises(BrokenRun, match="no kernels"):
+        plan_of(survey, backends=("broken",))
+
+
+def test_each_setup_of_the_gate_runs_every_mixed_and_prefill_scenario_that_fits_it():
+    matrix = read_matrix(emulated=False)
+    for entry in assign_scenarios(matrix.entries, matrix.scenarios):
+        engines = (EngineSpec("ANY", entry.setup, graphs) for graphs in entry.graphs)
+        cases = [case for each in engines for case in cases_of(each, "ALWAYS", entry.scenarios)]
+        wanted = {s.name for s in entry.scenarios if s.steps[-1].kind in ("mixed", "prefill")}
+        assert wanted <= {case.scenario.name for case in cases if not case.unsupported}
+
+
+@pytest.mark.parametrize(
+    ("graphs", "mode"),
+    [("FULL_AND_PIECEWISE", "piecewise"), ("FULL_DECODE_ONLY", "eager"), ("FULL", "full")],
+)
+def test_such_a_case_has_the_mode_that_its_last_step_is_promised(graphs, mode):
+    spec = replace(engine(graphs), setup=replace(engine().setup, has_piecewise_engine=False))
+    (case,) = cases_of(spec, "ALWAYS", [short_form(None, ["q1s3_q7"])])
+    assert (case.mode, case.unsupported) == (mode, None)

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from harness.results.lock import why_stale
 from harness.results.run import read_run
 from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment, finish, start
 
@@ -147,6 +148,7 @@ def test_a_worker_behind_a_gateway_needs_none_of_the_controller_s_files(home, fa
         (["--shard-id", "2", "--num-shards", "2"], 4, "--shard-id is 2"),
         (["--results", "results/latest/results.json"], 4, "not a folder"),
         (["--require-gpu"], 3, "no NVIDIA GPU"),
+        (["--model", "a", "--model", "b"], 4, "--model names a and b"),
         (["--backend", "TRITON_ATN"], 4, "Did you mean TRITON_ATTN?"),
     ],
 )
@@ -157,3 +159,4 @@ def test_a_refused_run_names_its_cause_and_keeps_the_last_results(tmp_path, opti
     outcome = call([*CGCHECK, "run", *options], tmp_path)
     assert outcome[0] == status and cause in outcome[1] and "Traceback" not in outcome[1]
     assert last.read_text() == "the last run"
+    assert "--results" in options or cause in why_stale(last.parent)

@@ -61,10 +61,14 @@ def test_the_grid_and_the_filters_narrow_the_list(show):
 
 def test_a_failure_shows_its_addresses_its_picture_and_its_command(show):
     errors = (StepErrors("step 1 of 2", (0, 1), (0.01, 0.01)), StepErrors("step 2", (1,), (0.9,)))
-    failure = case("b", "fail", errors=errors, repeat=("--batch", "3q1s9"))
+    failure = case(
+        "b", "fail", errors=errors, repeat=("--batch", "3q1s9"), checks=("mode", "eager")
+    )
     engines = [EngineRecord(failure.engine, "ALWAYS", "FULL", 0.01, 0.03)]
     page = show(run(case("a"), case("b")), run(case("a"), failure, engines=engines))
     page.click("a[data-case]")
+    assert page.inner_text(".checks") == "Checks: mode, eager"
+    assert page.locator("#checks td").all_inner_texts()[:3] == ["1", "0", "1"]
     assert page.inner_text(".repeat") == "cgcheck run --batch 3q1s9"
     assert page.locator(".addresses td").all_inner_texts()[1:] == ["0x1000", "0x2000"]
     colours = [cell.get_attribute("fill") for cell in page.locator("figure rect").all()]

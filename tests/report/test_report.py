@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from harness.core.finding import Finding
+from harness.core.finding import CHECKS, Finding
 from harness.core.survey import Environment
 from harness.planning.selection import Selection, Shard
 from harness.report.content import make_report
@@ -174,3 +174,15 @@ def test_reporting_imports_neither_torch_nor_vllm(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "harness", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "harness.report.html" in imports and not re.search(r"\| +(torch|vllm)\b", imports)
+
+
+def test_a_check_that_a_passing_case_has_lost_is_shown_and_an_older_result_loses_none():
+    every, fewer = run(case(checks=CHECKS)), run(case(checks=("mode", "eager")))
+    assert topics(every, fewer) == {"Lost checks": 1}
+    assert topics(run(case()), fewer) == topics(every, run(case())) == topics(fewer, every) == {}
+
+
+def test_each_form_counts_the_cases_that_each_check_ran_on():
+    report = make_report(None, run(case("a", checks=CHECKS), case("b", checks=("backend", "mode"))))
+    assert "ANY 2 2 2 1 1 1 1 1 1" in " ".join(render_terminal(report, colour=False).split())
+    assert "| ANY | 2 | 2 | 2 | 1 | 1 |" in render_markdown(report)

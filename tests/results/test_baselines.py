@@ -40,7 +40,7 @@ def test_the_gate_still_has_every_case_of_the_baseline_and_at_most_64_engines(ru
 def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
     planned, known = planned_cases(run), read_known(CASES / "known-failures.toml")
     for case in run.cases:
-        entries = [entry for entry in known if matches(entry, planned[case.id], case.padded)]
+        entries = [entry for entry in known if matches(entry, planned[case.id])]
         faults = {finding.kind for finding in case.findings if not finding.hazard}
         assert faults - {"frozen-launch"} == {kind for entry in entries for kind in entry.kinds}, (
             case.id

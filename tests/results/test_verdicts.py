@@ -3,10 +3,8 @@ from msgspec.structs import replace
 
 from harness.core.evidence import (
     EagerRerun,
-    EngineFacts,
     EngineFailure,
     Evidence,
-    Inspection,
     LaunchChange,
     RowError,
     TensorField,
@@ -14,7 +12,7 @@ from harness.core.evidence import (
 from harness.core.known import KnownFailure
 from harness.results.known import matches, unused
 from harness.results.verdict import decide
-from tests.samples import FACTS, evidence, planned, step, view
+from tests.samples import FACTS, evidence, inspection, planned, step, view
 
 ENTRY = KnownFailure("any", "moved-pointer", "It moves.", "https://example.org/1", ">=0.35,<0.36")
 MOVED = (TensorField("layer 0", "seq_lens", view(1), view(2), ("kernel",)),)
@@ -39,7 +37,7 @@ def test_a_case_that_was_not_compared_is_an_error_and_never_a_pass(seen):
 
 
 def test_what_the_started_engine_does_not_claim_is_unsupported():
-    facts = EngineFacts("UNIFORM_BATCH", "FULL_DECODE_ONLY", 0.01)
+    facts = replace(FACTS, graph_support="UNIFORM_BATCH", resolved_graphs="FULL_DECODE_ONLY")
     seen = Evidence(facts, [step("q1s9_q3", dispatched="eager", replayed=())])
     case = decide(planned("q1s9_q3"), seen)
     assert case.verdict == "unsupported" and "UNIFORM_BATCH" in case.reason
@@ -58,7 +56,7 @@ def test_the_expected_finding_is_known():
 
 def test_a_frozen_launch_is_part_of_the_known_mismatch_that_it_explains():
     seen = evidence(
-        inspection=Inspection(
+        inspection=inspection(
             eager_rerun=EagerRerun(RowError(0, 8, 1), 0, None, (LaunchChange("missing", "plan"),))
         )
     )

@@ -12,9 +12,11 @@ from harness.core.spec import Setup
 from harness.core.step import Query, Step, StepId
 from harness.engine.drive import patches
 from harness.engine.drive.drafter import Drafter
+from harness.engine.drive.kv_scales import set_kv_scales
 from harness.engine.drive.waiting import Downloads, sleep_while_waiting
 from harness.engine.observe.patches import observe
 from harness.process.channel import Channel
+from harness.process.messages import Repeated
 
 _STALL_CYCLES = 50_000_000
 """About 25 ms, in which the host prepares several steps."""
@@ -60,12 +62,12 @@ class DrivenEngine:
             torch.cuda._sleep(_STALL_CYCLES)
 
     def send_evidence(self, evidence: StepEvidence) -> None:
-        """An eager repeat leaves none."""
-        if not self.eager_only:
-            self.channel.send(evidence)
+        """Of an eager repeat, all that matters is whether it was one."""
+        self.channel.send(Repeated(evidence.id, evidence.replayed) if self.eager_only else evidence)
 
     def _take_over(self, runner: Any) -> None:
         self.channel.enter("start", "setting up the backend")
         patches.force_eager_steps(runner, lambda: self.eager_only)
+        set_kv_scales(runner)
         if self.setup.drafter:
             self.drafter = Drafter(runner.speculator)

@@ -46,7 +46,8 @@ class Audit:
         }
         self._markers = {}
         nonfinite = [
-            ~torch.cat(layer.values(layer.null_block), dim=1).isfinite() for layer in self._layers
+            ~torch.cat(layer.values(self._memory, layer.null_block), dim=1).isfinite()
+            for layer in self._layers
         ]
         changed, *flags = any_of(
             _words(self._memory) != _words(self._settled), *nonfinite, *marked.values()

@@ -43,6 +43,8 @@ class Layer:
         self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
         module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
+        if any(s.untyped_storage().data_ptr() != self.memory.data_ptr() for s in self._states):
+            raise BrokenRun(f"the state of {name} lies outside the cache")
         self._cells: dict[int, torch.Tensor] = {}
         self.null_block = self.slots(self.slots_of([NULL_BLOCK]))
 
@@ -58,9 +60,7 @@ class Layer:
     def cells(self, memory: torch.Tensor) -> torch.Tensor:
         """[page, slot, head, word] of the cache's memory, or of a copy of it."""
         if (address := memory.data_ptr()) not in self._cells:
-            view = self._words
-            layout = view.shape, view.stride(), view.storage_offset()
-            self._cells[address] = memory.view(view.dtype).as_strided(*layout)
+            self._cells[address] = _laid_over(memory, self._words)
         return self._cells[address]
 
     def read(self, memory: torch.Tensor, slots: Slots) -> torch.Tensor:
@@ -69,17 +69,21 @@ class Layer:
     def write(self, memory: torch.Tensor, slots: Slots, values: torch.Tensor) -> None:
         self.cells(memory)[slots.pages, slots.offsets] = values
 
-    def values(self, slots: Slots) -> list[torch.Tensor]:
-        """The numbers there now: for each part of a state, a row for each slot."""
-        if self._states:
-            numbers = slots.pages * self.per_page + slots.offsets
-            return [state[numbers].flatten(1).float() for state in self._states]
-        return [self.read(self.memory, slots).view(self.floats.dtype).flatten(1).float()]
+    def values(self, memory: torch.Tensor, slots: Slots) -> list[torch.Tensor]:
+        """The numbers in that memory: for each part of a state, a row for each slot."""
+        if not self._states:
+            return [self.read(memory, slots).view(self.floats.dtype).flatten(1).float()]
+        numbers = slots.pages * self.per_page + slots.offsets
+        return [_laid_over(memory, state)[numbers].flatten(1).float() for state in self._states]
 
     def marker(self, seeded: torch.Generator) -> torch.Tensor:
         """The words of one slot, as some other request might have left it."""
         noise = torch.randn(self.floats.shape[2:], generator=seeded, device=seeded.device)
         return noise.to(self.floats.dtype).view(self._words.dtype)
+
+
+def _laid_over(memory: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    return memory.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 def _as_words(view: torch.Tensor) -> torch.Tensor:

@@ -28,6 +28,7 @@ class Forward:
         self.batch = self._state.input_batch
         self.output: torch.Tensor = self._state.hidden_states
         self.graphs = recorder.replayed
+        self.eager_replayed = False
         self._full = self._descriptor.cg_mode == CUDAGraphMode.FULL
         self._inputs = {
             "input_ids": self.batch.input_ids,
@@ -46,7 +47,9 @@ class Forward:
             self.eager()
 
     def eager(self) -> None:
+        replays = self._recorder.replays
         self._call_model(CUDAGraphMode.NONE)
+        self.eager_replayed |= self._recorder.replays != replays
 
     def capture(self) -> FreshCapture:
         """This very step, captured afresh."""

@@ -82,6 +82,7 @@ class Inspector:
         drafted = any(layer.of_drafter for layer in self._layers)
         if drafted or not (looked and self._audit.is_settled()):
             self._audit.look(self._allowed, self._seen)
+        self._seen.audited = True
         self._report()
 
     def _report(self) -> None:

@@ -1,4 +1,4 @@
-"""Puts values that vLLM could have left where no real row may look. See docs/inspection.md."""
+"""Puts values that vLLM could have left where no real row may look. See docs/checks.md."""
 
 from collections.abc import Iterable
 from typing import Any

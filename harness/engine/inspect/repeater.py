@@ -20,7 +20,10 @@ _CONTROLS = 2
 class Outcome(NamedTuple):
     rows: torch.Tensor
     """The hidden states of the real tokens."""
-    written: list[tuple[Layer, torch.Tensor]]
+    written: list[torch.Tensor]
+    """What the step's own slots hold now, part by part."""
+    found: list[torch.Tensor]
+    """What they held before the run."""
     padding_rows: torch.Tensor
 
     @property
@@ -31,16 +34,22 @@ class Outcome(NamedTuple):
     def nonfinite_rows(self) -> torch.Tensor:
         return ~self.rows.isfinite().all(-1)
 
-    def row_differences(self, other: "Outcome") -> torch.Tensor:
-        return ~_equal_rows(self.rows, other.rows)
-
     def same(self, other: "Outcome") -> bool:
         return not self.differences(other).any()
 
     def differences(self, other: "Outcome") -> torch.Tensor:
-        pairs = zip(self.written, other.written, strict=True)
-        parts = [_equal_rows(a, b) for (_, a), (_, b) in pairs]
-        return ~torch.cat([_equal_rows(self.rows, other.rows), *parts])
+        pairs = (
+            (self.rows, other.rows),
+            *zip(self.written_beside(other), other.written, strict=True),
+        )
+        return ~torch.cat([_equal(one, another).all(-1) for one, another in pairs])
+
+    def written_beside(self, other: "Outcome") -> list[torch.Tensor]:
+        """What neither run has touched, such as a spare state for drafts, counts as alike."""
+        if self.found is other.found:
+            return self.written
+        parts = zip(self.written, self.found, other.written, other.found, strict=True)
+        return [b.where(_equal(a, a0) & _equal(b, b0), a) for a, a0, b, b0 in parts]
 
 
 class Repeater:
@@ -59,20 +68,23 @@ class Repeater:
         batch = self.forward.batch
         self._as_given = [(t, t.clone()) for t in (batch.input_ids, batch.positions)]
         self._output = self.forward.output.clone()
-        self.first = self._outcome()
+        self._parts, self._found = self._own_slots(before)
+        self.first = self._outcome(self._found)
 
     def run(self, run_step: RunStep, poisons: Sequence[Poison] = ()) -> Outcome:
-        runner = self.recorder.runner
+        runner, memory = self.recorder.runner, self._layers[0].memory
         self.reset(poison.ALL_BITS if "the graph pool" in poisons else 0)
         if "unused cache" in poisons:
             poison.poison_cache(self._layers, self._allowed, self._before, self._seeded)
+            _, found = self._own_slots(memory)
         else:
-            self._layers[0].memory.copy_(self._before)
+            memory.copy_(self._before)
+            found = self._found
         if "padding rows" in poisons:
             poison.poison_padding(runner, self.forward.batch, self._seeded)
         with patches.new_tensors_hold(torch.nan if "unwritten memory" in poisons else 0):
             run_step()
-        return self._outcome()
+        return self._outcome(found)
 
     def reset(self, pool_byte: int = 0) -> None:
         """Puts the inputs and the output back as the step left them."""
@@ -95,29 +107,29 @@ class Repeater:
 
     def worst_slot(self, one: Outcome, other: Outcome) -> tuple[float, CachePosition | None]:
         worst, position = 0.0, None
-        pairs = zip(one.written, other.written, strict=True)
-        parts = [_errors(rows, truth) for (_, rows), (_, truth) in pairs]
+        parts = list(map(_errors, one.written_beside(other), other.written))
         downloaded = torch.cat(parts).cpu().split([len(part) for part in parts])
-        for (layer, _), errors in zip(one.written, downloaded, strict=True):
+        for layer, errors in zip(self._parts, downloaded, strict=True):
             if len(errors) and float(errors.max()) > worst:
                 slot = int(self._allowed.own(layer).numbers[int(errors.argmax())])
                 worst, position = float(errors.max()), self._allowed.position(layer, slot)
         return worst, position
 
-    def _outcome(self) -> Outcome:
-        written = [
-            (layer, part)
-            for layer in self._layers
-            if not layer.of_drafter
-            for part in layer.values(self._allowed.own(layer))
-        ]
+    def _own_slots(self, memory: torch.Tensor) -> tuple[list[Layer], list[torch.Tensor]]:
+        """Each part of them, and its layer."""
+        layers = (layer for layer in self._layers if not layer.of_drafter)
+        parts = [(x, part) for x in layers for part in x.values(memory, self._allowed.own(x))]
+        return [layer for layer, _ in parts], [part for _, part in parts]
+
+    def _outcome(self, found: list[torch.Tensor]) -> Outcome:
+        _, written = self._own_slots(self._layers[0].memory)
         output, real = self.forward.output.clone(), self.forward.batch.num_tokens
-        return Outcome(output[:real], written, output[real:])
+        return Outcome(output[:real], written, found, output[real:])
 
 
-def _equal_rows(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    return ((one == other) | (one.isnan() & other.isnan())).all(-1)
+def _equal(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return (one == other) | (one.isnan() & other.isnan())
 
 
 def _errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-    return row_errors(rows, truth).masked_fill(_equal_rows(rows, truth), 0)
+    return row_errors(rows, truth).masked_fill(_equal(rows, truth).all(-1), 0)

@@ -15,68 +15,87 @@ _EAGERLY: tuple[Poison, ...] = ("padding rows", "unused cache", "unwritten memor
 
 def rerun(repeater: Repeater, seen: Inspection) -> None:
     """Adds to `seen`. The graph goes first: an eager forward could repair what it reads."""
+    if repeater.forward.graphs:
+        _replay_again(repeater, seen)
+    _run_eagerly(repeater, seen)
+    seen.poisoned, seen.rerun_replayed = True, repeater.forward.eager_replayed
+
+
+def _replay_again(repeater: Repeater, seen: Inspection) -> None:
+    replay, first = repeater.forward.replay, repeater.first
+    changed = repeater.run(replay, _UNDER_A_GRAPH).differences(first)
+    # Leftovers may have poisoned the step itself, and one NaN looks like another.
+    in_padding, *doubts = any_of(first.nonfinite_padding_rows, first.nonfinite_rows, changed)
+    if in_padding:
+        # With zeros in all scratch memory, NaN is the step's own doing and not left to chance.
+        seen.nonfinite_padding_rows = int(repeater.run(replay).nonfinite_padding_rows.sum())
+    if any(doubts):
+        _find_leaks(repeater, replay, _UNDER_A_GRAPH, seen)
+
+
+def _run_eagerly(repeater: Repeater, seen: Inspection) -> None:
     forward, first = repeater.forward, repeater.first
-    nonfinite_rows = first.nonfinite_rows
-    if forward.graphs:
-        changed = repeater.run(forward.replay, _UNDER_A_GRAPH).rows != first.rows
-        # Leftovers may have poisoned the step itself, and one NaN looks like another.
-        nonfinite_padding, *doubts = any_of(first.nonfinite_padding_rows, nonfinite_rows, changed)
-        if nonfinite_padding:
-            # With zeros in all scratch memory, NaN is the step's own doing and not left to chance.
-            seen.nonfinite_padding_rows = int(
-                repeater.run(forward.replay).nonfinite_padding_rows.sum()
-            )
-        if any(doubts):
-            seen.leaks += _leaks(repeater, forward.replay, _UNDER_A_GRAPH)
-    poisoned = repeater.run(forward.eager, _EAGERLY)
-    if not any(any_of(nonfinite_rows, poisoned.differences(first))):
-        return
-    eager = repeater.run(forward.eager)
-    leaked, differs = any_of(poisoned.row_differences(eager), eager.differences(first))
-    if leaked:
-        seen.leaks += _leaks(repeater, forward.eager, _EAGERLY)
+    poisoned, differs = repeater.run(forward.eager, _EAGERLY), False
+    if any(any_of(first.nonfinite_rows, poisoned.differences(first))):
+        eager = repeater.run(forward.eager)
+        leaked, differs = any_of(poisoned.differences(eager), eager.differences(first))
+        if leaked or (differs and not forward.graphs):
+            _find_leaks(repeater, forward.eager, _EAGERLY, seen)
     if forward.graphs and differs:
-        seen.eager_rerun = _eager_rerun(repeater, eager)
+        seen.eager_rerun = _eager_rerun(repeater, eager, seen)
+    else:
+        seen.bits_compared = bool(forward.graphs)
 
 
-def _leaks(repeater: Repeater, run_step: RunStep, poisons: tuple[Poison, ...]) -> tuple[Leak, ...]:
+def _find_leaks(
+    repeater: Repeater, run_step: RunStep, poisons: tuple[Poison, ...], seen: Inspection
+) -> None:
     """Tries each poison by itself, and all together if none is enough."""
     clean = repeater.run(run_step)
     outcomes: dict[tuple[Poison, ...], Outcome] = {
         (p,): repeater.run(run_step, [p]) for p in poisons
     }
-    if not any(outcome.row_differences(clean).any() for outcome in outcomes.values()):
+    if all(outcome.same(clean) for outcome in outcomes.values()):
         outcomes = {poisons: repeater.run(run_step, poisons)}
     repeatable = repeater.repeatable(run_step, clean)
-    return tuple(
-        Leak(used, repeater.worst_row(outcome, clean), repeatable)
+    seen.repeatable &= repeatable
+    seen.leaks += tuple(
+        Leak(
+            used,
+            repeater.worst_row(outcome, clean),
+            repeatable,
+            *repeater.worst_slot(outcome, clean),
+        )
         for used, outcome in outcomes.items()
-        if outcome.row_differences(clean).any()
+        if not outcome.same(clean)
     )
 
 
-def _eager_rerun(repeater: Repeater, eager: Outcome) -> EagerRerun:
+def _eager_rerun(repeater: Repeater, eager: Outcome, seen: Inspection) -> EagerRerun:
     forward, first = repeater.forward, repeater.first
-    seen = repeater.worst_row(first, eager), *repeater.worst_slot(first, eager)
+    worst = repeater.worst_row(first, eager), *repeater.worst_slot(first, eager)
     scalars = repeater.recorder.scalar_changes(forward.graphs[0])
     try:
         fresh, again = forward.capture(), forward.capture()
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
-        return EagerRerun(*seen, (), scalars, capture_error=cause)
+        return EagerRerun(*worst, (), scalars, capture_error=cause)
     is_address = BlockIndex([*repeater.recorder.allocator.blocks(), *host_blocks()]).holds
     were, are, confirmed = (
         [launch for graph in graphs for launch in graph.launches()]
         for graphs in (forward.graphs, fresh.graphs, again.graphs)
     )
     if changes := launch_changes(were, are, confirmed, is_address):
-        return EagerRerun(*seen, changes, scalars)
+        return EagerRerun(*worst, changes, scalars)
     # A backend may launch other kernels whenever it is captured, so graph is set against graph.
     afresh = repeater.run(fresh.replay)
-    if afresh.same(first) or not repeater.repeatable(fresh.replay, afresh):
-        return EagerRerun(*seen, (), scalars)
+    same = afresh.same(first)
+    if same or not repeater.repeatable(fresh.replay, afresh):
+        seen.bits_compared, seen.repeatable = same, seen.repeatable and same
+        return EagerRerun(*worst, (), scalars)
     changes = tuple(dict.fromkeys(_hidden_scalars(repeater, fresh, afresh, is_address)))
-    return EagerRerun(*seen, changes, scalars, stale=not changes)
+    seen.bits_compared = not changes
+    return EagerRerun(*worst, changes, scalars, stale=not changes)
 
 
 def _hidden_scalars(

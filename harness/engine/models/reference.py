@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -31,12 +31,21 @@ _CACHE_DTYPES = {
 }
 
 
+class Noise(NamedTuple):
+    """The largest row errors that rounding causes in a model."""
+
+    against_float32: float
+    between_kernels: float
+    """Both runs round the cache, and only one of them rounds all else."""
+
+
 class Reference:
     def __init__(self, folder: Path, device: torch.device, max_length: int) -> None:
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32,
             attn_implementation="eager",
+            use_kernels=False,  # The default takes kernels from the Hub in place of plain PyTorch.
             trust_remote_code=has_code(folder),
         )
         run_in_slices(model)
@@ -61,8 +70,8 @@ class Reference:
             done.update(zip(batch, hidden, strict=True))
         return torch.cat([done[n][: len(sequence)] for n, sequence in enumerate(sequences)])
 
-    def noise(self, dtype: torch.dtype, cache_dtype: str) -> float:
-        """The largest row error of this model in these types. No code of vLLM has a say in it."""
+    def noise(self, dtype: torch.dtype, cache_dtype: str) -> Noise:
+        """Of this model in these types. No code of vLLM has a say in it."""
         if cache_dtype not in _CACHE_DTYPES:
             known = ", ".join(_CACHE_DTYPES)
             raise BrokenRun(f"cgcheck has a tolerance for a cache of {known}, not {cache_dtype}")
@@ -70,8 +79,6 @@ class Reference:
             # float32 kernels may multiply in TF32, which has the mantissa of float16.
             dtype = torch.float16
         rounded = copy.deepcopy(self._model)
-        for weight in rounded.parameters():
-            weight.data = weight.data.to(dtype)
         for module in rounded.modules():
             module.cgcheck_cache_dtype = _CACHE_DTYPES[cache_dtype]
         seeded = torch.Generator().manual_seed(0)
@@ -79,10 +86,14 @@ class Reference:
         # A short model gets as many rows, or the largest error among them would be smaller.
         length = min(tokens.shape[1], self._max_length)
         tokens = tokens.flatten().unfold(0, length, length).to(self.device)
-        noise = float(row_errors(_forward(rounded, tokens), _forward(self._model, tokens)).max())
+        exact, cached = _forward(self._model, tokens), _forward(rounded, tokens)
+        for weight in rounded.parameters():
+            weight.data = weight.data.to(dtype)
+        rows = _forward(rounded, tokens)
+        noise, between = (float(row_errors(rows, truth).max()) for truth in (exact, cached))
         if noise > _MOST_NOISE:
             raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, so no fault would show")
-        return noise
+        return Noise(noise, min(noise, between))
 
 
 class Truth:

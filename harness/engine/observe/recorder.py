@@ -24,6 +24,7 @@ class _Capture(NamedTuple):
     read_by: dict[Key, list[Reader]]
     held: dict[Block, Reader]
     scalars: dict[Key, int | float]
+    unread: tuple[str, ...]
 
 
 @dataclasses.dataclass
@@ -55,7 +56,7 @@ class Recorder:
         self.caches: dict[str, Any] = {}
         self.follows_addresses = True
         """Without it, the evidence says only how each step was dispatched."""
-        self.compilations = 0
+        self.compilations = self.replays = 0
         self.compiled_in_capture = ""
         self._captures: dict[Any, _Capture] = {}
         self._passes: dict[Role, _Pass] = {}
@@ -96,11 +97,13 @@ class Recorder:
         held = blocks_held(launches, self.allocator.blocks())
         self.allocator.pool_was_used()
         scalars = self._current.scalars
-        self._captures[graph] = _Capture(built, readers(built, launches), held, scalars)
+        unread = tuple(launch.name for launch in launches if not launch.readable)
+        self._captures[graph] = _Capture(built, readers(built, launches), held, scalars, unread)
 
     def graph_replayed(self, graph: Any) -> None:
         if graph in self._captures:
             self._current.replayed.append(graph)
+            self.replays += 1
 
     def step_launched(self) -> None:
         """A step without tokens leaves no state, and a dummy run has no request that is known."""
@@ -153,7 +156,7 @@ class Recorder:
         kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
         # A graph of all the later drafts builds its own metadata, so the step has none.
         fields = self._fields(seen) if seen.metadata else []
-        if role == "target" and seen.replayed and not any(field.read_by for field in fields):
+        if role == "target" and seen.replayed and fields and not any(f.read_by for f in fields):
             raise BrokenRun(
                 "the graphs seem to read no input, so their addresses cannot be checked"
             )
@@ -166,6 +169,9 @@ class Recorder:
             padded_tokens=seen.descriptor.num_tokens,
             fields=tuple(fields),
             freed=self._freed(seen),
+            unread_nodes=tuple(
+                sorted({n for g in seen.replayed for n in self._captures[g].unread})
+            ),
         )
 
     @property

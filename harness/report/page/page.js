@@ -72,6 +72,7 @@ function body(item) {
   const padding = item.padded === null ? "" : item.padded ? ", padded" : ", unpadded";
   const error = item.error === null ? "" : `; largest error ${item.error}`;
   const parts = [html("p", { class: "quiet" }, `${item.mode}, ${item.batch}${padding}${error}`)];
+  if (item.checks.length) parts.push(html("p", { class: "quiet checks" }, `Checks: ${item.checks.join(", ")}`));
   if (item.reason) parts.push(html("p", {}, item.reason));
   for (const finding of item.findings) {
     const kind = html("strong", {}, finding.kind + (finding.hazard ? " (hazard)" : ""));

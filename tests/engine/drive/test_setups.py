@@ -73,7 +73,7 @@ def test_the_known_bug_of_recurrent_drafts_shows_at_its_trigger_and_only_in_vllm
     [entry] = [e for e in read_known(CASES / "known-failures.toml") if e.backend == "SHORT_CONV"]
     [finding] = [finding for finding in run(scenario).findings if not finding.hazard]
     assert finding.kind in entry.kinds
-    assert finding.at == affected(entry.trigger, run.evidence.steps)[0].id
+    assert finding.at == affected(entry.step, run.planned, None)[0]
 
     first, (decode, prompt), last = (step.queries for step in scenario.steps)
     arrival_first = Query(prompt.request, 0, 1, decode=False), decode

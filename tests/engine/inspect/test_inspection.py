@@ -98,7 +98,7 @@ def test_nan_that_reaches_no_real_row_is_a_hazard(planted, patch, kind):
 def test_a_compilation_that_a_capture_survives_is_a_hazard_with_its_source_line(planted):
     case = planted("compilation-in-a-capture")("q1s6")
     assert [(f.kind, f.hazard) for f in case.findings] == [("capture-failed", True)]
-    assert "for planted_faults/mishaps.py:" in case.findings[0].message
+    assert "for planted_faults/special.py:" in case.findings[0].message
 
 
 def test_only_what_a_server_would_compile_counts_against_the_recompile_limit(start):
@@ -114,3 +114,33 @@ def test_a_sync_during_capture_names_its_source_line(planted):
     assert finding.kind == "capture-failed"
     assert "It came from planted_faults/launches.py:" in finding.message
     assert 'int(a["cu_seqlens_q"].diff().max())' in finding.message
+
+
+def test_a_cache_write_that_depends_on_padding_is_a_leak_though_no_row_changes(planted):
+    run = planted("cache-write-depends-on-padding")
+    assert run("decode 4").verdict == "pass"
+    (finding, *_) = run("q1s6_q1s9_q1s3").findings
+    assert (finding.kind, finding.field) == ("padding-leak", "padding rows")
+    assert "token 5 of request 0 (block" in finding.message
+
+
+def test_spare_states_that_a_new_request_leaves_unwritten_are_no_leak(start):
+    assert start("", "NONE", setup="mamba-drafts")("q3").verdict == "pass"
+
+
+@pytest.mark.parametrize("graphs", ["NONE", GRAPHS])
+def test_a_kernel_that_does_not_repeat_is_a_hazard_and_forfeits_equal_bits(start, graphs):
+    case = start("kernel-that-does-not-repeat", graphs, sizes=(4,))("q1s6")
+    assert [(f.kind, f.hazard) for f in case.findings] == [("unrepeatable", True)]
+    assert case.verdict == "pass" and "bits" not in case.checks
+
+
+def test_a_fresh_capture_that_fails_waives_nothing(planted):
+    case = planted("later-captures-fail")("q1s6")
+    assert case.verdict == "error" and "afresh: no room for another graph" in case.reason
+
+
+def test_an_eager_forward_that_replays_a_graph_is_found(planted):
+    run = planted("forward-replays-its-own-graph")
+    assert "eager execution" in [f.field for f in run("q1s6").findings if f.kind == "wrong-mode"]
+    assert run.evidence.steps[-1].inspection.rerun_replayed

@@ -45,3 +45,13 @@ def test_slices_give_the_rows_of_the_whole_in_less_memory(folder):
         rows = reference.hidden_states(tokens.tolist())
     assert row_errors(rows, expected).max() < 1e-4
     assert sliced.size < whole.size / 2
+
+
+def test_it_is_plain_pytorch_whatever_transformers_would_take_from_the_hub(folder, monkeypatch):
+    asked = []
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *more: asked.append(use)
+    )
+    Reference(folder, torch.device("cpu"), 64)
+    assert asked == [False]

@@ -98,3 +98,20 @@ def stale_scale_between_the_pieces():
     Attention.forward = lambda layer, q, *args, **kwargs: original(
         layer, scaled(q), *args, **kwargs
     )
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="fp8")
+def fp8_graph_off_by_a_tenth():
+    """Less than what the cache's rounding does to a row, so Transformers cannot vouch for it."""
+
+    def scale(arguments):
+        wrong = capturing() and arguments["k"].element_size() == 1
+        return {"softmax_scale": arguments["softmax_scale"] * (1.1 if wrong else 1)}
+
+    change_triton_launch(scale)
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="fp8")
+def kv_scale_frozen_at_capture():
+    """The graph has the default scale of the keys, and not the one that was loaded."""
+    change_triton_launch(lambda a: {"k_descale": a["k_descale"] ** 0} if capturing() else {})

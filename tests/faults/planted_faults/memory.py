@@ -100,3 +100,19 @@ def pinned_buffer_rewritten():
         return original(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
 
     Builder.build = build
+
+
+@fault("TRITON_ATTN", "padding-leak")
+def cache_write_depends_on_padding():
+    """Padding rows nudge a value once attention has read it, so the step's own rows are right."""
+
+    def spoil(arguments):
+        queries, values = arguments["q"][:, 0, 0], arguments["v"]
+        padding = queries.float().new_ones(len(queries)).cumsum(0) > arguments["cu_seqlens_q"][-1]
+        nudge = (queries.nan_to_num(0, 0, 0) * padding).sum().tanh() / 50
+        last, size = (arguments["seqused_k"][:1].long() - 1).clamp(min=0), values.shape[1]
+        block = arguments["block_table"][0].index_select(0, last // size).long()
+        if values.element_size() > 1:
+            values[block, last % size] *= 1 + nudge
+
+    after_triton_launch(spoil)

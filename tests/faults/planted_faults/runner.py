@@ -1,7 +1,7 @@
 """Faults in the runner and its dispatcher."""
 
 from .catalogue import fault
-from .tools import after, block_tables, model_runner
+from .tools import after, block_tables, choose_backend, model_runner
 
 
 @fault("TRITON_ATTN", "wrong-mode")
@@ -126,3 +126,24 @@ def capture_batch_has_no_blocks():
         return original(runner, *args, **kwargs)
 
     model_runner().GPUModelRunner.capture_model = capture
+
+
+@fault("TRITON_ATTN", "wrong-mode")
+def eager_repeat_replays_a_graph():
+    """The dispatcher pays no heed to a demand for an eager step."""
+    module = model_runner()
+    original = module.dispatch_cg_and_sync_dp
+
+    def dispatch(manager, *args, need_eager=False, **kwargs):
+        captured = manager is not None and manager._graphs_captured
+        return original(manager, *args, need_eager=need_eager and not captured, **kwargs)
+
+    module.dispatch_cg_and_sync_dp = dispatch
+
+
+@fault("FLEX_ATTENTION", "wrong-backend")
+def backend_silently_swapped():
+    """The platform falls back on another backend, whose rows are as right."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    choose_backend(AttentionBackendEnum.TRITON_ATTN.get_path())

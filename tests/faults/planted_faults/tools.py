@@ -65,3 +65,9 @@ def mamba_builder():
     from vllm.v1.attention.backends.mamba_attn import BaseMambaAttentionMetadataBuilder
 
     return BaseMambaAttentionMetadataBuilder
+
+
+def choose_backend(path):
+    from vllm.platforms import current_platform
+
+    type(current_platform).get_attn_backend_cls = classmethod(lambda *args, **kwargs: path)

@@ -4,7 +4,16 @@ import ctypes
 import time
 
 from .catalogue import patch
-from .tools import after, after_triton_build, after_triton_launch, capturing, model_runner
+from .tools import (
+    after,
+    after_triton_build,
+    after_triton_launch,
+    capturing,
+    change_triton_launch,
+    choose_backend,
+    model_runner,
+    triton_attn,
+)
 
 UNLUCKY_LENGTH = 13
 
@@ -132,3 +141,65 @@ def batch_loses_a_field():
             del runner.execute_model_state.input_batch.req_ids
 
     after(model_runner().GPUModelRunner, "execute_model", forget)
+
+
+@patch
+def kernel_that_does_not_repeat():
+    """As with atomics: the last bits differ from run to run."""
+    runs = []
+
+    def jitter(arguments):
+        if not runs:
+            runs.append(arguments["out"].new_zeros(1))
+        arguments["out"].mul_(1 + runs[0].add_(1).sin() * 1e-5)
+
+    after_triton_launch(jitter)
+
+
+@patch
+def later_captures_fail():
+    """The graphs round differently from an eager forward, and cannot be made again."""
+    serving = []
+    after(model_runner().GPUModelRunner, "capture_model", lambda *_: serving.append(True))
+
+    def launch(arguments):
+        if capturing() and serving:
+            raise RuntimeError("no room for another graph")
+        return {"softmax_scale": arguments["softmax_scale"] * (1.00001 if capturing() else 1)}
+
+    change_triton_launch(launch)
+
+
+@patch
+def backend_wrapped_in_a_subclass():
+    """As vLLM does for chunked attention."""
+    module = triton_attn()
+    module.Wrapped = type("Wrapped", (module.TritonAttentionBackend,), {})
+    choose_backend(f"{module.__name__}.Wrapped")
+
+
+@patch
+def one_layer_has_another_implementation():
+    def swap(runner, _):
+        layer = runner.model.model.layers[1].self_attn.attn
+        own = type(layer.impl)
+        members = {name: value for name, value in vars(own).items() if name != "_abc_impl"}
+        layer.impl.__class__ = type(own)("Other", own.__bases__, members)
+
+    after(model_runner().GPUModelRunner, "load_model", swap)
+
+
+@patch
+def forward_replays_its_own_graph():
+    """A layer keeps a graph of its own, and replays it in any mode."""
+    import torch
+
+    graphs = []
+
+    def capture(runner, _):
+        graphs.extend([torch.cuda.CUDAGraph(), torch.zeros(1, device=runner.device)])
+        with torch.cuda.graph(graphs[0]):
+            graphs[1].add_(1)
+
+    after(model_runner().GPUModelRunner, "capture_model", capture)
+    after_triton_launch(lambda _: graphs and not capturing() and graphs[0].replay())

@@ -1,0 +1,19 @@
+"""Is the backend that a case is named for the one that ran?"""
+
+from collections.abc import Iterator
+
+from harness.core.evidence import EngineFacts
+from harness.core.finding import Finding
+from harness.core.spec import EngineSpec
+
+
+def wrong_backend(engine: EngineSpec, facts: EngineFacts) -> Iterator[Finding]:
+    """A model dictates its recurrent backends, and may have several."""
+    others = {layer: name for layer, name in facts.backends.items() if name != engine.backend}
+    if others and (len(others) == len(facts.backends) or not engine.setup.recurrent):
+        layer, name = next(iter(others.items()))
+        message = (
+            f"{layer} runs {name}, and {engine.backend} was asked for. "
+            f"Layers with another backend: {len(others)} of {len(facts.backends)}."
+        )
+        yield Finding("wrong-backend", message, "setting up the backend")

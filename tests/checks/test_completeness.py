@@ -1,0 +1,72 @@
+"""A pass says which checks ran, and one that was due and did not is an error."""
+
+import pytest
+from msgspec.structs import replace
+
+from harness.core.evidence import EagerRerun, Evidence, LaunchChange, RowError
+from harness.core.finding import CHECKS
+from harness.core.known import KnownFailure
+from harness.core.step import StepId
+from harness.results.verdict import decide
+from tests.samples import FACTS, evidence, inspection, planned, step
+
+CLOSE, WRONG = RowError(0, 8, 0.001), RowError(0, 8, 1)
+
+
+def rerun(worst=CLOSE, **changes):
+    seen = EagerRerun(worst, 0, None, **changes)
+    return evidence(inspection=inspection(bits_compared=False, eager_rerun=seen))
+
+
+def test_a_healthy_graph_step_has_had_every_check():
+    case = decide(planned(), evidence())
+    assert (case.verdict, case.checks) == ("pass", CHECKS)
+
+
+@pytest.mark.parametrize(
+    ("seen", "check", "cause"),
+    [
+        (evidence(against_eager=()), "eager", "not repeated"),
+        (evidence(repeat_replayed=None), "eager", "not repeated"),
+        (evidence(against_reference=()), "reference", "never compared"),
+        (evidence(inspection=None), "writes", "not audited"),
+        (evidence(inspection=inspection(poisoned=False)), "poison", "not run again"),
+        (evidence(inspection=inspection(bits_compared=False)), "bits", "not held against"),
+        (rerun(capture_error="out of memory"), "bits", "captured afresh: out of memory"),
+        (evidence(unread_nodes=("CU_GRAPH_NODE_TYPE_HOST",)), "addresses", "NODE_TYPE_HOST"),
+        (evidence(fields=()), "addresses", "no metadata"),
+        (Evidence(replace(FACTS, backends={}), [step()]), "backend", "no layer"),
+    ],
+)
+def test_a_check_that_was_due_and_did_not_run_makes_an_error(seen, check, cause):
+    case = decide(planned(), seen)
+    assert case.verdict == "error" and cause in case.reason and check not in case.checks
+
+
+def test_one_step_without_a_check_is_enough():
+    first, last = step(id=StepId(1, 2), against_eager=()), step(id=StepId(2, 2))
+    case = decide(planned("3q1s9,3q1s10"), Evidence(FACTS, [first, last]))
+    assert case.verdict == "error" and case.reason.startswith("step 1 of 2: the check `eager`")
+
+
+def test_other_launches_waive_equal_bits_and_the_case_says_so():
+    case = decide(planned(), rerun(launch_changes=(LaunchChange("missing", "plan"),)))
+    assert case.verdict == "pass" and set(CHECKS) - set(case.checks) == {"bits"}
+
+
+def test_wrong_rows_fail_whatever_else_did_not_run():
+    assert decide(planned(), rerun(WRONG, capture_error="a sync")).verdict == "fail"
+
+
+def test_a_known_failure_excuses_its_findings_and_no_missing_check():
+    entry = KnownFailure("any", "reference-mismatch", "Why.", "https://example.org/1", ">=0")
+    assert decide(planned(), evidence(against_reference=(WRONG,)), [entry]).verdict == "known"
+    unchecked = evidence(against_reference=(WRONG,), inspection=None)
+    assert decide(planned(), unchecked, [entry]).verdict == "error"
+
+
+def test_an_engine_without_graphs_lists_only_what_applies_to_it():
+    seen = evidence(dispatched="eager", replayed=(), against_eager=(), repeat_replayed=None)
+    case = decide(planned(graphs="NONE"), seen)
+    assert case.verdict == "pass"
+    assert case.checks == ("backend", "mode", "writes", "poison", "reference")
