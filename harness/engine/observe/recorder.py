@@ -156,14 +156,16 @@ class Recorder:
         kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
         # A graph of all the later drafts builds its own metadata, so the step has none.
         fields = self._fields(seen) if seen.metadata else []
-        if role == "target" and seen.replayed and fields and not any(f.read_by for f in fields):
+        dispatched = _MODES[seen.descriptor.cg_mode.name]
+        graphed = role == "target" and dispatched != "eager" and seen.replayed
+        if graphed and fields and not any(field.read_by for field in fields):
             raise BrokenRun(
                 "the graphs seem to read no input, so their addresses cannot be checked"
             )
         return StepEvidence(
             step_id,
             step,
-            dispatched=_MODES[seen.descriptor.cg_mode.name],
+            dispatched=dispatched,
             replayed=tuple(sorted(kinds)),
             padded_requests=seen.descriptor.num_reqs or len(step.queries),
             padded_tokens=seen.descriptor.num_tokens,
