@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from harness.checks.outputs import tolerance
+from harness.checks.outputs import eager_tolerance, tolerance
 from harness.core.evidence import Evidence
 from harness.core.spec import EngineSpec
 from harness.planning.cases import PlannedCase
@@ -49,6 +49,41 @@ def load(name):
 def test_a_padded_replay_that_computes_the_right_rows_passes(name):
     case = load(name).case
     assert (case.verdict, case.padded, case.findings) == ("pass", True, ())
+    assert {"addresses", "writes", "poison", "bits", "eager"} <= set(case.checks)
+
+
+def test_other_bits_from_another_specialization_of_a_triton_kernel_are_no_stale_read():
+    recording = load("healthy.TRITON_ATTN.FULL")
+    rerun = recording.evidence.steps[-1].inspection.eager_rerun
+    assert rerun.worst.error > 0
+    assert {change.name for change in rerun.launch_changes} == {"the variant"}
+    assert recording.case.verdict == "pass" and "bits" not in recording.case.checks
+
+
+def test_nan_in_padding_rows_alone_is_a_hazard():
+    case = load("healthy.TRITON_MLA.FULL_AND_PIECEWISE").case
+    assert case.verdict == "pass"
+    assert [(finding.kind, finding.hazard) for finding in case.findings] == [("padding-leak", True)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ("padding-marker-used-as-slot", "stray-write"),
+        ("cache-write-depends-on-padding", "padding-leak"),
+        ("stale-scale-outside-the-metadata", "output-mismatch"),
+    ],
+)
+def test_an_inspection_finds_what_stays_within_both_tolerances(fault, kind):
+    recording = load(f"{fault}.TRITON_ATTN.FULL_AND_PIECEWISE")
+    assert recording.case.error < eager_tolerance(recording.evidence.facts)
+    assert (recording.case.verdict, set(recording.kinds)) == ("fail", {kind})
+
+
+def test_a_tenth_under_a_graph_shows_with_an_fp8_cache_though_transformers_would_allow_it():
+    recording = load("fp8-graph-off-by-a-tenth.TRITON_ATTN.FULL_AND_PIECEWISE")
+    assert recording.kinds == ["output-mismatch"]
+    assert recording.case.error < tolerance(recording.evidence.facts)
 
 
 def test_healthy_flex_moves_tensors_that_no_graph_reads():
