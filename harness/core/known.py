@@ -29,6 +29,8 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     """The length of every request, with its new tokens."""
     chunk: Range | None = None
     """The tokens of some prompt chunk."""
+    one_token: Range | None = None
+    """The length of some request that has one new token."""
     uniform: bool = False
     drafts_end: bool = False
     """A decode has no drafts, and its request had one accepted in its last step."""
@@ -58,6 +60,8 @@ class KnownFailure(Struct, frozen=True, forbid_unknown_fields=True):
     trigger: StepFilter | None = None
     """A `step` that counts only in an exploration."""
     step: StepFilter | None = None
+    faint: StepFilter | None = None
+    """Further steps that have the bug, but whose error may stay within the tolerance."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -93,7 +97,12 @@ def _problem(entry: KnownFailure) -> str | None:
         return "`finding` is empty"
     if entry.decodes_within is not None and entry.decodes_within < 2:
         return "`decodes_within` must be at least 2, the length of the shortest decode"
-    for key, steps in {"trigger": entry.trigger, "step": entry.step}.items():
+    if entry.faint and not entry.step:
+        return (
+            "`faint` needs a `step` that always fails, or no run could tell that the bug is fixed"
+        )
+    for key in ("trigger", "step", "faint"):
+        steps: StepFilter | None = getattr(entry, key)
         if problem := steps and steps.problem(key):
             return problem
     if not re.fullmatch(r"https?://\S+", entry.link.strip(), re.IGNORECASE):

@@ -3,6 +3,7 @@
 from harness.core.text import abridged, counted
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
+from harness.planning.matrix import read_matrix
 from harness.planning.plan import Plan
 from harness.results.known import unused
 from harness.results.run import FORMAT, Run
@@ -62,4 +63,20 @@ def _unused_known(plan: Plan) -> tuple[str, ...]:
     entries = assign_scenarios(matrix.entries, (*matrix.scenarios, *plan.options.scenarios))
     cases = cross(entries, survey, plan.selection.backends)
     absent = {backend.name for backend in survey.backends} - {c.engine.backend for c in cases}
-    return unused(plan.options.known, cases, survey.environment.vllm, absent)
+    others = _nightly_only(plan) if plan.selection.profile == "gate" else ()
+    return unused(plan.options.known, cases, survey.environment.vllm, absent, others)
+
+
+def _nightly_only(plan: Plan) -> set[str]:
+    """The engines that the gate leaves out. Whether vLLM accepts them has not been surveyed."""
+    nightly, gate = (
+        {
+            f"{backend.name}/{entry.setup.name}/{graphs}"
+            for entry in matrix.entries
+            for backend in plan.host.survey.backends
+            for graphs in entry.graphs
+            if entry.takes(backend.name)
+        }
+        for matrix in (read_matrix(not plan.host.gpus, "nightly"), plan.matrix)
+    )
+    return nightly - gate

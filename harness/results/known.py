@@ -27,14 +27,19 @@ def matches(entry: KnownFailure, case: PlannedCase, evidence: Evidence | None = 
         and (entry.engine is None or names_engine(entry.engine, case.engine.id))
         and (entry.scenario is None or slug_of(entry.scenario) == case.scenario.slug)
         and (longest is None or any(_passes(decodes, step, {}) for step in case.scenario.steps))
-        and (entry.step is None or bool(affected(entry.step, case, evidence)))
+        and (entry.step is None or bool(_excused_steps(entry, case, evidence)))
     )
+
+
+def must_fail(entry: KnownFailure, case: PlannedCase, evidence: Evidence | None = None) -> bool:
+    """Of an entry that matches the case."""
+    return entry.step is None or bool(affected(entry.step, case, evidence))
 
 
 def excuses(entry: KnownFailure, finding: Finding, case: PlannedCase, evidence: Evidence) -> bool:
     """Of an entry that matches the case. A drafter's passes belong to their step."""
     at = finding.at and StepId(finding.at.number, finding.at.count, finding.at.context)
-    in_time = not entry.step or at in affected(entry.step, case, evidence)
+    in_time = not entry.step or at in _excused_steps(entry, case, evidence)
     return finding.kind in entry.kinds and in_time
 
 
@@ -58,15 +63,24 @@ def affected(steps: StepFilter, case: PlannedCase, evidence: Evidence | None) ->
     return []
 
 
+def _excused_steps(
+    entry: KnownFailure, case: PlannedCase, evidence: Evidence | None
+) -> set[StepId]:
+    kinds = filter(None, (entry.step, entry.faint))
+    return {step for steps in kinds for step in affected(steps, case, evidence)}
+
+
 def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool:
     queries = step.queries
     ends = (accepted.get(q.request) for q in queries if q.decode and not q.drafts)
     chunks = (_within(q.count, steps.chunk) for q in queries if not q.decode)
+    singles = (_within(q.end, steps.one_token) for q in queries if q.count == 1)
     return (
         bool(queries)
         and _within(len(queries), steps.requests)
         and all(_within(q.count, steps.query) and _within(q.end, steps.length) for q in queries)
         and (not steps.chunk or any(chunks))
+        and (not steps.one_token or any(singles))
         and (not steps.uniform or bool(step.uniform))
         and (not steps.drafts_end or any(ends))
     )
@@ -81,16 +95,21 @@ def unused(
     cases: Sequence[PlannedCase],
     version: str,
     absent: Iterable[str],
+    other_engines: Iterable[str] = (),
 ) -> tuple[str, ...]:
-    """Entries that match none of `cases`. Nothing can be said about `absent` backends."""
-    elsewhere = {name.lower() for name in absent}
+    """Entries that match none of `cases`, and are for no `absent` backend or other engine."""
+    elsewhere, others = {name.lower() for name in absent}, list(other_engines)
     flags = []
     for number, entry in enumerate(entries, 1):
         name = f"entry {number} ({entry.backend.strip()}, {entry.link.strip()})"
         if not entry.holds_for(version):
             flags.append(f"{name} is for vLLM {entry.vllm.strip()}, and this is {version}")
-        elif entry.backend.strip().lower() not in elsewhere and not any(
-            matches(entry, case) for case in cases if not case.unsupported
+        elif not (
+            entry.backend.strip().lower() in elsewhere
+            or any(
+                names_engine(f"{entry.backend}/{entry.engine}", e) for e in others if entry.engine
+            )
+            or any(matches(entry, case) for case in cases if not case.unsupported)
         ):
             flags.append(f"{name} matches no case")
     return tuple(flags)

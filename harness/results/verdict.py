@@ -10,7 +10,7 @@ from harness.core.finding import Finding
 from harness.core.known import KnownFailure
 from harness.planning.cases import PlannedCase
 from harness.planning.promised_mode import why_unsupported
-from harness.results.known import excuses, matches
+from harness.results.known import excuses, matches, must_fail
 from harness.results.run import Case, EngineRecord, StepErrors, Verdict
 
 _PICTURED_STEPS = 64
@@ -73,7 +73,7 @@ def _verdict(
     # The started engine has the last word on what its builders claim.
     if reason := why_unsupported(planned.engine, facts.graph_support, last.step, facts.rules):
         return "unsupported", reason
-    if entries:
+    if any(must_fail(entry, planned, evidence) for entry in entries):
         return "fail", f"unexpected pass; remove or narrow the known failure: {reasons}"
     return "pass", ""
 

@@ -126,6 +126,7 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(load, read, text, d
             RESULTS.replace("]}]}", '], "verdict": "pass"}]}'),
             "'verdict' is given twice in 'x'",
         ),
+        (read_known, KNOWN + "faint.chunk = [2, 9]", "`faint` needs a `step`"),
         (read_known, KNOWN + "step.length = [0, 2]", r"`step.length` must be \[least, most"),
         (read_run, "[" * 100_000, "nested too deeply"),
     ],

@@ -39,6 +39,8 @@ def case_of(*batches):
         (StepFilter(query=(1, 1)), [[], [PLAIN, PROMPT], [PLAIN]], 1),
         (StepFilter(length=(4, 9)), [[PLAIN, PROMPT], [PROMPT], [PLAIN]], 2),
         (StepFilter(requests=(2, 9)), [[PLAIN], [PLAIN, PROMPT]], 1),
+        (StepFilter(one_token=(1, 4)), [[PROMPT], [PLAIN, PROMPT], [PROMPT]], 2),
+        (StepFilter(one_token=(2, 4)), [[PLAIN, PROMPT]], 0),
         (StepFilter(uniform=True), [[PROMPT], [PLAIN]], 1),
     ],
 )
@@ -58,6 +60,18 @@ def test_a_finding_from_before_that_step_is_not_excused(wrong, verdict):
     steps[wrong - 1].against_reference = (RowError(0, 8, 1),)
     case, entry = case_of([ACCEPTS], [PLAIN, PROMPT], [PLAIN]), replace(ENTRY, step=BOTH)
     assert decide(case, Evidence(FACTS, steps), [entry]).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("last", "wrong", "verdict"),
+    [(PLAIN, None, "pass"), (PLAIN, 1, "known"), (PROMPT, None, "fail"), (PROMPT, 1, "known")],
+)
+def test_a_faint_step_may_fail_and_need_not(last, wrong, verdict):
+    entry = replace(ENTRY, step=StepFilter(chunk=(4, 4)), faint=StepFilter(one_token=(1, 1)))
+    steps = [step(id=StepId(number, 2)) for number in (1, 2)]
+    if wrong:
+        steps[wrong - 1].against_reference = (RowError(0, 8, 1),)
+    assert decide(case_of([PLAIN], [last]), Evidence(FACTS, steps), [entry]).verdict == verdict
 
 
 def test_a_drafter_s_pass_belongs_to_its_step():

@@ -120,3 +120,9 @@ def test_entries_that_match_nothing_are_flagged_unless_their_backend_cannot_run_
     ]
     flags = unused(entries, [planned()], "0.35.0", absent=["ELSEWHERE"])
     assert [flag[:7] for flag in flags] == ["entry 2", "entry 3"]
+
+
+def test_an_entry_for_an_engine_that_is_left_to_nightly_is_not_flagged():
+    entry = KnownFailure("mine", "crash", "Why.", "https://example.org/1", ">=0", engine="a/FULL")
+    assert not unused([entry], [planned()], "0.35.0", [], ["MINE/a/FULL"])
+    assert unused([entry], [planned()], "0.35.0", [], ["MINE/a/PIECEWISE", "OTHER/a/FULL"])
