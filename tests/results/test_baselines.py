@@ -1,5 +1,6 @@
-"""The committed GPU baselines, which CI cannot renew, against today's matrix."""
+"""The committed baselines, of which CI can renew no GPU's, against today's matrix."""
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -9,15 +10,21 @@ from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.matrix import CASES, read_matrix
-from harness.results.known import matches
+from harness.results.known import matches, must_fail
 from harness.results.run import read_run
 
 BASELINES = Path(__file__).parents[2] / "results/baselines"
+RUNS = {
+    str(file.parent.relative_to(BASELINES)): read_run(file)
+    for file in sorted(BASELINES.rglob("results.json"))
+}
+OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
+WITH_CHECKS = [name for name, run in RUNS.items() if any(case.checks for case in run.cases)]
 
 
-@pytest.fixture(params=sorted(BASELINES.glob("nvidia-*")), ids=lambda folder: folder.name)
+@pytest.fixture(params=OF_A_GPU)
 def run(request):
-    return read_run(request.param)
+    return RUNS[request.param]
 
 
 def planned_cases(run):
@@ -26,15 +33,33 @@ def planned_cases(run):
         backend, setup, _ = engine.id.split("/")
         accepted.setdefault(backend, {})[setup] = AcceptedSetup(setup, engine.graph_support, True)
     backends = tuple(Backend(name, tuple(of.values())) for name, of in accepted.items())
-    matrix = read_matrix(emulated=False)
+    matrix = read_matrix(False, run.selection.profile)
     rows = assign_scenarios(matrix.entries, matrix.scenarios)
     return {case.id: case for case in cross(rows, Survey(Environment(""), backends), ())}
 
 
-def test_the_gate_still_has_every_case_of_the_baseline_and_at_most_64_engines(run):
+def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_64_engines(run):
     planned = planned_cases(run)
-    assert {case.id for case in run.cases} <= set(planned)
-    assert len({case.engine.id for case in planned.values() if not case.unsupported}) <= 64
+    engines = {case.engine.id for case in planned.values() if not case.unsupported}
+    assert {case.id for case in run.cases if case.verdict != "unsupported"} <= set(planned)
+    assert run.selection.profile == "nightly" or len(engines) <= 64
+
+
+@pytest.mark.parametrize("run", WITH_CHECKS, indirect=True)
+def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
+    assert not (run.count()["fail"] or run.count()["error"] or run.unused_known_failures)
+    for case in run.cases:
+        due = {"backend", "mode", "reference"} | (set() if "/NONE/" in case.id else {"eager"})
+        due |= {"addresses"} if case.mode == "full" else set()
+        due |= set() if "served/" in case.id else {"writes", "poison"}
+        assert case.verdict != "pass" or due <= set(case.checks), case.id
+
+
+@pytest.mark.parametrize("run", WITH_CHECKS, indirect=True)
+def test_every_mode_has_passed_padded_and_unpadded_decode_and_mixed_batches(run):
+    cells = {(c.mode, c.batch, c.padded) for c in run.cases if c.verdict == "pass"}
+    grid = itertools.product(("piecewise", "full"), ("decode", "mixed"), (True, False))
+    assert {*grid, ("eager", "decode", False), ("eager", "mixed", False)} <= cells
 
 
 def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
@@ -42,6 +67,6 @@ def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
     for case in run.cases:
         entries = [entry for entry in known if matches(entry, planned[case.id])]
         faults = {finding.kind for finding in case.findings if not finding.hazard}
-        assert faults - {"frozen-launch"} == {kind for entry in entries for kind in entry.kinds}, (
-            case.id
-        )
+        assert faults - {"frozen-launch"} <= {kind for entry in entries for kind in entry.kinds}
+        assert faults or not any(must_fail(entry, planned[case.id]) for entry in entries), case.id
+        assert bool(faults) == (case.verdict == "known"), case.id
