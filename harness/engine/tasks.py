@@ -12,6 +12,7 @@ from harness.core.user_model import ShrunkModel, UserModel
 from harness.engine.build_locks import lock_builds
 from harness.engine.drive.patches import keep_the_store_in
 from harness.engine.exceptions import raised
+from harness.engine.models.patches import ignore_kernel_packages
 from harness.engine.models.reference_cache import ReferenceCache
 from harness.engine.scenario_runner import ScenarioRunner
 from harness.engine.survey import survey
@@ -22,6 +23,7 @@ from harness.process.channel import Channel
 def run_task(job: messages.Job, channel: Channel) -> None:
     task, emulated = job.task, job.gpu is None
     try:
+        ignore_kernel_packages()
         channel.enter("import", "loading vLLM's plugins")
         _load_plugins()
         if isinstance(task, messages.EngineTask):

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.engine.models.patches import ignore_kernel_packages
 from harness.engine.models.reference import Reference
 from harness.engine.models.weights import model_folder
 from harness.engine.tensors import row_errors
@@ -55,3 +56,15 @@ def test_it_is_plain_pytorch_whatever_transformers_would_take_from_the_hub(folde
     )
     Reference(folder, torch.device("cpu"), 64)
     assert asked == [False]
+
+
+def test_it_is_plain_pytorch_whatever_kernel_packages_are_installed(monkeypatch):
+    name = "use_kernel_func_from_hub_with_fallback"
+    monkeypatch.setattr(transformers.integrations, name, getattr(transformers.integrations, name))
+
+    def chosen():
+        return getattr(transformers.integrations, name)("mean", "statistics")(lambda data: "plain")
+
+    assert chosen()([1, 3]) == 2
+    ignore_kernel_packages()
+    assert chosen()([1, 3]) == "plain"
