@@ -20,6 +20,7 @@ _SECONDS_A_PULSE = 0.5
 _BY_ACTIVITY = {
     "survey": SURVEY,
     "reference": REFERENCE,
+    "solo": REFERENCE,
     "step": STEPS,
     "rerun": CHECKS,
     "eager repeat": EAGER,

@@ -46,8 +46,11 @@ def _checks_of(
     elif step.replayed and of_target:
         yield "addresses", bool(step.fields), "no metadata was recorded"
     # vLLM uses none of a drafter's rows where no request samples.
-    if step.against_reference or (of_target and step.step.queries):
-        yield "reference", bool(step.against_reference), "the rows were never compared"
+    if step.against_reference or step.against_eager or (of_target and step.step.queries):
+        if not (facts.no_reference and facts.solo_noise):
+            yield "reference", bool(step.against_reference), "the rows were never compared"
+        if facts.solo_noise and of_target:
+            yield "solo", bool(step.against_solo), "its requests never ran alone"
         if engine.graphs != "NONE":
             ran = bool(step.against_eager) and step.repeat_replayed == ()
             yield "eager", ran, "the step was not repeated without graphs"

@@ -14,6 +14,10 @@ def tolerance(facts: EngineFacts) -> float:
     return MARGIN * facts.noise
 
 
+def solo_tolerance(facts: EngineFacts) -> float:
+    return MARGIN * facts.solo_noise
+
+
 def eager_tolerance(facts: EngineFacts) -> float:
     """Between two runs of one engine, which share the error of a quantized cache."""
     return EAGER_MARGIN * facts.eager_noise
@@ -27,10 +31,12 @@ def output_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Findin
 
 
 def reference_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
-    """Every mode computes what Transformers computes in float32."""
-    return _mismatches(
-        "reference-mismatch", "Transformers", step.against_reference, tolerance(facts), step
-    )
+    """Every mode computes what Transformers does in float32, and what a request gives alone."""
+    for truth, rows, allowed in (
+        ("Transformers", step.against_reference, tolerance(facts)),
+        ("its request alone in one prefill", step.against_solo, solo_tolerance(facts)),
+    ):
+        yield from _mismatches("reference-mismatch", truth, rows, allowed, step)
 
 
 def _mismatches(

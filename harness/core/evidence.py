@@ -158,6 +158,7 @@ class StepEvidence(Struct, omit_defaults=True):
     """The nodes of the replayed graphs whose addresses cannot be read."""
     repeat_replayed: tuple[Mode, ...] | None = None
     """The kinds of graph that the step's eager repeat replayed, if it had one."""
+    against_solo: tuple[RowError, ...] = ()
 
     @property
     def padded(self) -> bool:
@@ -172,7 +173,7 @@ class EngineFacts(Struct, frozen=True):
     graph_support: GraphSupport
     resolved_graphs: GraphConfig
     noise: float
-    """The largest row error that rounding alone causes in the reference model."""
+    """The largest row error that rounding alone causes in the reference, or 0 without one."""
     compiled_in_capture: str = ""
     """The source line for which torch.compile ran while a graph was being captured."""
     rules: ReleaseRules = ReleaseRules()
@@ -182,6 +183,10 @@ class EngineFacts(Struct, frozen=True):
     """The largest row error between two runs in the engine's types that round differently."""
     backends: dict[str, str] = {}
     """By layer, the backend that it runs. Only layers of the named backend's kind are listed."""
+    solo_noise: float = 0
+    """That of the solo truth, or 0 where the reference leaves it nothing to add."""
+    no_reference: str = ""
+    """Why Transformers does not judge this engine."""
 
 
 FailureKind = Literal["capture-failed", "crash", "hang", "error", "refusal"]

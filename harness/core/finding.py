@@ -24,7 +24,9 @@ Kind = Literal[
     "unrepeatable",
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-Check = Literal["backend", "mode", "addresses", "writes", "poison", "bits", "eager", "reference"]
+Check = Literal[
+    "backend", "mode", "addresses", "writes", "poison", "bits", "eager", "solo", "reference"
+]
 CHECKS: tuple[Check, ...] = get_args(Check)
 
 

@@ -36,6 +36,8 @@ class Setup(Struct, frozen=True):
     """The recurrent backends of a user's model, which run beside any backend under test."""
     has_piecewise_engine: bool = True
     """Without one, its engines with decode graphs also take mixed and prefill scenarios."""
+    no_reference: str = ""
+    """Why Transformers has no part in this model. Its weights are then drawn in vLLM's own."""
 
 
 class EngineSpec(Struct, frozen=True):

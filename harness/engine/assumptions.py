@@ -35,7 +35,8 @@ ASSUMED: Mapping[str, str] = {
     "vllm.v1.engine.core": "get_kv_cache_configs EngineCore.step_fn EngineCore.post_step "
     "EngineCore.batch_queue EngineCore.request_block_hasher",
     "vllm.v1.executor:Executor": "get_class execute_dummy_batch sample_tokens(non_block)",
-    "vllm.v1.kv_cache_interface": "AttentionSpec MambaSpec",
+    "vllm.v1.kv_cache_interface": "AttentionSpec.real_page_size_bytes MambaSpec KVQuantMode "
+    "get_kv_quant_mode",
     f"{_GPU}.attn_utils": "get_attn_cg_support",
     f"{_GPU}.cudagraph_utils": "build_slot_mappings_by_layer BatchExecutionDescriptor.cg_mode "
     "BatchExecutionDescriptor.num_reqs BatchExecutionDescriptor.num_tokens",

@@ -1,7 +1,7 @@
 """Runs scenarios on vLLM's real engine, and compares their outputs."""
 
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Literal
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -14,19 +14,19 @@ from harness.core.step import Query
 from harness.engine import older_vllm
 from harness.engine.config import vllm_config
 from harness.engine.drive.cache_reset import CacheReset
-from harness.engine.drive.driven_engine import DrivenEngine, Output
+from harness.engine.drive.driven_engine import DrivenEngine, Output, Purpose
 from harness.engine.drive.exact_steps import run_exact_steps
 from harness.engine.drive.served_steps import run_served_steps
 from harness.engine.inspect.inspector import Inspector
 from harness.engine.inspect.patches import beyond_the_recompile_limit
-from harness.engine.models.reference import Reference, Truth
+from harness.engine.models.reference import Reference
 from harness.engine.models.reference_cache import ReferenceCache
-from harness.engine.models.weights import model_folder
+from harness.engine.models.truths import TrueRows, Truths
 from harness.engine.observe.backends import layer_backends
 from harness.engine.tensors import row_errors
 from harness.graphs.memory import release_spare_memory
 from harness.process.channel import Channel
-from harness.process.messages import SCENARIO_MARK, Compared
+from harness.process.messages import SCENARIO_MARK, Compared, Truth
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.tokens import Tokens
 
@@ -39,7 +39,7 @@ class ScenarioRunner:
         self, spec: EngineSpec, channel: Channel, emulated: bool, shared: ReferenceCache | None
     ) -> None:
         self._spec, self._channel, self._shared = spec, channel, shared
-        self._worst = 0.0
+        self._worst, self._max_length = 0.0, spec.setup.limits.max_model_len
         channel.enter("load", "loading the model")
         backend = None if spec.setup.recurrent else spec.backend
         config = vllm_config(spec.setup, backend, spec.graphs, emulated)
@@ -52,17 +52,15 @@ class ScenarioRunner:
         self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
         inspected = not spec.setup.vllm_scheduler
         self._inspector = Inspector(engine.recorder, channel) if inspected else None
-        models = filter(None, (spec.setup.model, spec.setup.drafter))
-        longest = spec.setup.limits.max_model_len
-        self._references = [Reference(model_folder(m), runner.device, longest) for m in models]
-        cache_dtype = config.cache_config.cache_dtype
+        self._truths = truths = Truths(engine, self._cache)
         groups = runner.kv_cache_config.kv_cache_groups
-        noises = [reference.noise(dtype, cache_dtype) for reference in self._references]
         self.facts = EngineFacts(
             graph_support=support,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
-            noise=max(noise.against_float32 for noise in noises),
-            eager_noise=max(noise.between_kernels for noise in noises),
+            noise=truths.noise,
+            eager_noise=truths.eager_noise,
+            solo_noise=truths.solo_noise,
+            no_reference=truths.no_reference,
             backends=layer_backends(runner, spec.backend, bool(spec.setup.recurrent)),
             compiled_in_capture=engine.recorder.compiled_in_capture,
             rules=older_vllm.rules(),
@@ -71,34 +69,49 @@ class ScenarioRunner:
 
     def run(self, scenario: Scenario) -> None:
         print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
-        self._channel.enter("reference", "running the reference model")
         tokens = Tokens(scenario, self._engine.runner.vocab_size, 1 + self._spec.setup.drafts)
-        truths = [Truth(self._references[0], tokens, scenario.steps, self._shared)]
-        truths += [Truth(drafter, tokens, (), self._shared) for drafter in self._references[1:]]
+        outputs = self._check_against_references(scenario, tokens)
+        # Graphs came first: an eager pass could leave the right values in a stale buffer.
+        if self._spec.graphs != "NONE":
+            repeated = self._run_steps(scenario, tokens, "eager repeat")
+            with beyond_the_recompile_limit(self._engine.recorder):
+                for eager, output in zip(repeated, outputs, strict=True):
+                    if list(eager.spans) != list(output.spans):
+                        raise BrokenRun("the eager repeat was given other batches")
+                    self._compare(output, "eager", eager.rows)
+        if solo := self._truths.solo:
+            alone = TrueRows(tokens, scenario.steps, self._max_length, solo.hidden_states)
+            for output in outputs:
+                if output.step.role == "target":
+                    self._compare(output, "solo", alone.rows(output.spans))
+            self._engine.downloads.finish()
+
+    def _check_against_references(self, scenario: Scenario, tokens: Tokens) -> list[Output]:
+        self._channel.enter("reference", "running the reference model")
+        references, shared, truths = self._truths.references, self._shared, []
+        for number, reference in enumerate(references):
+            compute = functools.partial(self._reference_rows, reference)
+            steps = () if number else scenario.steps  # A drafter sees no rejected draft.
+            truths.append(TrueRows(tokens, steps, self._max_length, compute))
         torch.accelerator.synchronize()
         release_spare_memory()
         outputs, self._worst = [], 0.0
-        for output in self._run_steps(scenario, tokens, eagerly=False):
+        for output in self._run_steps(scenario, tokens, "step"):
             outputs.append(output)
-            truth = truths[0 if output.step.role == "target" else 1 + output.step.drafter]
-            self._compare(output, "reference", truth.rows(output.spans))
+            if truths:
+                truth = truths[0 if output.step.role == "target" else 1 + output.step.drafter]
+                self._compare(output, "reference", truth.rows(output.spans))
         # A faulty kernel can overwrite the reference's memory, and that must fail no other engine.
-        if self._worst <= _AGREEMENT * self.facts.noise:
-            for truth in truths:
-                truth.share()
-        if self._spec.graphs == "NONE":
-            return
-        # Graphs came first: an eager pass could leave the right values in a stale buffer.
-        repeated = self._run_steps(scenario, tokens, eagerly=True)
-        with beyond_the_recompile_limit(self._engine.recorder):
-            for eager, output in zip(repeated, outputs, strict=True):
-                if list(eager.spans) != list(output.spans):
-                    raise BrokenRun("the eager repeat was given other batches")
-                self._compare(output, "eager", eager.rows)
+        if shared and self._worst <= _AGREEMENT * self.facts.noise:
+            for reference, truth in zip(references, truths, strict=True):
+                shared.put((reference.recipe, truth.sequences), truth.all)
+        return outputs
 
-    def _compare(
-        self, output: Output, source: Literal["eager", "reference"], truth: torch.Tensor
-    ) -> None:
+    def _reference_rows(self, reference: Reference, sequences: list[list[int]]) -> torch.Tensor:
+        rows = self._shared.take((reference.recipe, sequences)) if self._shared else None
+        return reference.hidden_states(sequences) if rows is None else rows.to(reference.device)
+
+    def _compare(self, output: Output, source: Truth, truth: torch.Tensor) -> None:
         def send(errors: torch.Tensor) -> None:
             worst = tuple(_worst_rows(output.spans, errors.tolist()))
             self._worst = max(self._worst, *(row.error for row in worst))
@@ -106,8 +119,9 @@ class ScenarioRunner:
 
         self._engine.downloads.start(row_errors(output.rows, truth), send)
 
-    def _run_steps(self, scenario: Scenario, tokens: Tokens, eagerly: bool) -> Iterator[Output]:
-        self._engine.begin(eagerly)
+    def _run_steps(self, scenario: Scenario, tokens: Tokens, purpose: Purpose) -> Iterator[Output]:
+        self._engine.begin(purpose)
+        eagerly = self._engine.eager_only
         self._cache.reset(scenario.seed + eagerly)
         if self._spec.setup.vllm_scheduler:
             return run_served_steps(self._engine, scenario, tokens)

@@ -11,6 +11,11 @@ def row_errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     return finite
 
 
+def rounding_type(dtype: torch.dtype) -> torch.dtype:
+    """float32 kernels may multiply in TF32, which has the mantissa of float16."""
+    return torch.float16 if dtype == torch.float32 else dtype
+
+
 def any_of(*flags: torch.Tensor) -> list[bool]:
     """For each tensor, whether any of its elements is set. It waits for the GPU only once."""
     return torch.stack([tensor.any() for tensor in flags]).tolist()

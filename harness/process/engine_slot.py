@@ -88,5 +88,7 @@ def _add(evidence: Evidence, message: Any) -> None:
                 step.repeat_replayed = replayed
             case messages.Compared(_, "eager", errors):
                 step.against_eager = errors
+            case messages.Compared(_, "solo", errors):
+                step.against_solo = errors
             case messages.Compared(_, "reference", errors):
                 step.against_reference = errors

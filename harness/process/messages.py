@@ -14,8 +14,18 @@ from harness.core.user_model import UserModel
 SCENARIO_MARK = "cgcheck: "
 """Begins the part of a child's log that belongs to one scenario."""
 Activity = Literal[
-    "import", "survey", "load", "start", "capture", "reference", "step", "rerun", "eager repeat"
+    "import",
+    "survey",
+    "load",
+    "start",
+    "capture",
+    "reference",
+    "step",
+    "rerun",
+    "eager repeat",
+    "solo",
 ]
+Truth = Literal["eager", "solo", "reference"]
 
 
 class EngineTask(Struct):
@@ -64,7 +74,7 @@ class Pulse(Struct):
 
 class Compared(Struct):
     step: StepId
-    truth: Literal["eager", "reference"]
+    truth: Truth
     errors: tuple[RowError, ...]
 
 

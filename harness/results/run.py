@@ -41,7 +41,7 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     findings: tuple[Finding, ...]
     reason: str = ""
     error: float | None = None
-    """The largest row error of any step, against eager execution or the reference."""
+    """The largest row error of any step, against any truth."""
     repeat: tuple[str, ...] = ()
     """The arguments of `cgcheck run` that repeat the case. Quoted only when they are shown."""
     errors: tuple[StepErrors, ...] = ()
@@ -57,7 +57,7 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         return self.id.strip().lower()
 
 
-class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
+class EngineRecord(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     id: str
     graph_support: GraphSupport = msgspec.field(name="claim")
     resolved_graphs: str
@@ -67,6 +67,9 @@ class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     """The metadata tensors that were at their captured address in every replay."""
     moving: tuple[str, ...] = ()
     eager_tolerance: float | None = None
+    solo_tolerance: float | None = None
+    no_reference: str = ""
+    """Why Transformers did not judge it. `noise` and `tolerance` are then the solo truth's."""
 
 
 class Run(Struct, kw_only=True, forbid_unknown_fields=True):

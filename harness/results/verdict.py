@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from harness.checks import judge
 from harness.checks.completeness import completeness
-from harness.checks.outputs import eager_tolerance, tolerance
+from harness.checks.outputs import eager_tolerance, solo_tolerance, tolerance
 from harness.core.evidence import Evidence, StepEvidence
 from harness.core.finding import Finding
 from harness.core.known import KnownFailure
@@ -80,7 +80,7 @@ def _verdict(
 
 def _step_errors(step: StepEvidence) -> StepErrors:
     worst: dict[int, float] = {}
-    for row in (*step.against_eager, *step.against_reference):
+    for row in (*step.against_eager, *step.against_solo, *step.against_reference):
         worst[row.request] = max(worst.get(row.request, 0), _rounded(row.error))
     return StepErrors(step.id.label, tuple(worst), tuple(worst.values()))
 
@@ -99,7 +99,15 @@ def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
         for field in step.fields:
             if field.captured and field.live:
                 (stable if field.stayed else moving).add(f"{field.name} of {field.layer}")
-    noise, allowed = _rounded(facts.noise), _rounded(tolerance(facts))
-    names = tuple(sorted(stable - moving)), tuple(sorted(moving))
-    support, eager = facts.graph_support, _rounded(eager_tolerance(facts))
-    return EngineRecord(engine, support, facts.resolved_graphs, noise, allowed, *names, eager)
+    return EngineRecord(
+        engine,
+        facts.graph_support,
+        facts.resolved_graphs,
+        _rounded(facts.noise or facts.solo_noise),
+        _rounded(tolerance(facts) or solo_tolerance(facts)),
+        tuple(sorted(stable - moving)),
+        tuple(sorted(moving)),
+        _rounded(eager_tolerance(facts)),
+        _rounded(solo_tolerance(facts)) or None,
+        facts.no_reference,
+    )

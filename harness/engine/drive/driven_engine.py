@@ -1,12 +1,13 @@
 """vLLM's engine, started so that cgcheck can choose its batches and its tokens."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
+from harness.core.errors import BrokenRun
 from harness.core.evidence import StepEvidence
 from harness.core.spec import Setup
 from harness.core.step import Query, Step, StepId
@@ -20,6 +21,7 @@ from harness.process.messages import Repeated
 
 _STALL_CYCLES = 50_000_000
 """About 25 ms, in which the host prepares several steps."""
+Purpose = Literal["step", "eager repeat", "solo"]
 
 
 class Output(NamedTuple):
@@ -36,7 +38,8 @@ class DrivenEngine:
         self.downloads = Downloads()
         self.recorder = observe(emulated)
         self.drafter: Drafter | None = None
-        self.eager_only, self._stalls = False, not emulated
+        self._purpose: Purpose = "step"
+        self._stalls = not emulated
         patches.install(setup, channel, self._take_over)
         if not emulated:
             sleep_while_waiting()
@@ -45,16 +48,22 @@ class DrivenEngine:
         self.runner: Any = self.recorder.runner
         torch.accelerator.synchronize()
 
-    def begin(self, eagerly: bool) -> None:
+    @property
+    def eager_only(self) -> bool:
+        return self._purpose != "step"
+
+    def begin(self, purpose: Purpose) -> None:
         """Comes before each pass through a scenario."""
-        self.eager_only, self.recorder.follows_addresses = eagerly, not eagerly
+        self._purpose = purpose
+        self.recorder.follows_addresses = not self.eager_only
 
     def enter(self, step_id: StepId, step: Step | None = None) -> None:
-        during = f"{step_id.label}: {step.text[:100]}" if step else step_id.label
-        if self.eager_only:
-            self.channel.enter("eager repeat", f"{during}, repeated eagerly", step_id)
+        text = f": {step.text[:100]}" if step else ""
+        if self._purpose == "solo":  # Its steps are not the case's.
+            self.channel.enter("solo", f"an eager step of the solo truth{text}")
         else:
-            self.channel.enter("step", during, step_id)
+            again = ", repeated eagerly" if self.eager_only else ""
+            self.channel.enter(self._purpose, f"{step_id.label}{text}{again}", step_id)
 
     def stall(self) -> None:
         """Keeps this step's uploads pending while the host goes on to prepare the next."""
@@ -62,8 +71,13 @@ class DrivenEngine:
             torch.cuda._sleep(_STALL_CYCLES)
 
     def send_evidence(self, evidence: StepEvidence) -> None:
-        """Of an eager repeat, all that matters is whether it was one."""
-        self.channel.send(Repeated(evidence.id, evidence.replayed) if self.eager_only else evidence)
+        """Of an eager step, all that matters is whether it was one."""
+        if self._purpose == "step":
+            self.channel.send(evidence)
+        elif self._purpose == "eager repeat":
+            self.channel.send(Repeated(evidence.id, evidence.replayed))
+        elif evidence.replayed:
+            raise BrokenRun("it replayed a graph, so it is no truth")
 
     def _take_over(self, runner: Any) -> None:
         self.channel.enter("start", "setting up the backend")

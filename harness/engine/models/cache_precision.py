@@ -1,0 +1,37 @@
+"""How much of its keys and values an engine's cache keeps."""
+
+from typing import Any, NamedTuple
+
+import torch
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, get_kv_quant_mode
+
+from harness.engine import older_vllm
+
+
+class CachePrecision(NamedTuple):
+    bits: float
+    """For each value, in the layer that keeps the fewest."""
+    rounded_to: torch.dtype | None
+    """What the reference rounds to in its place, unless that is the model's own type."""
+    packed: bool
+    """It has a format of its own, and `rounded_to` only stands in for that."""
+
+
+def cache_precision(runner: Any) -> CachePrecision:
+    groups, name = runner.kv_cache_config.kv_cache_groups, runner.cache_config.cache_dtype
+    specs = (spec for group in groups for spec in older_vllm.layer_specs(group).values())
+    own = torch.finfo(runner.model_config.dtype).bits
+    bits = min((_bits(spec) for spec in specs if isinstance(spec, AttentionSpec)), default=own)
+    if name == "auto" and bits >= own:
+        return CachePrecision(bits, None, packed=False)
+    if isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        return CachePrecision(bits, dtype, packed=False)
+    # Of the formats with 8 bits that have scales, e4m3 loses the most.
+    fp8 = torch.float8_e5m2 if name.endswith("e5m2") else torch.float8_e4m3fn
+    plain = get_kv_quant_mode(name) == KVQuantMode.FP8_PER_TENSOR and bits == 8
+    return CachePrecision(bits, fp8, packed=not plain)
+
+
+def _bits(spec: Any) -> float:
+    values = spec.block_size * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
+    return float(8 * spec.real_page_size_bytes / values)

@@ -1,0 +1,80 @@
+"""Which truths judge an engine, how noisy each is, and their rows for a scenario."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+
+from harness.core.errors import BrokenRun
+from harness.core.step import Query, Step
+from harness.engine.drive.cache_reset import CacheReset
+from harness.engine.drive.driven_engine import DrivenEngine
+from harness.engine.models.cache_precision import CachePrecision, cache_precision
+from harness.engine.models.reference import Reference
+from harness.engine.models.solo import Solo
+from harness.engine.models.weights import model_folder
+from harness.scenarios.tokens import Tokens
+
+_MOST_NOISE = 0.2
+"""With more, a wrong key could hide within the tolerance."""
+_LEAST_CACHE_BITS = 8
+_Compute = Callable[[list[list[int]]], torch.Tensor]
+
+
+class Truths:
+    """Transformers where it can judge, and the solo truth where it cannot, or only roughly."""
+
+    def __init__(self, engine: DrivenEngine, cache: CacheReset) -> None:
+        self.references: list[Reference] = []
+        """Of the model, and then of its drafters."""
+        self.solo: Solo | None = None
+        self.noise = self.eager_noise = self.solo_noise = 0.0
+        precision = cache_precision(engine.runner)
+        self.no_reference = engine.setup.no_reference or self._load_references(engine, precision)
+        if self.no_reference or precision.packed:
+            self._add_solo(Solo(engine, cache), lossy_cache=precision.rounded_to is not None)
+
+    def _load_references(self, engine: DrivenEngine, precision: CachePrecision) -> str:
+        """Says why if they cannot judge."""
+        if precision.bits < _LEAST_CACHE_BITS:
+            return f"the cache keeps only {precision.bits:.2g} bits of a value"
+        setup, runner = engine.setup, engine.runner
+        folders = map(model_folder, filter(None, (setup.model, setup.drafter)))
+        references = [Reference(f, runner.device, setup.limits.max_model_len) for f in folders]
+        noises = [r.noise(runner.model_config.dtype, precision.rounded_to) for r in references]
+        if (noise := max(each.against_float32 for each in noises)) > _MOST_NOISE:
+            return f"rounding alone moves its rows by more than {_MOST_NOISE}"
+        self.references, self.noise = references, noise
+        self.eager_noise = max(each.between_kernels for each in noises)
+        return ""
+
+    def _add_solo(self, solo: Solo, lossy_cache: bool) -> None:
+        noise = solo.noise(lossy_cache)
+        if noise.rounding > _MOST_NOISE:
+            raise BrokenRun(
+                f"rounding alone moves a row by {noise.rounding:.3g}, so no fault would show"
+            )
+        self.solo = solo
+        # The engine has measured these itself, so it must not have the last word.
+        self.solo_noise = min(noise.through_the_cache, self.noise or _MOST_NOISE)
+        self.eager_noise = min(noise.rounding, self.eager_noise or _MOST_NOISE)
+
+
+class TrueRows:
+    """What one model must compute for one scenario."""
+
+    def __init__(
+        self, tokens: Tokens, steps: Iterable[Step], max_length: int, compute: _Compute
+    ) -> None:
+        # Rejected drafts lead off the request's own sequence, and need one of theirs.
+        astray = [query for step in steps for query in step.queries if query.rejected]
+        uncut = (*tokens.of.values(), *map(tokens.through, astray))
+        # The tokens that are sampled last may lie beyond a table of positions.
+        self.sequences = [sequence[:max_length] for sequence in uncut]
+        self.all = compute(self.sequences)
+        keys: list[int | Query] = [*tokens.of, *astray]
+        self._rows = dict(zip(keys, self.all.split(list(map(len, self.sequences))), strict=True))
+
+    def rows(self, spans: Iterable[Query]) -> torch.Tensor:
+        return torch.cat(
+            [self._rows[q if q.rejected else q.request][q.start : q.end] for q in spans]
+        )
