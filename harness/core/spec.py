@@ -32,6 +32,7 @@ class Setup(Struct, frozen=True):
     recurrent: str | None = None
     """The backend under test, where the model's layers dictate it."""
     sinks: bool = False
+    sparse: bool = False
     also_runs: tuple[str, ...] = ()
     """The recurrent backends of a user's model, which run beside any backend under test."""
     has_piecewise_engine: bool = True

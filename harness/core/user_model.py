@@ -28,3 +28,6 @@ class ShrunkModel(Struct, frozen=True):
     recurrent: tuple[str, ...]
     """The backends that its recurrent layers dictate."""
     sinks: bool
+    sparse: bool
+    no_reference: str
+    """Why Transformers cannot judge it."""

@@ -1,18 +1,16 @@
 """Turns a setup into vLLM's configuration."""
 
-import json
 import os
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.models import ModelRegistry
 
 from harness.core.engine_changes import merged
 from harness.core.errors import BrokenRun
 from harness.core.spec import GraphConfig, Setup
-from harness.core.user_model import CODE
 from harness.engine import older_vllm
-from harness.engine.models.weights import model_folder
+from harness.engine.models.folders import config_folder, model_folder
+from harness.engine.models.loading import model_arguments
 
 _VLLM_COMPILE = 3
 
@@ -29,11 +27,9 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     # A draft model reads one more token for each request.
     drafter_room = limits.max_num_seqs if setup.drafter else 0
     arguments: dict[str, Any] = {
-        "model": _prepared(setup.model),
-        "trust_remote_code": CODE in setup.model,
+        **model_arguments((config_folder if setup.no_reference else model_folder)(setup.model)),
         "dtype": setup.dtype,
         "attention_backend": backend,
-        "skip_tokenizer_init": True,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens + drafter_room,
@@ -52,6 +48,8 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
             "enable_flashinfer_autotune": False,
             "enable_cutedsl_warmup": False,
             "enable_jit_warmup": False,
+            # vLLM's first choice for experts has to be downloaded.
+            "moe_backend": "triton",
         },
     }
     if not setup.vllm_scheduler:
@@ -65,15 +63,6 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
 def _speculation(setup: Setup, backend: str | None) -> dict[str, Any]:
     method: dict[str, Any] = {"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 3}
     if setup.drafter:
-        model = _prepared(setup.drafter)
+        model = model_arguments(model_folder(setup.drafter))["model"]
         method = {"method": "draft_model", "model": model, "attention_backend": backend}
     return method | {"num_speculative_tokens": setup.drafts}
-
-
-def _prepared(model: dict[str, Any]) -> str:
-    """vLLM would inspect the model's class in a new interpreter, which takes half a minute."""
-    folder = model_folder(model)
-    architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
-    if known := ModelRegistry.models.get(architecture):
-        ModelRegistry.register_model(architecture, known.load_model_cls())
-    return str(folder)

@@ -83,6 +83,7 @@ class _Question:
             block_size=cache.block_size if cache.user_specified_block_size else None,
             use_mla=model.use_mla,
             has_sink=setup.sinks,
+            use_sparse=setup.sparse,
             has_sliding_window=bool(model.get_sliding_window()),
         )
         with set_current_vllm_config(config):

@@ -30,7 +30,7 @@ def run_task(job: messages.Job, channel: Channel) -> None:
             _run_engine(task, channel, emulated, job.log.parent)
         elif isinstance(task, UserModel):
             channel.enter("load", "shrinking the model")
-            channel.send(_shrunk(task))
+            channel.send(_shrunk(task, job.log.parent))
         else:
             channel.enter("survey", "asking vLLM for its backends")
             channel.send(survey(task, emulated))
@@ -54,11 +54,11 @@ def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, fol
         channel.send(messages.Done())
 
 
-def _shrunk(model: UserModel) -> ShrunkModel | BadInput:
+def _shrunk(model: UserModel, scratch: Path) -> ShrunkModel | BadInput:
     from harness.engine.models.shrink_config import shrink_config
 
     try:
-        return shrink_config(model)
+        return shrink_config(model, scratch)
     except Exception as error:
         cause = (
             error if isinstance(error, BadInput) else f"it cannot be shrunk: {raised(error).cause}"

@@ -17,6 +17,7 @@ _MOST_CACHE_BYTES = GIB
 _CACHE_COPIES = 3
 _BYTES_A_PARAMETER = 12
 """The engine's weights, the reference's, and a copy of those that measures the rounding noise."""
+_BYTES_WITHOUT_REFERENCE = 4
 _RECURRENT_STATE_BYTES = 12 * GIB
 _FOR_ATTENTION_ALONE = ("enable_prefix_caching", "block_size")
 
@@ -61,7 +62,9 @@ def engine_bytes(matrix: Matrix, model: ShrunkModel | None) -> int:
         max(entry.setup.limits.cache_tokens for entry in matrix.entries) * model.cache_bytes_a_token
     )
     state = _RECURRENT_STATE_BYTES if model.recurrent else 0
-    weights = model.parameters * _BYTES_A_PARAMETER
+    weights = model.parameters * (
+        _BYTES_WITHOUT_REFERENCE if model.no_reference else _BYTES_A_PARAMETER
+    )
     return GPU_BYTES_AN_ENGINE + _CACHE_COPIES * cache + weights + state
 
 
@@ -85,6 +88,8 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
         limits=replace(limits, max_model_len=length, cache_tokens=max(tokens, length)),
         options=options,
         sinks=model.sinks,
+        sparse=model.sparse,
+        no_reference=model.no_reference,
         also_runs=model.recurrent,
     )
     return replace(entry, setup=fitted)

@@ -6,6 +6,7 @@ from typing import Any
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from harness.core.errors import BrokenRun
 from harness.graphs.tape import Tape
 
 CAPABILITY = DeviceCapability(9, 0)
@@ -43,7 +44,11 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
         return [SimpleNamespace(backend=AttentionBackendEnum.TRITON_ATTN)], {}
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend: Any, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, **more: Any
+    ) -> str:
+        if attn_selector_config.use_mla:
+            raise BrokenRun("latent attention cannot be emulated")
         return str((selected_backend or AttentionBackendEnum.TRITON_ATTN).get_path())
 
     @classmethod

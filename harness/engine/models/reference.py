@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from harness.engine.models.folders import has_code
 from harness.engine.models.reference_slices import run_in_slices
-from harness.engine.models.weights import has_code
 from harness.engine.tensors import rounding_type, row_errors
 
 _TOKENS_AT_ONCE = 4096

@@ -5,10 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    VocabParallelEmbedding,
-)
 
 from harness.core.evidence import NOT_FINITE
 from harness.core.step import Query, Step
@@ -16,6 +12,7 @@ from harness.engine.drive.cache_reset import CacheReset
 from harness.engine.drive.driven_engine import DrivenEngine
 from harness.engine.drive.exact_steps import run_exact_steps
 from harness.engine.inspect.patches import beyond_the_recompile_limit
+from harness.engine.models.loading import embedding_tables
 from harness.engine.tensors import rounding_type, row_errors
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.tokens import Tokens
@@ -84,13 +81,8 @@ class Solo:
 @contextlib.contextmanager
 def _embeddings_rounded_anew(runner: Any) -> Iterator[float]:
     """After that, all that follows rounds differently too. Gives the largest relative change."""
-    model, dtype = runner.model, runner.model_config.dtype
-    tables = [
-        (module.weight.data, module.weight.data.clone())
-        for module in model.modules()
-        if isinstance(module, VocabParallelEmbedding) and not isinstance(module, ParallelLMHead)
-    ]
-    most = torch.finfo(rounding_type(dtype)).eps / 2
+    tables = [(table, table.clone()) for table in embedding_tables(runner.model)]
+    most = torch.finfo(rounding_type(runner.model_config.dtype)).eps / 2
     seeded = torch.Generator().manual_seed(0)
     with torch.inference_mode():
         for table, _ in tables:

@@ -9,9 +9,9 @@ from harness.core.step import Query, Step
 from harness.engine.drive.cache_reset import CacheReset
 from harness.engine.drive.driven_engine import DrivenEngine
 from harness.engine.models.cache_precision import CachePrecision, cache_precision
+from harness.engine.models.folders import model_folder
 from harness.engine.models.reference import Reference
 from harness.engine.models.solo import Solo
-from harness.engine.models.weights import model_folder
 from harness.scenarios.tokens import Tokens
 
 _MOST_NOISE = 0.2

@@ -1,143 +1,102 @@
-"""Tiny models with random weights, made so that a small attention error is a large one."""
+"""Draws random weights, such that a small attention error is a large one."""
 
-import functools
-import hashlib
-import json
 import math
 import re
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+import zlib
 from typing import Any
 
-import filelock
 import torch
-import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
-from harness.core.files import cache_folder
-from harness.core.user_model import CODE
+from harness.engine.models.routing import route_by_token
+from harness.engine.models.sharpen import sharpen
 
-_SCORE_SPREAD = 2.0
-"""The deviation of attention scores. Near zero, a long context would average any error away."""
-_OWN_SCORE = 8.0
-"""What every fourth head scores for the token itself, which then outweighs thousands of others."""
-_HEADS_PER_MIRROR = 4
+_EMBEDDING = 0.5
+_FEED_FORWARD_GAIN = 0.5
+"""A quiet feed-forward layer leaves attention the larger share of the hidden state."""
 _SINK_SCORE = 5.0
 """About what a hundred keys add up to, so a sink takes a large share of the attention."""
 _FORGETTING = (0.003, 0.3)
 """The range of recurrent heads' decay rates. Some then remember hundreds of tokens."""
-
-
-def model_folder(config: dict[str, Any]) -> Path:
-    """Writes the model on first use. Its weights are exact in bfloat16."""
-    recipe = json.dumps([config, transformers.__version__, Path(__file__).read_text()])
-
-    def write(draft: Path) -> None:
-        _generate(config).save_pretrained(draft)
-        _write_code(config, draft)
-
-    return _cached(re.sub(r"\W", "_", config["model_type"])[:40], recipe, write)
-
-
-def has_code(folder: Path) -> bool:
-    """Only the files of a model that the user trusts ever get there."""
-    return any(folder.glob("*.py"))
-
-
-def build_model(config: dict[str, Any]) -> Any:
-    """With Transformers' own initial weights."""
-    values = json.loads(json.dumps(config), object_hook=_special_float)
-    if not (code := values.pop(CODE, None)):
-        parsed = transformers.AutoConfig.for_model(**values)
-        return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
-    folder = _cached("code", json.dumps(code), functools.partial(_write_code, config))
-    parsed = get_class_from_dynamic_module(values["auto_map"]["AutoConfig"], folder).from_dict(
-        values
-    )
-    parsed.name_or_path = str(folder)
-    return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=True)
-
-
-def _special_float(table: dict[str, Any]) -> Any:
-    return float(table["__float__"]) if set(table) == {"__float__"} else table
-
-
-def _write_code(config: dict[str, Any], folder: Path) -> None:
-    for name, source in config.get(CODE, {}).items():
-        (folder / name).write_text(source, encoding="utf-8")
-
-
-def _cached(name: str, recipe: str, write: Callable[[Path], None]) -> Path:
-    folder = (
-        cache_folder() / "models" / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    )
-    with filelock.FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            write(draft := Path(tempfile.mkdtemp(dir=folder.parent)))
-            draft.rename(folder)
-    return folder
+_DOWN = re.compile(r"down_proj|w2|output_linear")
 
 
 @torch.no_grad()
-def _generate(config: dict[str, Any]) -> Any:
-    torch.manual_seed(0)
-    model = build_model(config)
+def draw_for_transformers(model: Any) -> None:
+    """What is not drawn here keeps Transformers' initial value."""
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            # A quiet feed-forward layer leaves attention the larger share of the hidden state.
-            gain = 0.5 if name.endswith("down_proj") else 1.0
+            gain = _FEED_FORWARD_GAIN if name.endswith("down_proj") else 1.0
             module.weight.normal_(0, gain * module.in_features**-0.5)
         elif isinstance(module, Conv1D):  # A linear layer, transposed.
             module.weight.normal_(0, len(module.weight) ** -0.5)
         elif isinstance(module, torch.nn.Conv1d):
             module.weight.normal_(0, module.kernel_size[0] ** -0.5)
+        else:
+            for own, weight in module.named_parameters(name, recurse=False):
+                if weight.dim() == 3:
+                    weight.normal_(0, _expert_deviation(own, weight, model.config.hidden_size))
     embeddings = model.get_input_embeddings()
-    embeddings.weight.normal_(0, 0.5 / float(getattr(embeddings, "embed_scale", 1)))
+    embeddings.weight.normal_(0, _EMBEDDING / float(getattr(embeddings, "embed_scale", 1)))
+    _finish(model, model.config, embeddings.weight)
+
+
+@torch.no_grad()
+def draw_for_vllm(model: Any, config: Any, embeddings: list[torch.Tensor]) -> None:
+    """vLLM leaves all but its norms without a value. The first table is the tokens' own."""
+    for owner, module in model.named_modules():
+        for name, weight in module.named_parameters(owner, recurse=False):
+            seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+            if not weight.is_floating_point() or name.endswith("bias"):
+                weight.zero_()
+            elif "Norm" in type(module).__name__:
+                continue
+            elif weight.dim() > 1:
+                gain = _FEED_FORWARD_GAIN if _DOWN.search(name) else 1.0
+                weight.normal_(0, gain * weight.shape[-1] ** -0.5, generator=seeded)
+            else:
+                weight.fill_(1)
+    # Gemma multiplies them by the root of their width.
+    scales = (
+        b for name, b in model.named_buffers() if name.endswith(("normalizer", "embed_scale"))
+    )
+    deviation = _EMBEDDING / float(next(scales, 1))
+    for number, table in enumerate(embeddings):
+        table.normal_(0, deviation, generator=torch.Generator(table.device).manual_seed(number))
+    torch.manual_seed(0)
+    _finish(model, config, embeddings[0])
+
+
+def _expert_deviation(name: str, weight: torch.Tensor, hidden: int) -> float:
+    """Transformers has the experts' matrices either way round."""
+    inner = math.prod(weight.shape[1:]) / hidden
+    return float(_FEED_FORWARD_GAIN * inner**-0.5 if _DOWN.search(name) else hidden**-0.5)
+
+
+def _finish(model: Any, config: Any, embeddings: torch.Tensor) -> None:
     for module in model.modules():
-        if all(
-            isinstance(getattr(module, name, None), torch.Tensor) for name in ("A_log", "dt_bias")
-        ):
+        if _tensor(module, "dt_bias") is not None:
             _lengthen_memory(module)
-        if isinstance(getattr(module, "sinks", None), torch.Tensor):
-            module.sinks.normal_(_SINK_SCORE, 1)
-        if _has_plain_projections(module):
-            _sharpen(module, model.config.num_attention_heads)
-    return model.to(torch.bfloat16)
+        for name in ("sinks", "attn_sink", "attention_sink_bias"):
+            if (sinks := _tensor(module, name)) is not None:
+                sinks.normal_(_SINK_SCORE, 1)
+        sharpen(module, config)
+    route_by_token(model, config, embeddings)
 
 
 def _lengthen_memory(mixer: Any) -> None:
     """As initialised, a recurrent layer forgets at once, and a wrong state would hardly show."""
     slowest, fastest = map(math.log, _FORGETTING)
-    mixer.A_log.copy_(torch.linspace(slowest, fastest, len(mixer.A_log)))
+    if (logarithms := _tensor(mixer, "A_log")) is not None:
+        logarithms.view(-1).copy_(torch.linspace(slowest, fastest, logarithms.numel()))
+    elif (rates := _tensor(mixer, "A")) is not None:  # vLLM's Mamba keeps them as it uses them.
+        rates.view(-1).copy_(-torch.linspace(slowest, fastest, rates.numel()).exp())
     mixer.dt_bias.zero_()
-    if hasattr(mixer, "D"):
+    if hasattr(mixer, "D") and mixer.conv1d.bias is not None:
         # With B and C mostly positive, no head's output cancels out. The norm that follows would
         # blow the rounding error of such a row up.
         mixer.conv1d.bias[mixer.intermediate_size :] = 1
 
 
-def _has_plain_projections(module: Any) -> bool:
-    keys = "kv_a_proj_with_mqa" if hasattr(module, "kv_a_proj_with_mqa") else "k_proj"
-    projections = (getattr(module, name, None) for name in ("q_proj", keys))
-    sized = hasattr(module, "scaling") and (keys != "k_proj" or hasattr(module, "head_dim"))
-    return sized and all(isinstance(found, torch.nn.Linear) for found in projections)
-
-
-def _sharpen(attention: Any, heads: int) -> None:
-    """Gives some query heads the weights of their keys, so that a wrong newest token shows."""
-    queries = attention.q_proj.weight.unflatten(0, (heads, -1))
-    if hasattr(attention, "kv_a_proj_with_mqa"):
-        # Of a latent-attention key, only the rotary part is a plain projection.
-        keys = attention.kv_a_proj_with_mqa.weight[None, attention.kv_lora_rank :]
-        part = slice(-keys.shape[1], None)
-    else:
-        keys = attention.k_proj.weight.unflatten(0, (-1, attention.head_dim))
-        part = slice(attention.head_dim)  # A gate may follow each head's query.
-    queries *= _SCORE_SPREAD
-    width = keys.shape[1]
-    for head in range(0, heads, _HEADS_PER_MIRROR):
-        queries[head] = 0
-        key = keys[head * len(keys) // heads]
-        queries[head, part] = key * _OWN_SCORE / (attention.scaling * width)
+def _tensor(module: Any, name: str) -> torch.Tensor | None:
+    return found if isinstance(found := getattr(module, name, None), torch.Tensor) else None

@@ -7,9 +7,9 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.engine.models.folders import model_folder
 from harness.engine.models.patches import ignore_kernel_packages
 from harness.engine.models.reference import Reference
-from harness.engine.models.weights import model_folder
 from harness.engine.tensors import row_errors
 from harness.planning.matrix import read_matrix
 

@@ -7,7 +7,7 @@ import msgspec
 
 from harness.checks.pointers import moved_pointers
 from harness.core.evidence import StepEvidence
-from harness.engine.models.weights import model_folder
+from harness.engine.models.folders import model_folder
 from tests.engines import SETUPS
 from tests.processes import call, environment
 

@@ -1,0 +1,90 @@
+"""The folders that vLLM and Transformers read a model from, kept in the user's cache."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from harness.core.files import cache_folder
+from harness.core.user_model import CODE
+from harness.engine.models import routing, sharpen, weights
+
+
+def model_folder(config: dict[str, Any]) -> Path:
+    """Transformers' model, written on first use. Its weights are exact in bfloat16."""
+    sources = [Path(str(module.__file__)).read_text() for module in (weights, sharpen, routing)]
+    recipe = json.dumps([config, transformers.__version__, sources])
+
+    def write(draft: Path) -> None:
+        torch.manual_seed(0)
+        weights.draw_for_transformers(model := _build_model(config))
+        model.to(torch.bfloat16).save_pretrained(draft)
+        _write_code(config, draft)
+
+    return _cached(_name(config), recipe, write)
+
+
+def config_folder(config: dict[str, Any]) -> Path:
+    """Without weights."""
+    return _cached(_name(config), json.dumps(config), lambda draft: write_config(config, draft))
+
+
+def write_config(config: dict[str, Any], folder: Path) -> None:
+    (folder / "config.json").write_text(json.dumps(_values(config)))
+    _write_code(config, folder)
+
+
+def has_code(folder: Path) -> bool:
+    """Only the files of a model that the user trusts ever get there."""
+    return any(folder.glob("*.py"))
+
+
+def _build_model(config: dict[str, Any]) -> Any:
+    values = _values(config)
+    if CODE not in config:
+        parsed = transformers.AutoConfig.for_model(**values)
+        return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+    folder = config_folder(config)
+    config_class = get_class_from_dynamic_module(values["auto_map"]["AutoConfig"], folder)
+    parsed = config_class.from_dict(values)
+    parsed.name_or_path = str(folder)
+    return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=True)
+
+
+def _values(config: dict[str, Any]) -> Any:
+    stated = {key: value for key, value in config.items() if key != CODE}
+    return json.loads(json.dumps(stated), object_hook=_special_float)
+
+
+def _special_float(table: dict[str, Any]) -> Any:
+    return float(table["__float__"]) if set(table) == {"__float__"} else table
+
+
+def _write_code(config: dict[str, Any], folder: Path) -> None:
+    for name, source in config.get(CODE, {}).items():
+        (folder / name).write_text(source, encoding="utf-8")
+
+
+def _name(config: dict[str, Any]) -> str:
+    return re.sub(r"\W", "_", config["model_type"])[:40]
+
+
+def _cached(name: str, recipe: str, write: Callable[[Path], None]) -> Path:
+    folder = (
+        cache_folder() / "models" / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    )
+    with filelock.FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (draft := Path(scratch, "draft")).mkdir()
+                write(draft)
+                draft.rename(folder)
+    return folder

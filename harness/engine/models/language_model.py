@@ -1,0 +1,80 @@
+"""Finds the language model in a published config, and the class that vLLM serves it with."""
+
+from typing import Any
+
+from transformers.models.auto import modeling_auto
+from vllm.model_executor.models import ModelRegistry, is_text_generation_model
+
+from harness.core.errors import BadInput
+from harness.core.user_model import CODE, UserModel
+from harness.engine.models.loading import is_known_type
+
+TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_MOST_LAYERS = 500
+_CAUSAL: dict[str, str] = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_MASKED: dict[str, str] = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+_ABOUT_WEIGHTS = ("quantization_config", "dtype", "torch_dtype", "_name_or_path")
+
+
+def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
+    """Its config, and what that lacks. Refuses what it can before any of it is built."""
+    values, changes = dict(own.config), []
+    if values.get("is_encoder_decoder"):
+        raise BadInput("it is an encoder-decoder, and only decoders are checked")
+    key = next((key for key in TEXT_KEYS if isinstance(values.get(key), dict)), None)
+    text = values[key] if key else values
+    if values.get("quantization_config") or text.get("quantization_config"):
+        changes.append("no quantization")
+    for name in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
+        if isinstance(count := text.get(name), int) and count > _MOST_LAYERS:
+            raise BadInput(f"`{name}` is {count}, and the limit is {_MOST_LAYERS}")
+    if key:
+        changes.append("only its text model")
+        values[key] = text = _without_weights(text)
+        if not own.code and _architecture(text) in ModelRegistry.models:
+            values = text
+    if not (architecture := _architecture(values) or _own_class(values, own)):
+        raise BadInput(_why_not_served(values))
+    values = _without_weights(values) | {"architectures": [architecture]}
+    if own.code:
+        return values | {CODE: own.code}, changes
+    values.pop("auto_map", None)
+    return values, changes
+
+
+def _without_weights(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in _ABOUT_WEIGHTS}
+
+
+def _architecture(values: dict[str, Any]) -> str | None:
+    """The stated one if vLLM generates text with it, and else Transformers' for the type."""
+    for name in _stated(values):
+        known = ModelRegistry.models.get(name)
+        if known and is_text_generation_model(known.load_model_cls()):
+            return name
+    kind = str(values.get("model_type"))
+    # Transformers can make a decoder of BERT or BART, which is not the model that is served.
+    return None if kind in _MASKED else _CAUSAL.get(kind)
+
+
+def _own_class(values: dict[str, Any], own: UserModel) -> str:
+    classes = values.get("auto_map") if own.code else None
+    path = classes.get("AutoModelForCausalLM", "") if isinstance(classes, dict) else ""
+    return str(path).rpartition(".")[2]
+
+
+def _stated(values: dict[str, Any]) -> list[str]:
+    names = values.get("architectures")
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def _why_not_served(values: dict[str, Any]) -> str:
+    kind = values["model_type"]
+    if is_known_type(kind) or any(name in ModelRegistry.models for name in _stated(values)):
+        return f"{kind!r} is not a decoder-only language model"
+    if values.get("auto_map"):
+        return (
+            f"vLLM has no model of the type {kind!r} without the model's own Python files. If you "
+            "trust them, keep them beside its config and pass --trust-remote-code"
+        )
+    return f"neither vLLM nor Transformers has a model of the type {kind!r}"

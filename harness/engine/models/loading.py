@@ -1,0 +1,61 @@
+"""How vLLM gets a model: with Transformers' weights, or with weights drawn in its own layers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.model_executor.models import ModelRegistry
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+from harness.engine.models.folders import has_code
+from harness.engine.models.weights import draw_for_vllm
+
+_DRAWN = "cgcheck"
+
+
+def model_arguments(folder: Path) -> dict[str, Any]:
+    """Those of vLLM's arguments that say what the model is. Without weights, they are drawn."""
+    config = json.loads((folder / "config.json").read_text())
+    # vLLM would inspect the model's class in a new interpreter, which takes half a minute.
+    for architecture in config["architectures"]:
+        if known := ModelRegistry.models.get(architecture):
+            ModelRegistry.register_model(architecture, known.load_model_cls())
+    if not has_code(folder) and not is_known_type(kind := config["model_type"]):
+        # Only its config needs the model's own code, and the file states the values.
+        bare = type("BareConfig", (transformers.PretrainedConfig,), {"model_type": kind})
+        _CONFIG_REGISTRY[kind] = bare
+    arguments = {
+        "model": str(folder),
+        "trust_remote_code": has_code(folder),
+        "skip_tokenizer_init": True,
+    }
+    if any(folder.glob("*.safetensors")):
+        return arguments
+    return arguments | {"load_format": _DRAWN, "language_model_only": True}
+
+
+def is_known_type(kind: str) -> bool:
+    return kind in _CONFIG_REGISTRY or kind in transformers.CONFIG_MAPPING
+
+
+def embedding_tables(model: Any) -> list[torch.Tensor]:
+    embeds = (m for m in model.modules() if isinstance(m, VocabParallelEmbedding))
+    return [module.weight for module in embeds if not isinstance(module, ParallelLMHead)]
+
+
+@register_model_loader(_DRAWN)
+class _DrawingLoader(BaseModelLoader):  # type: ignore[misc]
+    """vLLM's dummy weights are near zero, which hides every attention error."""
+
+    def download_model(self, model_config: Any) -> None:
+        """There is nothing to fetch."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        draw_for_vllm(model, model_config.hf_text_config, embedding_tables(model))

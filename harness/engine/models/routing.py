@@ -1,0 +1,48 @@
+"""Lets a token alone decide its experts, by a margin that no rounding can cross.
+
+The last few channels of the hidden state hold the token's choice. Its embedding sets them, no layer
+writes to them, and the routers read nothing else. Norms scale them all alike.
+"""
+
+import re
+from typing import Any
+
+import torch
+
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+ACTIVE_COUNTS = (
+    *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
+    *("moe_topk", "moe_top_k", "moe_k"),
+)
+_ROUTER = re.compile(r"\b(gate|router)\b")
+_CHOSEN = (2.0, 1.0)
+"""In deviations of the embeddings. The chosen experts differ, so that mixed-up weights show."""
+_PASSED_OVER = -2.0
+
+
+def route_by_token(model: Any, config: Any, embeddings: torch.Tensor) -> None:
+    present, active = (_count(config, keys) for keys in (EXPERT_COUNTS, ACTIVE_COUNTS))
+    hidden, weights = embeddings.shape[1], dict(model.named_parameters())
+    gating = [weight for name, weight in weights.items() if _ROUTER.search(name)]
+    routers = [weight for weight in gating if weight.shape == (present, hidden)]
+    if not routers or not 0 < active < present <= hidden // 2:
+        return
+    for name, weight in weights.items():
+        if weight is not embeddings and (weight.dim() > 1 or name.endswith("bias")):
+            # On every axis, since layouts differ. A layer that reads them loses nothing it needs.
+            for axis in (axis for axis, size in enumerate(weight.shape) if size == hidden):
+                weight.narrow(axis, hidden - present, present).zero_()
+    for weight in gating:
+        if weight.shape == (present,) and weight.min() < weight.max():  # A bias for each expert.
+            weight.zero_()
+    for number, router in enumerate(routers):
+        router.zero_()[:, -present:] = torch.eye(present).roll(number, 0)
+    levels = torch.full((present,), _PASSED_OVER)
+    levels[:active] = torch.linspace(*_CHOSEN, active)
+    choices = levels[torch.rand(len(embeddings), present).argsort()]
+    embeddings[:, -present:] = choices * float(embeddings.float().std())
+
+
+def _count(config: Any, keys: tuple[str, ...]) -> int:
+    values = (getattr(config, key, None) for key in keys)
+    return next((value for value in values if isinstance(value, int)), 0)

@@ -1,0 +1,94 @@
+"""vLLM's model of a config, built without weights, and what its layers are like."""
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from harness.core.errors import BadInput
+from harness.engine.models.loading import model_arguments
+
+_NOT_GEOMETRY = ("training", "hidden_size", "embed_dim", "idx", "index", "layer_id", "layer_num")
+_NOT_GEOMETRY += ("prefix", "max_position")
+
+
+class Skeleton:
+    def __init__(self, folder: Path, dtype: str, scratch: Path, with_weights: bool = False) -> None:
+        self.config = config = _configured(folder, dtype)
+        self.text = config.model_config.hf_text_config
+        config.device_config.device = torch.device("cpu" if with_weights else "meta")
+        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+            _become_the_only_rank(scratch)
+            with config.device_config.device:
+                self.module = initialize_model(config)
+            if with_weights:
+                get_model_loader(config.load_config).load_weights(self.module, config.model_config)
+        modules = config.compilation_config.static_forward_context
+        self.cache_users = {n: m for n, m in modules.items() if isinstance(m, AttentionLayerBase)}
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.numel() for weight in self.module.parameters())
+
+    @functools.cached_property
+    def kinds(self) -> list[frozenset[object]]:
+        """Of each layer. Two are of a kind if they are made of the same parts, and attend alike."""
+        count = self.config.model_config.get_total_num_hidden_layers()
+        lists = (m for m in self.module.modules() if isinstance(m, torch.nn.ModuleList))
+        layers = next((found for found in lists if len(found) == count), None)
+        if layers is None:
+            raise BadInput(f"vLLM's model has no list of {count} layers")
+        return [frozenset(self._traits(*numbered)) for numbered in enumerate(layers)]
+
+    def _traits(self, number: int, layer: torch.nn.Module) -> Iterator[object]:
+        # vLLM keeps the attention of a Transformers model outside its layers.
+        users = [m for name, m in self.cache_users.items() if str(number) in name.split(".")]
+        for module in (*layer.modules(), *users):
+            yield type(module).__name__
+            holds_one = module is not layer and any(child in users for child in module.children())
+            if holds_one or module in users or hasattr(module, "is_causal"):
+                yield from _geometry(module)
+                yield from _geometry(getattr(module, "impl", None))
+
+
+def _geometry(owner: object) -> Iterator[object]:
+    """Floats are left out, as some models work one out of the layer's number."""
+    for key, value in getattr(owner, "__dict__", {}).items():
+        ignored = key.startswith("_") or any(part in key for part in _NOT_GEOMETRY)
+        if isinstance(value, int | str | None) and not ignored:
+            names_a_layer = isinstance(value, str) and "." in value
+            yield type(owner).__name__, key, names_a_layer or value
+
+
+def _configured(folder: Path, dtype: str) -> Any:
+    arguments = EngineArgs(
+        **model_arguments(folder),
+        dtype=dtype,
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        max_num_seqs=1,
+        kernel_config={"moe_backend": "triton"},
+    )
+    model = arguments.create_model_config()
+    if model.is_encoder_decoder:
+        raise BadInput("it is an encoder-decoder, and only decoders are checked")
+    if model.runner_type != "generate":
+        raise BadInput("vLLM generates no text with it, and only decoders are checked")
+    return arguments.create_engine_config()
+
+
+def _become_the_only_rank(scratch: Path) -> None:
+    if not distributed.model_parallel_is_initialized():
+        store = Path(tempfile.mkdtemp(dir=scratch), "store")
+        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
