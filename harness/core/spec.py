@@ -1,6 +1,6 @@
 """What an engine is made from."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -12,6 +12,10 @@ GraphConfig = Literal["NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_DECODE_ON
 Compiler = Literal["none", "eager", "inductor"]
 GraphSupport = Literal["NEVER", "UNIFORM_SINGLE_TOKEN_DECODE", "UNIFORM_BATCH", "ALWAYS"]
 MODES: tuple[Mode, ...] = ("eager", "piecewise", "full")
+
+
+def least_support(*levels: GraphSupport) -> GraphSupport:
+    return min(levels, key=get_args(GraphSupport).index, default="ALWAYS")
 
 
 class Setup(Struct, frozen=True):
@@ -33,6 +37,10 @@ class Setup(Struct, frozen=True):
     """The backend under test, where the model's layers dictate it."""
     sinks: bool = False
     sparse: bool = False
+    picked: tuple[str, ...] = ()
+    """The backends of its layers. It dictates one that vLLM's selector would not offer."""
+    most_support: GraphSupport = "ALWAYS"
+    """That of the builders which the model puts around or beside any backend."""
     also_runs: tuple[str, ...] = ()
     """The recurrent backends of a user's model, which run beside any backend under test."""
     has_piecewise_engine: bool = True

@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from harness.core.spec import GraphSupport
+
 CODE = "cgcheck_code"
 """The key of a config under which a model's own Python files travel."""
 
@@ -15,6 +17,8 @@ class UserModel(Struct, frozen=True):
     config: dict[str, Any]
     code: dict[str, str] = {}
     """Its own Python files, if the user trusts them."""
+    cache_dtype: str = "auto"
+    """vLLM keeps some types out of the outer layers, so it bears on how many must stay."""
 
 
 class ShrunkModel(Struct, frozen=True):
@@ -29,5 +33,7 @@ class ShrunkModel(Struct, frozen=True):
     """The backends that its recurrent layers dictate."""
     sinks: bool
     sparse: bool
+    picked: tuple[str, ...]
+    most_support: GraphSupport
     no_reference: str
     """Why Transformers cannot judge it."""

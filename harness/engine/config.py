@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from harness.core.engine_changes import merged
 from harness.core.errors import BrokenRun
@@ -29,7 +30,7 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     arguments: dict[str, Any] = {
         **model_arguments((config_folder if setup.no_reference else model_folder)(setup.model)),
         "dtype": setup.dtype,
-        "attention_backend": backend,
+        "attention_backend": backend if _takes_a_plain_cache(backend) else None,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens + drafter_room,
@@ -58,6 +59,11 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
         older_vllm.allow_drafts()
         arguments["speculative_config"] = _speculation(setup, backend)
     return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
+
+
+def _takes_a_plain_cache(backend: str | None) -> bool:
+    """One that does not cannot be named: vLLM leaves some layers unpacked, and picks for each."""
+    return not backend or AttentionBackendEnum[backend].get_class().supports_kv_cache_dtype("auto")
 
 
 def _speculation(setup: Setup, backend: str | None) -> dict[str, Any]:

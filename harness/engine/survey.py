@@ -13,13 +13,13 @@ from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
-from vllm.v1.kv_cache_interface import AttentionSpec
 
 import harness
 from harness.core.errors import BrokenRun
-from harness.core.spec import GraphSupport, Setup
+from harness.core.spec import GraphSupport, Setup, least_support
 from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey, SurveyTask
 from harness.engine.config import vllm_config
+from harness.engine.observe.backends import declared_support
 from harness.engine.older_vllm import too_old_for
 
 _PACKAGES = ("vllm", "torch", "triton", "flashinfer-python", "transformers")
@@ -73,7 +73,7 @@ class _Question:
 
     def __init__(self, setup: Setup, config: Any) -> None:
         self.setup = setup.name
-        self._config = config
+        self._config, self._most_support = config, setup.most_support
         model, cache = config.model_config, config.cache_config
         self._capability = current_platform.get_device_capability()
         self._selector = AttentionSelectorConfig(
@@ -88,7 +88,9 @@ class _Question:
         )
         with set_current_vllm_config(config):
             valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
-        self.candidates = {candidate.backend for candidate in valid} | set(invalid)
+        offered = {candidate.backend for candidate in valid} | set(invalid)
+        self.dictated = {AttentionBackendEnum[name] for name in setup.picked} - offered
+        self.candidates = self.dictated or offered
 
     def objections(self, backend: Any) -> list[str]:
         with set_current_vllm_config(self._config):
@@ -96,25 +98,14 @@ class _Question:
             return list(backend.validate_configuration(device_capability=self._capability, **given))
 
     def graph_support(self, backend: Any) -> GraphSupport:
-        config = self._config
-        spec = AttentionSpec(
-            block_size=config.cache_config.block_size,
-            num_kv_heads=config.model_config.get_num_kv_heads(config.parallel_config),
-            head_size=self._selector.head_size,
-            dtype=self._selector.dtype,
-        )
-        with set_current_vllm_config(config):
-            graph_support: GraphSupport = (
-                backend.get_builder_cls().get_cudagraph_support(config, spec).name
-            )
-        return graph_support
+        return least_support(declared_support(backend, self._config), self._most_support)
 
 
 def _ask(
     member: Any, questions: list[_Question], named: bool, task: SurveyTask, emulated: bool
 ) -> Backend:
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
-    wanted = [q for q in questions if from_plugin or member in q.candidates]
+    wanted = [q for q in questions if member in q.candidates or (from_plugin and not q.dictated)]
     passed_over = (
         "cannot be emulated" if emulated else "vLLM does not pick it for these models on this GPU"
     )
@@ -123,7 +114,7 @@ def _ask(
         return Backend(member.name, reason=passed_over)
     try:
         backend = member.get_class()
-        objections = {question: question.objections(backend) for question in asked}
+        objections = {q: [] if member in q.dictated else q.objections(backend) for q in asked}
         accepted = tuple(
             AcceptedSetup(question.setup, question.graph_support(backend), by_default=bool(wanted))
             for question in asked

@@ -46,7 +46,9 @@ def open_host(options: RunOptions, notices: int | None) -> Iterator[Host]:
         assigned_entries(options, host_matrix(options, gpus, None))
     with launch_vllm(not gpus, notices) as launcher:
         gpu = next(iter(gpu_slots(gpus)), None)
-        model = ask(launcher, options.model, gpu) if options.model else None
+        cache = str(options.engine.options.get("kv_cache_dtype", "auto"))
+        own = options.model and replace(options.model, cache_dtype=cache)
+        model = ask(launcher, own, gpu) if own else None
         entries = assigned_entries(options, host_matrix(options, gpus, model))
         setups = tuple(entry.setup for entry in entries)
         selection = options.selection

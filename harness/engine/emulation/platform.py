@@ -10,6 +10,8 @@ from harness.core.errors import BrokenRun
 from harness.graphs.tape import Tape
 
 CAPABILITY = DeviceCapability(9, 0)
+_BACKENDS = (AttentionBackendEnum.TRITON_ATTN, AttentionBackendEnum.TURBOQUANT)
+"""Those of vLLM's choice on a GPU that need no compiled CUDA code."""
 
 
 def _answer(value: Any) -> Any:
@@ -40,16 +42,15 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
 
     @classmethod
     def get_valid_backends(cls, *args: Any) -> tuple[list[Any], dict[Any, Any]]:
-        """The other backends need compiled CUDA code."""
-        return [SimpleNamespace(backend=AttentionBackendEnum.TRITON_ATTN)], {}
+        return [SimpleNamespace(backend=backend) for backend in _BACKENDS], {}
 
     @classmethod
-    def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, **more: Any
-    ) -> str:
+    def get_attn_backend_cls(cls, selected: Any, attn_selector_config: Any, **more: Any) -> str:
         if attn_selector_config.use_mla:
             raise BrokenRun("latent attention cannot be emulated")
-        return str((selected_backend or AttentionBackendEnum.TRITON_ATTN).get_path())
+        cache = attn_selector_config.kv_cache_dtype
+        takers = (b for b in _BACKENDS if b.get_class().supports_kv_cache_dtype(cache))
+        return str((selected or next(takers, _BACKENDS[0])).get_path())
 
     @classmethod
     def is_current_stream_capturing(cls) -> bool:

@@ -36,7 +36,9 @@ class Reference:
             trust_remote_code=has_code(folder),
         )
         run_in_slices(model)
-        self._model = model.base_model.to(device).eval()
+        # Llama 4 is its own base model.
+        decoder = model.model if model.base_model is model else model.base_model
+        self._model = decoder.to(device).eval()
         self.device, self._max_length = device, max_length
         self.recipe = folder.name, max_length
 

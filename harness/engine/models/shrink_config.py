@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.user_model import ShrunkModel, UserModel
 from harness.engine.models.folders import model_folder, write_config
 from harness.engine.models.language_model import TEXT_KEYS, language_model
+from harness.engine.models.reference import Reference
 from harness.engine.models.routing import ACTIVE_COUNTS, EXPERT_COUNTS
-from harness.engine.models.skeleton import Skeleton
+from harness.engine.models.skeleton import Serving, Skeleton
 
 _MOST_PARAMETERS, _MOST_REFERENCE_PARAMETERS = 2_000_000_000, 400_000_000
 _VOCABULARY, _WIDTH, _EXPERTS, _ACTIVE_EXPERTS = 512, 256, 8, 2
@@ -35,12 +37,12 @@ _SIZES = (
 class _Candidate:
     """A config, and vLLM's model of it."""
 
-    def __init__(self, values: dict[str, Any], dtype: str, scratch: Path) -> None:
-        self.values, self._dtype, self._scratch = values, dtype, scratch
+    def __init__(self, values: dict[str, Any], serving: Serving) -> None:
+        self.values, self.serving = values, serving
         self._text_key = next((key for key in TEXT_KEYS if isinstance(values.get(key), dict)), None)
         self.stated: dict[str, Any] = values[self._text_key] if self._text_key else values
-        write_config(values, folder := Path(tempfile.mkdtemp(dir=scratch)))
-        self.model = Skeleton(folder, dtype, scratch)
+        write_config(values, folder := Path(tempfile.mkdtemp(dir=serving.scratch)))
+        self.model = Skeleton(folder, serving)
         self.kinds = self.model.kinds
 
     def get(self, key: str) -> Any:
@@ -60,7 +62,7 @@ class _Candidate:
         text = {key: spelt.get(self.spelt(key), old) for key, old in self.stated.items()} | spelt
         values = self.values | {self._text_key: text} if self._text_key else text
         try:
-            model = _Candidate(values, self._dtype, self._scratch)
+            model = _Candidate(values, self.serving)
         except Exception:
             traceback.print_exc()
             return None
@@ -72,7 +74,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
     stated = str(own.config.get("dtype") or own.config.get("torch_dtype"))
     dtype = "float16" if stated == "float16" else "bfloat16"
     try:
-        published = model = _Candidate(values, dtype, scratch)
+        published = model = _Candidate(values, Serving(dtype, own.cache_dtype, scratch))
     except BadInput:
         raise
     except Exception as error:
@@ -110,11 +112,13 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         recurrent=tuple(sorted(recurrent)),
         sinks=any(getattr(layer, "has_sink", False) for layer in attending),
         sparse=any(layer.get_attn_backend().is_sparse() for layer in attending),
-        no_reference=_why_no_reference(model, dtype, scratch),
+        picked=model.model.attention_backends,
+        most_support=model.model.most_support,
+        no_reference=_why_no_reference(model),
     )
 
 
-def _why_no_reference(model: _Candidate, dtype: str, scratch: Path) -> str:
+def _why_no_reference(model: _Candidate) -> str:
     if model.model.parameters > _MOST_REFERENCE_PARAMETERS:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
     if model.stated is not model.values:
@@ -123,12 +127,16 @@ def _why_no_reference(model: _Candidate, dtype: str, scratch: Path) -> str:
     try:
         folder = model_folder(model.values)
         stage = "vLLM cannot load its weights"
-        loaded = Skeleton(folder, dtype, scratch, with_weights=True)
+        loaded = Skeleton(folder, model.serving, with_weights=True)
+        stage = "its model does not run"
+        Reference(folder, torch.device("cpu"), 2).hidden_states([[0, 1]])
     except (OSError, MemoryError):  # The machine's trouble must not weaken the check.
         raise
     except Exception as error:
         traceback.print_exc()
         return f"{stage} ({_one_line(error)[:120]})"
+    if unloaded := loaded.unloaded:
+        return f"its model lacks {unloaded[0]}"
     return "" if loaded.kinds == model.kinds else "it reads the config as another model"
 
 

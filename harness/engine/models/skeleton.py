@@ -4,7 +4,7 @@ import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm import distributed
@@ -14,31 +14,63 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 
 from harness.core.errors import BadInput
+from harness.core.spec import GraphSupport, least_support
+from harness.engine.inspect.patches import new_tensors_hold
 from harness.engine.models.loading import model_arguments
+from harness.engine.observe.backends import declared_support
 
 _NOT_GEOMETRY = ("training", "hidden_size", "embed_dim", "idx", "index", "layer_id", "layer_num")
 _NOT_GEOMETRY += ("prefix", "max_position")
 
 
+class Serving(NamedTuple):
+    dtype: str
+    cache_dtype: str
+    scratch: Path
+
+
 class Skeleton:
-    def __init__(self, folder: Path, dtype: str, scratch: Path, with_weights: bool = False) -> None:
-        self.config = config = _configured(folder, dtype)
+    def __init__(self, folder: Path, serving: Serving, with_weights: bool = False) -> None:
+        self.config = config = _configured(folder, serving)
         self.text = config.model_config.hf_text_config
         config.device_config.device = torch.device("cpu" if with_weights else "meta")
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-            _become_the_only_rank(scratch)
-            with config.device_config.device:
+            _become_the_only_rank(serving.scratch)
+            with new_tensors_hold(torch.nan) if with_weights else torch.device("meta"):
                 self.module = initialize_model(config)
             if with_weights:
                 get_model_loader(config.load_config).load_weights(self.module, config.model_config)
         modules = config.compilation_config.static_forward_context
         self.cache_users = {n: m for n, m in modules.items() if isinstance(m, AttentionLayerBase)}
+        self._backends = {layer.get_attn_backend() for layer in self.cache_users.values()}
 
     @property
     def parameters(self) -> int:
         return sum(weight.numel() for weight in self.module.parameters())
+
+    @property
+    def unloaded(self) -> list[str]:
+        """vLLM's own check lets a linear layer go without its weights."""
+        return [name for name, weight in self.module.named_parameters() if weight.isnan().any()]
+
+    @property
+    def attention_backends(self) -> tuple[str, ...]:
+        """The registered ones that its layers have, when none is asked for."""
+        paths = {".".join(backend.full_cls_name()) for backend in self._backends}
+        return tuple(member.name for member in AttentionBackendEnum if member.value in paths)
+
+    @property
+    def most_support(self) -> GraphSupport:
+        """Of the builders that are the model's own, such as that of chunked local attention."""
+        registered = {
+            member.value for member in (*AttentionBackendEnum, *MambaAttentionBackendEnum)
+        }
+        own = (b for b in self._backends if ".".join(b.full_cls_name()) not in registered)
+        declaring = (b for b in own if "get_cudagraph_support" in vars(b.get_builder_cls()))
+        return least_support(*(declared_support(backend, self.config) for backend in declaring))
 
     @functools.cached_property
     def kinds(self) -> list[frozenset[object]]:
@@ -70,10 +102,11 @@ def _geometry(owner: object) -> Iterator[object]:
             yield type(owner).__name__, key, names_a_layer or value
 
 
-def _configured(folder: Path, dtype: str) -> Any:
+def _configured(folder: Path, serving: Serving) -> Any:
     arguments = EngineArgs(
         **model_arguments(folder),
-        dtype=dtype,
+        dtype=serving.dtype,
+        kv_cache_dtype=serving.cache_dtype,
         enforce_eager=True,
         enable_prefix_caching=False,
         max_num_seqs=1,

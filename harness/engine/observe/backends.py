@@ -1,10 +1,13 @@
-"""Which backend each layer really runs."""
+"""Which backend each layer really runs, and what graphs it declares."""
 
 import itertools
 from typing import Any
 
+from vllm.config import set_current_vllm_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
+
+from harness.core.spec import GraphSupport
 
 
 def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
@@ -24,9 +27,33 @@ def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
         )
         backend = next(filter(None, bases), _path(group.backend))
         for layer in group.layer_names:
+            if backend != name and not recurrent and _has_no_choice(modules[layer], wanted, runner):
+                continue
             stranger = _stranger(group, modules[layer]) if backend == name else None
             found[layer] = _path(type(stranger)) if stranger else backend
     return found
+
+
+def declared_support(backend: Any, config: Any) -> GraphSupport:
+    """What its builder says of this model, before there is a cache."""
+    model = config.model_config
+    spec = AttentionSpec(
+        block_size=config.cache_config.block_size,
+        num_kv_heads=model.get_num_kv_heads(config.parallel_config),
+        head_size=model.get_head_size(),
+        dtype=model.dtype,
+    )
+    with set_current_vllm_config(config):
+        support: GraphSupport = backend.get_builder_cls().get_cudagraph_support(config, spec).name
+    return support
+
+
+def _has_no_choice(layer: Any, wanted: Any, runner: Any) -> bool:
+    """An indexer's cache has its own backend, and so has a layer that vLLM left unpacked."""
+    if not hasattr(layer, "impl"):
+        return True
+    unpacked = getattr(layer, "kv_cache_dtype", "") == "auto" != runner.cache_config.cache_dtype
+    return unpacked and not wanted.supports_kv_cache_dtype("auto")
 
 
 def _stranger(group: Any, layer: Any) -> object:
