@@ -11,6 +11,7 @@ from harness.engine.models.loading import is_known_type
 
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _MOST_LAYERS = 500
+_POSITIONS, _MOST_POSITIONS = "max_position_embeddings", 1 << 18
 _CAUSAL: dict[str, str] = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _MASKED: dict[str, str] = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 _ABOUT_WEIGHTS = ("quantization_config", "dtype", "torch_dtype", "_name_or_path")
@@ -22,12 +23,15 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
     if values.get("is_encoder_decoder"):
         raise BadInput("it is an encoder-decoder, and only decoders are checked")
     key = next((key for key in TEXT_KEYS if isinstance(values.get(key), dict)), None)
-    text = values[key] if key else values
+    text = dict(values[key]) if key else values
     if values.get("quantization_config") or text.get("quantization_config"):
         changes.append("no quantization")
     for name in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
         if isinstance(count := text.get(name), int) and count > _MOST_LAYERS:
             raise BadInput(f"`{name}` is {count}, and the limit is {_MOST_LAYERS}")
+    if _has_too_many_positions(text):
+        changes.append(f"{_POSITIONS} {text[_POSITIONS]} -> {_MOST_POSITIONS}")
+        text[_POSITIONS] = _MOST_POSITIONS
     if key:
         changes.append("only its text model")
         values[key] = text = _without_weights(text)
@@ -40,6 +44,13 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
         return values | {CODE: own.code}, changes
     values.pop("auto_map", None)
     return values, changes
+
+
+def _has_too_many_positions(text: dict[str, Any]) -> bool:
+    """vLLM makes a table of them all. Other kinds of RoPE than these depend on their number."""
+    rope, count = text.get("rope_parameters") or text.get("rope_scaling"), text.get(_POSITIONS)
+    kind = rope.get("rope_type") if isinstance(rope, dict) else "default"
+    return kind in ("default", "llama3") and isinstance(count, int) and count > _MOST_POSITIONS
 
 
 def _without_weights(values: dict[str, Any]) -> dict[str, Any]:

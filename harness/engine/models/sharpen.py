@@ -15,7 +15,10 @@ _FUSED = ("qkv_proj", "query_key_value", "c_attn", "wqkv", "Wqkv", "W_pack")
 def sharpen(module: Any, config: Any) -> None:
     """Leaves any module alone that is not an attention layer with its projections."""
     inner = getattr(module, "attn", None)
-    scaling = getattr(module, "scaling", None) or getattr(getattr(inner, "impl", None), "scale", 0)
+    scales = ((module, "scaling"), (getattr(inner, "impl", None), "scale"), (module, "scale"))
+    scaling = next(
+        (found for at in scales if isinstance(found := getattr(*at, None), int | float)), 0
+    )
     if not scaling:
         return
     if hasattr(module, "kv_lora_rank"):
@@ -67,8 +70,7 @@ def _sharpen_latent(attention: Any, heads: int, scaling: float) -> None:
     if (fused := _weight(attention, "fused_qkv_a_proj")) is not None:
         down, keys = fused[: attention.q_lora_rank], fused[attention.q_lora_rank :]
     queries = _weight(attention, "q_proj" if down is None else "q_b_proj")
-    # vLLM's inner layers refer to the projections of the one that holds them.
-    if queries is None or keys is None or hasattr(attention, "mla_attn") != _of_vllm(attention):
+    if queries is None or keys is None:
         return
     rotary = keys[attention.kv_lora_rank :]
     if not 0 < len(rotary) <= queries.shape[1]:
@@ -86,10 +88,6 @@ def _bound_normed_scores(norm: Any, spread: float) -> None:
     if weight is not None and spread > _SCORE_SPREAD:
         offset = 0 if weight.any() else 1  # A norm that starts at zero adds one.
         weight.fill_(_SCORE_SPREAD / spread - offset)
-
-
-def _of_vllm(module: Any) -> bool:
-    return type(module).__module__.startswith("vllm.")
 
 
 def _weight(module: Any, name: str) -> Any:

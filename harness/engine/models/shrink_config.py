@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from harness.core.errors import BadInput, BrokenRun
-from harness.core.user_model import ShrunkModel, UserModel
+from harness.core.user_model import CODE, ShrunkModel, UserModel
 from harness.engine.models.folders import model_folder, write_config
 from harness.engine.models.language_model import TEXT_KEYS, language_model
 from harness.engine.models.reference import Reference
@@ -19,7 +20,7 @@ from harness.engine.models.skeleton import Serving, Skeleton
 
 _MOST_PARAMETERS, _MOST_REFERENCE_PARAMETERS = 2_000_000_000, 400_000_000
 _VOCABULARY, _WIDTH, _EXPERTS, _ACTIVE_EXPERTS = 512, 256, 8, 2
-_WIDE, _POSITIONS = 1024, 1 << 18
+_WIDE = 1024
 _WIDTHS = (
     *("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "block_ff_dim"),
     *("intermediate_size_mlp", "moe_intermediate_size", "shared_intermediate_size"),
@@ -30,7 +31,7 @@ _EXPERT_GROUPS = ("n_group", "num_expert_group", "topk_group")
 _SHARING, _DENSE_FIRST = "num_kv_shared_layers", "first_k_dense_replace"
 _SIZES = (
     *("num_hidden_layers", _SHARING, _DENSE_FIRST, "hidden_size", "vocab_size"),
-    *("max_position_embeddings", *_WIDTHS, *EXPERT_COUNTS, *ACTIVE_COUNTS),
+    *(*_WIDTHS, *EXPERT_COUNTS, *ACTIVE_COUNTS),
 )
 
 
@@ -123,6 +124,11 @@ def _why_no_reference(model: _Candidate) -> str:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
     if model.stated is not model.values:
         return "vLLM serves its text model only inside the multimodal one"
+    if (
+        CODE not in model.values
+        and (kind := model.values["model_type"]) not in CONFIG_MAPPING_NAMES
+    ):
+        return f"it has no model of the type {kind!r}"
     stage = "it cannot build the model"
     try:
         folder = model_folder(model.values)
@@ -179,16 +185,14 @@ def _narrower(model: _Candidate) -> Iterator[dict[str, Any]]:
         width = known.get(key, model.stated.get(key, 0))
         if width is None or (isinstance(width, int) and width > _WIDTH):
             yield {key: _WIDTH}
+        elif isinstance(width, list):
+            yield {key: [_WIDTH] * len(width)}
     most = dict.fromkeys(EXPERT_COUNTS, _EXPERTS) | dict.fromkeys(ACTIVE_COUNTS, _ACTIVE_EXPERTS)
     counts = (
         (key, model.get(key), n) for key, n in (most | dict.fromkeys(_EXPERT_GROUPS, 1)).items()
     )
     if fewer := {key: new for key, old, new in counts if isinstance(old, int) and old > new}:
         yield fewer
-    # vLLM makes a table of all positions, which only these kinds of RoPE are not stretched to.
-    kind = (model.get("rope_parameters") or {}).get("rope_type")
-    if kind in ("default", "llama3") and (model.get("max_position_embeddings") or 0) > _POSITIONS:
-        yield {"max_position_embeddings": _POSITIONS}
     # Where the config does not state the size of a head, vLLM works it out from the hidden size.
     heads = model.get("num_attention_heads")
     if heads and (known.get("head_dim") or known.get("qk_nope_head_dim")):

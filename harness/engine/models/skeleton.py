@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -24,6 +25,7 @@ from harness.engine.observe.backends import declared_support
 
 _NOT_GEOMETRY = ("training", "hidden_size", "embed_dim", "idx", "index", "layer_id", "layer_num")
 _NOT_GEOMETRY += ("prefix", "max_position")
+_SMALL = 1 << 16
 
 
 class Serving(NamedTuple):
@@ -39,7 +41,7 @@ class Skeleton:
         config.device_config.device = torch.device("cpu" if with_weights else "meta")
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             _become_the_only_rank(serving.scratch)
-            with new_tensors_hold(torch.nan) if with_weights else torch.device("meta"):
+            with new_tensors_hold(torch.nan) if with_weights else _WithoutMatrices():
                 self.module = initialize_model(config)
             if with_weights:
                 get_model_loader(config.load_config).load_weights(self.module, config.model_config)
@@ -74,7 +76,7 @@ class Skeleton:
 
     @functools.cached_property
     def kinds(self) -> list[frozenset[object]]:
-        """Of each layer. Two are of a kind if they are made of the same parts, and attend alike."""
+        """Of each layer. Two are of a kind if they attend alike, and both have experts or none."""
         count = self.config.model_config.get_total_num_hidden_layers()
         lists = (m for m in self.module.modules() if isinstance(m, torch.nn.ModuleList))
         layers = next((found for found in lists if len(found) == count), None)
@@ -86,11 +88,26 @@ class Skeleton:
         # vLLM keeps the attention of a Transformers model outside its layers.
         users = [m for name, m in self.cache_users.items() if str(number) in name.split(".")]
         for module in (*layer.modules(), *users):
-            yield type(module).__name__
+            if hasattr(module, "w13_weight"):
+                yield "experts"
             holds_one = module is not layer and any(child in users for child in module.children())
             if holds_one or module in users or hasattr(module, "is_causal"):
                 yield from _geometry(module)
                 yield from _geometry(getattr(module, "impl", None))
+
+
+class _WithoutMatrices(TorchFunctionMode):
+    """Only large tensors go to the meta device: some models read small ones as they are built."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros) and not kwargs.get("pin_memory"):
+            unreal = function(*args, **kwargs | {"device": "meta"})
+            if unreal.dim() > 1 and unreal.numel() > _SMALL:
+                return unreal
+        return function(*args, **kwargs)
 
 
 def _geometry(owner: object) -> Iterator[object]:

@@ -43,14 +43,14 @@ def draw_for_transformers(model: Any) -> None:
 
 @torch.no_grad()
 def draw_for_vllm(model: Any, config: Any, embeddings: list[torch.Tensor]) -> None:
-    """vLLM leaves all but its norms without a value. The first table is the tokens' own."""
+    """vLLM leaves its weights without a value. The first table is the tokens' own."""
     for owner, module in model.named_modules():
         for name, weight in module.named_parameters(owner, recurse=False):
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if not weight.is_floating_point() or name.endswith("bias"):
                 weight.zero_()
-            elif "Norm" in type(module).__name__:
-                continue
+            elif "Norm" in (kind := type(module).__name__):
+                weight.fill_(0 if "Gemma" in kind and not weight.any() else 1)  # That adds one.
             elif weight.dim() > 1:
                 gain = _FEED_FORWARD_GAIN if _DOWN.search(name) else 1.0
                 weight.normal_(0, gain * weight.shape[-1] ** -0.5, generator=seeded)
