@@ -37,8 +37,8 @@ class Setup(Struct, frozen=True):
     """The backend under test, where the model's layers dictate it."""
     sinks: bool = False
     sparse: bool = False
-    picked: tuple[str, ...] = ()
-    """The backends of its layers. It dictates one that vLLM's selector would not offer."""
+    dictated: tuple[str, ...] = ()
+    """The attention backends that its layers take without asking vLLM's selector."""
     most_support: GraphSupport = "ALWAYS"
     """That of the builders which the model puts around or beside any backend."""
     also_runs: tuple[str, ...] = ()

@@ -33,7 +33,7 @@ class ShrunkModel(Struct, frozen=True):
     """The backends that its recurrent layers dictate."""
     sinks: bool
     sparse: bool
-    picked: tuple[str, ...]
+    dictated: tuple[str, ...]
     most_support: GraphSupport
     no_reference: str
     """Why Transformers cannot judge it."""

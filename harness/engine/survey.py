@@ -84,13 +84,16 @@ class _Question:
             use_mla=model.use_mla,
             has_sink=setup.sinks,
             use_sparse=setup.sparse,
+            use_mm_prefix=model.is_mm_prefix_lm,
             has_sliding_window=bool(model.get_sliding_window()),
         )
-        with set_current_vllm_config(config):
+        self.dictated = {AttentionBackendEnum[name] for name in setup.dictated}
+        self.candidates = self.dictated or self._offered()
+
+    def _offered(self) -> set[Any]:
+        with set_current_vllm_config(self._config):
             valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
-        offered = {candidate.backend for candidate in valid} | set(invalid)
-        self.dictated = {AttentionBackendEnum[name] for name in setup.picked} - offered
-        self.candidates = self.dictated or offered
+        return {candidate.backend for candidate in valid} | set(invalid)
 
     def objections(self, backend: Any) -> list[str]:
         with set_current_vllm_config(self._config):

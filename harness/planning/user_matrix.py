@@ -89,7 +89,7 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
         options=options,
         sinks=model.sinks,
         sparse=model.sparse,
-        picked=model.picked,
+        dictated=model.dictated,
         most_support=model.most_support,
         no_reference=model.no_reference,
         also_runs=model.recurrent,

@@ -19,7 +19,8 @@ def rerun(worst=CLOSE, **changes):
 
 
 def test_a_healthy_graph_step_has_had_every_check():
-    case = decide(planned(), evidence())
+    seen = Evidence(replace(FACTS, solo_noise=0.01), [step(against_solo=(CLOSE,))])
+    case = decide(planned(), seen)
     assert (case.verdict, case.checks) == ("pass", CHECKS)
 
 
@@ -51,7 +52,7 @@ def test_one_step_without_a_check_is_enough():
 
 def test_other_launches_waive_equal_bits_and_the_case_says_so():
     case = decide(planned(), rerun(launch_changes=(LaunchChange("missing", "plan"),)))
-    assert case.verdict == "pass" and set(CHECKS) - set(case.checks) == {"bits"}
+    assert case.verdict == "pass" and set(CHECKS) - set(case.checks) == {"bits", "solo"}
 
 
 def test_wrong_rows_fail_whatever_else_did_not_run():
@@ -70,3 +71,11 @@ def test_an_engine_without_graphs_lists_only_what_applies_to_it():
     case = decide(planned(graphs="NONE"), seen)
     assert case.verdict == "pass"
     assert case.checks == ("backend", "mode", "writes", "poison", "reference")
+
+
+def test_without_a_reference_the_solo_truth_is_due():
+    facts = replace(FACTS, noise=0, solo_noise=0.01, no_reference="there is none")
+    seen = step(against_reference=())
+    assert "`solo` did not run" in decide(planned(), Evidence(facts, [seen])).reason
+    seen.against_solo = seen.against_eager
+    assert decide(planned(), Evidence(facts, [seen])).verdict == "pass"

@@ -1,11 +1,10 @@
 """How much of its keys and values an engine's cache keeps."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, get_kv_quant_mode
-
-from harness.engine import older_vllm
 
 
 class CachePrecision(NamedTuple):
@@ -17,10 +16,9 @@ class CachePrecision(NamedTuple):
     """It has a format of its own, and `rounded_to` only stands in for that."""
 
 
-def cache_precision(runner: Any) -> CachePrecision:
-    groups, name = runner.kv_cache_config.kv_cache_groups, runner.cache_config.cache_dtype
-    specs = (spec for group in groups for spec in older_vllm.layer_specs(group).values())
-    own = torch.finfo(runner.model_config.dtype).bits
+def cache_precision(specs: Iterable[Any], name: str, model_dtype: torch.dtype) -> CachePrecision:
+    """`specs` are those of all layers, and `name` is vLLM's for the cache's type."""
+    own = torch.finfo(model_dtype).bits
     bits = min((_bits(spec) for spec in specs if isinstance(spec, AttentionSpec)), default=own)
     if name == "auto" and bits >= own:
         return CachePrecision(bits, None, packed=False)

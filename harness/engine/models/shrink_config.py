@@ -21,6 +21,8 @@ from harness.engine.models.skeleton import Serving, Skeleton
 _MOST_PARAMETERS, _MOST_REFERENCE_PARAMETERS = 2_000_000_000, 400_000_000
 _VOCABULARY, _WIDTH, _EXPERTS, _ACTIVE_EXPERTS = 512, 256, 8, 2
 _WIDE = 1024
+_MOST_DRAFTING_LAYERS = 3
+"""Their entries may follow those of the model's layers."""
 _WIDTHS = (
     *("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "block_ff_dim"),
     *("intermediate_size_mlp", "moe_intermediate_size", "shared_intermediate_size"),
@@ -43,18 +45,18 @@ class _Candidate:
         self._text_key = next((key for key in TEXT_KEYS if isinstance(values.get(key), dict)), None)
         self.stated: dict[str, Any] = values[self._text_key] if self._text_key else values
         write_config(values, folder := Path(tempfile.mkdtemp(dir=serving.scratch)))
-        self.model = Skeleton(folder, serving)
-        self.kinds = self.model.kinds
+        self.skeleton = Skeleton(folder, serving)
+        self.kinds = self.skeleton.kinds
 
     def get(self, key: str) -> Any:
         """Where layers differ in a value, Transformers refuses to give one for all."""
         try:
-            return getattr(self.model.text, key, None)
+            return getattr(self.skeleton.text, key, None)
         except Exception:
-            return getattr(self.model.text.per_layer_config[0], key, None)
+            return getattr(self.skeleton.text.per_layer_config[0], key, None)
 
     def spelt(self, key: str) -> str:
-        return str(self.model.text.attribute_map.get(key, key))
+        return str(self.skeleton.text.attribute_map.get(key, key))
 
     def changed(self, changes: dict[str, Any]) -> "_Candidate | None":
         """None if the changes break the model, or touch what has to be kept."""
@@ -94,12 +96,12 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         for key in _SIZES
         if (old := published.get(key)) != (new := model.get(key))
     }.values()
-    if (parameters := model.model.parameters) > _MOST_PARAMETERS:
+    if (parameters := model.skeleton.parameters) > _MOST_PARAMETERS:
         raise BadInput(
             f"it cannot be shrunk below {parameters:,} parameters without changing its attention "
             f"or its kinds of layer, and the limit is {_MOST_PARAMETERS:,}"
         )
-    users = model.model.cache_users.values()
+    users = model.skeleton.cache_users.values()
     attending = [layer for layer in users if not isinstance(layer, MambaBase)]
     recurrent = {layer.mamba_type.name for layer in users if isinstance(layer, MambaBase)}
     return ShrunkModel(
@@ -113,14 +115,14 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         recurrent=tuple(sorted(recurrent)),
         sinks=any(getattr(layer, "has_sink", False) for layer in attending),
         sparse=any(layer.get_attn_backend().is_sparse() for layer in attending),
-        picked=model.model.attention_backends,
-        most_support=model.model.most_support,
+        dictated=model.skeleton.dictated_backends,
+        most_support=model.skeleton.most_support,
         no_reference=_why_no_reference(model),
     )
 
 
 def _why_no_reference(model: _Candidate) -> str:
-    if model.model.parameters > _MOST_REFERENCE_PARAMETERS:
+    if model.skeleton.parameters > _MOST_REFERENCE_PARAMETERS:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
     if model.stated is not model.values:
         return "vLLM serves its text model only inside the multimodal one"
@@ -169,15 +171,14 @@ def _first_layers(key: str, value: Any, count: int, kept: int) -> Any:
         if value and all(name.isdigit() for name in value) and "layer" in key:
             return {name: entry for name, entry in value.items() if int(name) < kept}
         return {name: _first_layers(name, entry, count, kept) for name, entry in value.items()}
-    if not isinstance(value, list) and not (isinstance(value, str) and "pattern" in key):
-        return value
-    if count <= len(value) <= count + 3:  # Layers that draft may follow the model's.
+    by_layer = isinstance(value, list) or (isinstance(value, str) and "pattern" in key)
+    if by_layer and count <= len(value) <= count + _MOST_DRAFTING_LAYERS:
         return value[:kept] + value[count:]
     return value
 
 
 def _narrower(model: _Candidate) -> Iterator[dict[str, Any]]:
-    known = model.model.text.to_dict()
+    known = model.skeleton.text.to_dict()
     if model.get("vocab_size") > _VOCABULARY:
         ids = {key: 0 for key in known if key.endswith("_token_id")}
         yield ids | {key: _VOCABULARY for key in known if key.startswith("vocab_size")}

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention import selector
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 
 from harness.core.errors import BadInput
@@ -22,9 +23,13 @@ from harness.core.spec import GraphSupport, least_support
 from harness.engine.inspect.patches import new_tensors_hold
 from harness.engine.models.loading import model_arguments
 from harness.engine.observe.backends import declared_support
+from harness.engine.patching import after
 
-_NOT_GEOMETRY = ("training", "hidden_size", "embed_dim", "idx", "index", "layer_id", "layer_num")
-_NOT_GEOMETRY += ("prefix", "max_position")
+_NOT_GEOMETRY = (
+    *("training", "hidden_size", "embed_dim", "max_position"),
+    *("prefix", "idx", "layer_index", "layer_id", "layer_num"),
+)
+"""Parts of the names of attributes that shrinking changes, or that number a layer."""
 _SMALL = 1 << 16
 
 
@@ -41,6 +46,7 @@ class Skeleton:
         config.device_config.device = torch.device("cpu" if with_weights else "meta")
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             _become_the_only_rank(serving.scratch)
+            _selected()
             with new_tensors_hold(torch.nan) if with_weights else _WithoutMatrices():
                 self.module = initialize_model(config)
             if with_weights:
@@ -59,9 +65,9 @@ class Skeleton:
         return [name for name, weight in self.module.named_parameters() if weight.isnan().any()]
 
     @property
-    def attention_backends(self) -> tuple[str, ...]:
-        """The registered ones that its layers have, when none is asked for."""
-        paths = {".".join(backend.full_cls_name()) for backend in self._backends}
+    def dictated_backends(self) -> tuple[str, ...]:
+        """The registered ones that its layers take without asking vLLM's selector."""
+        paths = {".".join(backend.full_cls_name()) for backend in self._backends - _selected()}
         return tuple(member.name for member in AttentionBackendEnum if member.value in paths)
 
     @property
@@ -135,6 +141,14 @@ def _configured(folder: Path, serving: Serving) -> Any:
     if model.runner_type != "generate":
         raise BadInput("vLLM generates no text with it, and only decoders are checked")
     return arguments.create_engine_config()
+
+
+@functools.cache
+def _selected() -> set[type]:
+    """The backends that vLLM's selector gives from the first call on."""
+    backends: set[type] = set()
+    after(selector, "_cached_get_attn_backend", lambda backend, *_: backends.add(backend))
+    return backends
 
 
 def _become_the_only_rank(scratch: Path) -> None:

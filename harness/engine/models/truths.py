@@ -6,6 +6,7 @@ import torch
 
 from harness.core.errors import BrokenRun
 from harness.core.step import Query, Step
+from harness.engine import older_vllm
 from harness.engine.drive.cache_reset import CacheReset
 from harness.engine.drive.driven_engine import DrivenEngine
 from harness.engine.models.cache_precision import CachePrecision, cache_precision
@@ -28,7 +29,12 @@ class Truths:
         """Of the model, and then of its drafters."""
         self.solo: Solo | None = None
         self.noise = self.eager_noise = self.solo_noise = 0.0
-        precision = cache_precision(engine.runner)
+        runner = engine.runner
+        groups = runner.kv_cache_config.kv_cache_groups
+        specs = (spec for group in groups for spec in older_vllm.layer_specs(group).values())
+        precision = cache_precision(
+            specs, runner.cache_config.cache_dtype, runner.model_config.dtype
+        )
         self.no_reference = engine.setup.no_reference or self._load_references(engine, precision)
         if self.no_reference or precision.packed:
             self._add_solo(Solo(engine, cache), lossy_cache=precision.rounded_to is not None)

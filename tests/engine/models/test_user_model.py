@@ -18,10 +18,12 @@ from harness.planning.user_matrix import fitted_matrix
 from harness.planning.user_model import read_model
 from harness.process.child import ask
 from harness.results.run import read_run
+from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SMALL = ["--engine-arg=capture_sizes=[2]", "--engine-arg", "max-num-seqs=2"]
+NARROW = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
 OWN_CODE = """
 import os
 from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
@@ -43,7 +45,7 @@ class MineForCausalLM(LlamaForCausalLM):
 def shrink(launcher):
     folder, fault = launcher
     fault.write_text("")
-    return lambda config: ask(folder, UserModel("x", "x", config), None)
+    return lambda config, **more: ask(folder, UserModel("x", "x", config, **more), None)
 
 
 def published(name):
@@ -75,8 +77,60 @@ def test_a_wide_model_gets_narrow_without_changing_the_size_of_a_head(shrink):
 def test_a_layer_of_each_kind_is_kept(shrink):
     assert shrink(published("SmolLM3-3B")).config["no_rope_layers"] == [1, 1, 1, 0]
     kinds = ["conv"] * 4 + ["full_attention"] * 4
-    hybrid = shrink({"model_type": "lfm2", "num_hidden_layers": 8, "layer_types": kinds})
+    hybrid = shrink(SETUPS["lfm"].model | {"num_hidden_layers": 8, "layer_types": kinds})
     assert (hybrid.config["layer_types"], hybrid.recurrent) == (kinds[:5], ("SHORT_CONV",))
+
+
+def test_layers_that_borrow_a_cache_shrink_with_those_that_lend_it(shrink):
+    shrunk = shrink({"model_type": "gemma4_text", "num_kv_shared_layers": 18} | NARROW)
+    assert (shrunk.config["num_hidden_layers"], shrunk.config["num_kv_shared_layers"]) == (12, 6)
+
+
+def test_a_layer_stays_between_those_that_vllm_keeps_out_of_a_packed_cache(shrink):
+    config = published("SmolLM2-135M-Instruct")
+    assert shrink(config, cache_dtype="turboquant_4bit_nc").config["num_hidden_layers"] == 3
+
+
+def test_experts_shrink_to_fewer_active_than_present_and_one_layer_of_them_stays(shrink):
+    shrunk = shrink({"model_type": "glm4_moe", "first_k_dense_replace": 3} | NARROW)
+    keys = "num_hidden_layers", "first_k_dense_replace", "n_routed_experts", "num_experts_per_tok"
+    assert [shrunk.config[key] for key in keys] == [2, 1, 8, 2] and not shrunk.no_reference
+
+
+def test_llama_4_keeps_one_active_expert_and_is_promised_no_full_graph(shrink):
+    shrunk = shrink({"model_type": "llama4_text", "num_experts_per_tok": 1} | NARROW)
+    assert (shrunk.config["num_experts_per_tok"], shrunk.no_reference) == (1, "")
+    assert shrunk.most_support == "NEVER"
+
+
+def test_a_model_that_reads_its_own_tensors_as_it_is_built_is_shrunk(shrink):
+    assert shrink({"model_type": "bloom", "n_layer": 8}).config["n_layer"] == 2
+
+
+def test_a_reference_that_would_leave_a_weight_unset_is_not_used(shrink):
+    """Transformers gives this model's second layer experts, and vLLM does not."""
+    shrunk = shrink(SETUPS["diffkv"].model | {"n_routed_experts": 8, "moe_intermediate_size": 64})
+    assert shrunk.no_reference.startswith("its model lacks model.layers.1.mlp")
+    assert shrunk.dictated == ("TRITON_ATTN_DIFFKV",)
+
+
+def test_a_multimodal_model_without_a_class_for_its_text_is_shrunk_whole(shrink):
+    text = {"model_type": "qwen3_vl_text", "num_hidden_layers": 36} | NARROW
+    config = {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
+    shrunk = shrink(config | {"text_config": text})
+    assert shrunk.config["text_config"]["num_hidden_layers"] == 2 and shrunk.no_reference
+
+
+def test_a_type_that_only_vllm_has_runs_without_its_code_and_the_summary_says_so(tmp_path):
+    config = SETUPS["llama"].model | {"model_type": "internlm2", "auto_map": {"AutoConfig": "a.B"}}
+    config |= {"architectures": ["InternLM2ForCausalLM"], "hidden_act": "silu", "bias": False}
+    config |= {"rms_norm_eps": 1e-5, "rope_theta": 1e4, "tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"pad_token_id": 2}))
+    cases = [*SMALL, "--engine-arg=max_model_len=16", "--engine=FULL", "--batch=q1s5", "-n0"]
+    status, output = call([*CGCHECK, "run", "--model", ".", *cases], tmp_path, environment())
+    assert status == 0 and "Transformers did not judge 1 engine: it has no model" in output, output
+    (case,) = read_run(tmp_path / "results/latest").cases
+    assert "solo" in case.checks and "reference" not in case.checks
 
 
 def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(shrink):
@@ -91,11 +145,14 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
     ("config", "cause"),
     [
         ({"model_type": "bert"}, "not a decoder-only"),
-        ({"model_type": "unheard_of"}, "no model type 'unheard_of', so it has no reference"),
+        ({"model_type": "unheard_of"}, "neither vLLM nor Transformers has a model of the type"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "it is an encoder-decoder"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "not a decoder-only"),
+        ({"model_type": "deepseek_v3"}, "latent attention cannot be emulated"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
-        ({"model_type": "llama", "hidden_size": "wide"}, "Transformers cannot build it"),
+        ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
         ({"model_type": "llama", "num_hidden_layers": 10**9}, "the limit is 500"),
-        ({"model_type": "gpt2", "n_embd": 12288, "n_head": 96}, "cannot be shrunk below"),
+        ({"model_type": "gpt2", "n_embd": 16384, "n_head": 128}, "cannot be shrunk below"),
     ],
 )
 def test_a_model_that_cannot_be_checked_is_refused_with_the_cause(shrink, config, cause):

@@ -203,3 +203,45 @@ def forward_replays_its_own_graph():
 
     after(model_runner().GPUModelRunner, "capture_model", capture)
     after_triton_launch(lambda _: graphs and not capturing() and graphs[0].replay())
+
+
+@patch
+def noisy_transformers():
+    import torch
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    def disturb(norm, rows):
+        return rows + torch.randn_like(rows) if norm.weight.dtype == torch.float16 else rows
+
+    original = LlamaRMSNorm.forward
+    LlamaRMSNorm.forward = lambda norm, rows: disturb(norm, original(norm, rows))
+
+
+@patch
+def decodes_scale_off_by_a_tenth():
+    """In every mode, so an eager repeat has it too."""
+    change_triton_launch(
+        lambda a: {"softmax_scale": a["softmax_scale"] * (1.1 if a["max_seqlen_q"] == 1 else 1)}
+    )
+
+
+@patch
+def turboquant_clones_seq_lens():
+    from vllm.v1.attention.backends.turboquant_attn import TurboQuantMetadataBuilder
+
+    def clone(builder, built):
+        built.seq_lens = built.seq_lens.clone()
+
+    after(TurboQuantMetadataBuilder, "build", clone)
+
+
+@patch
+def linear_clones_state_indices():
+    from vllm.v1.attention.backends.linear_attn import BailingLinearAttentionMetadataBuilder
+
+    def clone(builder, built):
+        for name, value in vars(built).items():
+            if name.startswith("state_indices") and value is not None:
+                setattr(built, name, value.clone())
+
+    after(BailingLinearAttentionMetadataBuilder, "build", clone)

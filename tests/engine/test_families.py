@@ -1,0 +1,50 @@
+"""Backends and layers that a model or its cache type brings, healthy and with a fault."""
+
+import pytest
+
+from harness.core.known import read_known
+from harness.planning.matrix import CASES
+from harness.results.verdict import decide
+from tests.engines import kinds
+
+SHORT = {"sizes": (4,), "length": 32}
+
+
+def with_known_failures(run):
+    return decide(run.planned, run.evidence, read_known(CASES / "known-failures.toml"))
+
+
+@pytest.mark.parametrize(
+    ("setup", "backend", "fault"),
+    [
+        ("experts", "TRITON_ATTN", "cloned-seq-lens"),
+        ("diffkv", "TRITON_ATTN_DIFFKV", "cloned-seq-lens"),
+        ("turboquant", "TURBOQUANT", "turboquant-clones-seq-lens"),
+        ("linear", "LINEAR", "linear-clones-state-indices"),
+    ],
+)
+def test_it_passes_under_a_full_graph_unless_a_tensor_moves(start, setup, backend, fault):
+    def case(planted):
+        return start(planted, "FULL_DECODE_ONLY", setup=setup, backend=backend, **SHORT)("3q1s20")
+
+    assert case("").verdict == "pass"
+    assert {"moved-pointer", "output-mismatch"} <= set(kinds(case(fault)))
+
+
+def test_chunked_local_attention_is_right_across_its_chunks(start):
+    case = start("", "PIECEWISE", setup="chunked", **SHORT)("q1s16_q1s17_q2s17")
+    assert (case.verdict, case.checks[-1]) == ("pass", "reference")
+
+
+def test_turboquant_s_drafts_lose_their_context_under_a_full_graph(start):
+    options = {"setup": "turboquant-drafts", "backend": "TURBOQUANT", "sizes": (16,), "length": 32}
+    run = start("", "FULL_AND_PIECEWISE", **options)
+    assert kinds(run("drafts 3"))[:2] == ["frozen-launch", "output-mismatch"]
+    assert with_known_failures(run).verdict == "known"
+
+
+def test_linear_attention_gives_a_prompt_of_one_token_a_stranger_s_state(start):
+    run = start("", "NONE", setup="linear", **SHORT)
+    assert run("q2").verdict == "pass"
+    assert kinds(run("q1"))[0] == "padding-leak"
+    assert with_known_failures(run).verdict == "known"
