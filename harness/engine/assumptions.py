@@ -14,6 +14,9 @@ ASSUMED: Mapping[str, str] = {
     "attention_backend compilation_config speculative_config async_scheduling",
     "vllm.forward_context": "BatchDescriptor.num_tokens "
     "set_forward_context(num_tokens,cudagraph_runtime_mode,batch_descriptor,slot_mapping,is_padding)",
+    "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead VocabParallelEmbedding",
+    "vllm.model_executor.model_loader": "BaseModelLoader register_model_loader get_model_loader",
+    "vllm.transformers_utils.config": "_CONFIG_REGISTRY",
     "vllm.plugins": "load_general_plugins",
     "vllm.utils.torch_utils": "async_tensor_h2d",
     "vllm.v1.worker.utils:AttentionGroup": "backend layer_names kv_cache_spec metadata_builders",
@@ -24,7 +27,9 @@ ASSUMED: Mapping[str, str] = {
     "AttentionCGSupport.ALWAYS",
     "vllm.v1.attention.backends.registry": "AttentionBackendEnum.is_overridden "
     "MambaAttentionBackendEnum.is_overridden",
-    "vllm.v1.attention.selector:AttentionSelectorConfig": "use_mla has_sink has_sliding_window",
+    "vllm.v1.attention.selector": "_cached_get_attn_backend",
+    "vllm.v1.attention.selector:AttentionSelectorConfig": "use_mla has_sink has_sliding_window "
+    "use_sparse use_mm_prefix",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "allocate_slots get_block_ids block_pool "
     "get_computed_blocks new_step_starts take_kv_cache_block_copies cache_blocks",
     "vllm.v1.core.sched.output": "NewRequestData.from_request SchedulerOutput.make_empty "

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 
 from harness.engine.models.cache_precision import cache_precision
 
@@ -17,11 +17,11 @@ def spec(kind, dtype, size=128, **more):
     ("specs", "name", "rounded_to", "packed"),
     [
         ([], "auto", None, False),
-        ([spec(FullAttentionSpec, torch.bfloat16)], "auto", None, False),
+        ([spec(AttentionSpec, torch.bfloat16)], "auto", None, False),
         ([spec(MLAAttentionSpec, torch.bfloat16, 576)], "auto", None, False),
-        ([spec(FullAttentionSpec, torch.float16)], "float16", torch.float16, False),
-        ([spec(FullAttentionSpec, torch.uint8)], "fp8", E4M3, False),
-        ([spec(FullAttentionSpec, torch.uint8)], "fp8_e5m2", torch.float8_e5m2, False),
+        ([spec(AttentionSpec, torch.float16)], "float16", torch.float16, False),
+        ([spec(AttentionSpec, torch.uint8)], "fp8", E4M3, False),
+        ([spec(AttentionSpec, torch.uint8)], "fp8_e5m2", torch.float8_e5m2, False),
         ([spec(MLAAttentionSpec, torch.uint8, 576)], "fp8", E4M3, False),
         (
             [spec(MLAAttentionSpec, torch.uint8, 576, state_content_bytes=656)],
