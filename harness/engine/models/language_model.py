@@ -12,6 +12,7 @@ from harness.engine.models.loading import is_known_type
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _MOST_LAYERS = 500
 _POSITIONS, _MOST_POSITIONS = "max_position_embeddings", 1 << 18
+_MOST_STRETCHED_POSITIONS = 1 << 22
 _CAUSAL: dict[str, str] = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _MASKED: dict[str, str] = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 _ABOUT_WEIGHTS = ("quantization_config", "dtype", "torch_dtype", "_name_or_path")
@@ -32,6 +33,8 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
     if _has_too_many_positions(text):
         changes.append(f"{_POSITIONS} {text[_POSITIONS]} -> {_MOST_POSITIONS}")
         text[_POSITIONS] = _MOST_POSITIONS
+    if isinstance(count := text.get(_POSITIONS), int) and count > _MOST_STRETCHED_POSITIONS:
+        raise BadInput(f"`{_POSITIONS}` is {count}, and the limit is {_MOST_STRETCHED_POSITIONS}")
     if key:
         changes.append("only its text model")
         values[key] = text = _without_weights(text)

@@ -126,10 +126,8 @@ def _why_no_reference(model: _Candidate) -> str:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
     if model.stated is not model.values:
         return "vLLM serves its text model only inside the multimodal one"
-    if (
-        CODE not in model.values
-        and (kind := model.values["model_type"]) not in CONFIG_MAPPING_NAMES
-    ):
+    kind = model.values["model_type"]
+    if CODE not in model.values and kind not in CONFIG_MAPPING_NAMES:
         return f"it has no model of the type {kind!r}"
     stage = "it cannot build the model"
     try:
@@ -167,10 +165,8 @@ def _fewer_layers(model: _Candidate) -> Iterator[dict[str, Any]]:
 
 def _first_layers(key: str, value: Any, count: int, kept: int) -> Any:
     """Cuts a list that has an entry for each layer, and a table whose keys are their numbers."""
-    if isinstance(value, dict):
-        if value and all(name.isdigit() for name in value) and "layer" in key:
-            return {name: entry for name, entry in value.items() if int(name) < kept}
-        return {name: _first_layers(name, entry, count, kept) for name, entry in value.items()}
+    if isinstance(value, dict) and "layer" in key and all(map(str.isdigit, value)):
+        return {name: entry for name, entry in value.items() if int(name) < kept}
     by_layer = isinstance(value, list) or (isinstance(value, str) and "pattern" in key)
     if by_layer and count <= len(value) <= count + _MOST_DRAFTING_LAYERS:
         return value[:kept] + value[count:]
@@ -189,9 +185,8 @@ def _narrower(model: _Candidate) -> Iterator[dict[str, Any]]:
         elif isinstance(width, list):
             yield {key: [_WIDTH] * len(width)}
     most = dict.fromkeys(EXPERT_COUNTS, _EXPERTS) | dict.fromkeys(ACTIVE_COUNTS, _ACTIVE_EXPERTS)
-    counts = (
-        (key, model.get(key), n) for key, n in (most | dict.fromkeys(_EXPERT_GROUPS, 1)).items()
-    )
+    most |= dict.fromkeys(_EXPERT_GROUPS, 1)
+    counts = ((key, model.get(key), new) for key, new in most.items())
     if fewer := {key: new for key, old, new in counts if isinstance(old, int) and old > new}:
         yield fewer
     # Where the config does not state the size of a head, vLLM works it out from the hidden size.

@@ -24,6 +24,7 @@ from tests.processes import CGCHECK, call, environment
 CONFIGS = Path(__file__).parents[2] / "configs"
 SMALL = ["--engine-arg=capture_sizes=[2]", "--engine-arg", "max-num-seqs=2"]
 NARROW = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
+LONG = {"model_type": "llama", "max_position_embeddings": 10**9}
 OWN_CODE = """
 import os
 from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
@@ -79,6 +80,10 @@ def test_a_layer_of_each_kind_is_kept(shrink):
     kinds = ["conv"] * 4 + ["full_attention"] * 4
     hybrid = shrink(SETUPS["lfm"].model | {"num_hidden_layers": 8, "layer_types": kinds})
     assert (hybrid.config["layer_types"], hybrid.recurrent) == (kinds[:5], ("SHORT_CONV",))
+
+
+def test_a_table_of_very_many_positions_is_never_made(shrink):
+    assert shrink(LONG | NARROW).config["max_position_embeddings"] == 1 << 18
 
 
 def test_layers_that_borrow_a_cache_shrink_with_those_that_lend_it(shrink):
@@ -152,6 +157,7 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
         ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
         ({"model_type": "llama", "num_hidden_layers": 10**9}, "the limit is 500"),
+        (LONG | {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "the limit is 4194304"),
         ({"model_type": "gpt2", "n_embd": 16384, "n_head": 128}, "cannot be shrunk below"),
     ],
 )
