@@ -72,10 +72,11 @@ def notes(run: Run) -> list[str]:
         lines.append(f"Selection: {part}.")
     if run.selection.model:
         lines.append(f"The model has random weights. Shrunk: {'; '.join(run.shrunk) or 'nothing'}.")
-    for why, count in Counter(e.no_reference for e in run.engines if e.no_reference).items():
+    if causes := [engine.no_reference for engine in run.engines if engine.no_reference]:
         lines.append(
-            f"Transformers did not judge {counted(count, 'engine')}: {why}. The solo truth did, "
-            "which cannot see what is wrong in a plain prefill."
+            f"Transformers did not judge {counted(len(causes), 'engine')}: "
+            f"{'; '.join(dict.fromkeys(causes))}. The solo truth did, which cannot see what is "
+            "wrong in a plain prefill."
         )
     hazards = sum(any(finding.hazard for finding in case.findings) for case in run.cases)
     if hazards:
