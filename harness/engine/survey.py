@@ -112,6 +112,8 @@ def _ask(
     passed_over = (
         "cannot be emulated" if emulated else "vLLM does not pick it for these models on this GPU"
     )
+    if emulated and not from_plugin and member not in current_platform.dictatable:
+        wanted = []
     asked = questions if named and not emulated and not wanted else wanted
     if not (asked or task.ask_all):
         return Backend(member.name, reason=passed_over)

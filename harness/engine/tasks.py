@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 from vllm import envs
+from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 from harness.core.errors import BadInput, BrokenRun
@@ -30,7 +31,7 @@ def run_task(job: messages.Job, channel: Channel) -> None:
             _run_engine(task, channel, emulated, job.log.parent)
         elif isinstance(task, UserModel):
             channel.enter("load", "shrinking the model")
-            channel.send(_shrunk(task, job.log.parent))
+            channel.send(_shrunk(task, emulated, job.log.parent))
         else:
             channel.enter("survey", "asking vLLM for its backends")
             channel.send(survey(task, emulated))
@@ -54,11 +55,14 @@ def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, fol
         channel.send(messages.Done())
 
 
-def _shrunk(model: UserModel, scratch: Path) -> ShrunkModel | BadInput:
+def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | BadInput:
     from harness.engine.models.shrink_config import shrink_config
 
     try:
-        return shrink_config(model, scratch)
+        shrunk = shrink_config(model, scratch)
+        if emulated and (lacking := current_platform.recurrent_on_a_gpu_only & {*shrunk.recurrent}):
+            raise BadInput(f"its {min(lacking)} layers cannot be emulated")
+        return shrunk
     except Exception as error:
         cause = (
             error if isinstance(error, BadInput) else f"it cannot be shrunk: {raised(error).cause}"

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun, choose
+from harness.core.spec import Setup
 from harness.core.survey import Survey, SurveyTask
 from harness.core.user_model import ShrunkModel
 from harness.planning.assignment import assign_scenarios
@@ -54,7 +55,7 @@ def open_host(options: RunOptions, notices: int | None) -> Iterator[Host]:
         selection = options.selection
         task = SurveyTask(setups, selection.backends, False, not selection.changes_engines)
         survey = ask(launcher, task, gpu)
-        _check_configured(options, survey, setups[0].name)
+        _check_configured(options, survey, setups[0])
         environment = replace(survey.environment, driver=gpus[0].driver if gpus else "")
         yield Host(str(launcher), gpus, replace(survey, environment=environment), model)
 
@@ -72,13 +73,14 @@ def assigned_entries(options: RunOptions, matrix: Matrix) -> list[MatrixEntry]:
     return entries
 
 
-def _check_configured(options: RunOptions, survey: Survey, first_setup: str) -> None:
+def _check_configured(options: RunOptions, survey: Survey, first: Setup) -> None:
     """The first setup is the plainest, so its failure is not about one model or option."""
-    if cause := survey.refusals.get(first_setup):
+    if cause := survey.refusals.get(first.name):
         error = BadInput if options.selection.changes_engines else BrokenRun
-        raise error(f"vLLM cannot configure the setup {first_setup}: {cause}")
+        raise error(f"vLLM cannot configure the setup {first.name}: {cause}")
     if options.selection.changes_engines and not any(
         backend.accepted for backend in survey.backends
     ):
-        reasons = (f"{b.name}: {b.reason}" for b in survey.backends if b.declared)
-        raise BadInput(f"no backend takes the setup {first_setup} here. {'. '.join(reasons)}")
+        asked = (b for b in survey.backends if b.declared or b.name in first.dictated)
+        reasons = (f"{b.name}: {b.reason}" for b in asked)
+        raise BadInput(f"no backend takes the setup {first.name} here. {'. '.join(reasons)}")

@@ -24,6 +24,9 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    dictatable = frozenset({*_BACKENDS, AttentionBackendEnum.TRITON_ATTN_DIFFKV})
+    """The backends that can run here for a model which picks its own."""
+    recurrent_on_a_gpu_only = frozenset({"GDN_ATTN"})
 
     import_kernels = manual_seed_all = set_device = _answer(None)
     check_runner_kv_caches_multi_layer = _answer(None)

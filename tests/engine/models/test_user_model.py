@@ -154,6 +154,7 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
         ({"model_type": "t5", "is_encoder_decoder": True}, "it is an encoder-decoder"),
         ({"model_type": "bert", "architectures": ["BertModel"]}, "not a decoder-only"),
         ({"model_type": "deepseek_v3"}, "latent attention cannot be emulated"),
+        ({"model_type": "qwen3_5_text"} | NARROW, "its GDN_ATTN layers cannot be emulated"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
         ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
         ({"model_type": "llama", "num_hidden_layers": 10**9}, "the limit is 500"),
