@@ -16,7 +16,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import harness
 from harness.core.errors import BrokenRun
-from harness.core.spec import GraphSupport, Setup, least_support
+from harness.core.spec import GraphSupport, Setup
 from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey, SurveyTask
 from harness.engine.config import vllm_config
 from harness.engine.observe.backends import declared_support
@@ -73,7 +73,7 @@ class _Question:
 
     def __init__(self, setup: Setup, config: Any) -> None:
         self.setup = setup.name
-        self._config, self._most_support = config, setup.most_support
+        self._config = config
         model, cache = config.model_config, config.cache_config
         self._capability = current_platform.get_device_capability()
         self._selector = AttentionSelectorConfig(
@@ -101,7 +101,7 @@ class _Question:
             return list(backend.validate_configuration(device_capability=self._capability, **given))
 
     def graph_support(self, backend: Any) -> GraphSupport:
-        return least_support(declared_support(backend, self._config), self._most_support)
+        return declared_support(backend, self._config)
 
 
 def _ask(

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun, choose, unknown
-from harness.core.spec import EngineSpec, GraphSupport, Mode
+from harness.core.spec import EngineSpec, GraphSupport, Mode, least_support
 from harness.core.survey import Survey
 from harness.core.text import abridged
 from harness.planning.matrix import MatrixEntry
@@ -52,6 +52,7 @@ def cross(
 def cases_of(
     engine: EngineSpec, support: GraphSupport, scenarios: Iterable[Scenario]
 ) -> Iterator[PlannedCase]:
+    support = least_support(support, engine.setup.most_support)
     for scenario in scenarios:
         last = scenario.steps[-1]
         uniform = last.uniform == 1 + engine.setup.drafts

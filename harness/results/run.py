@@ -57,7 +57,7 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
         return self.id.strip().lower()
 
 
-class EngineRecord(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     id: str
     graph_support: GraphSupport = msgspec.field(name="claim")
     resolved_graphs: str

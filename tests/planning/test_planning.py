@@ -201,3 +201,9 @@ def test_such_a_case_has_the_mode_that_its_last_step_is_promised(graphs, mode):
     spec = replace(engine(graphs), setup=replace(engine().setup, has_piecewise_engine=False))
     (case,) = cases_of(spec, "ALWAYS", [short_form(None, ["q1s3_q7"])])
     assert (case.mode, case.unsupported) == (mode, None)
+
+
+def test_a_model_s_own_wrapper_bounds_what_any_backend_is_promised():
+    wrapped = replace(engine(), setup=replace(engine().setup, most_support="NEVER"))
+    (case,) = cases_of(wrapped, "ALWAYS", [short_form(None, ["q1s9_q3"])])
+    assert "AttentionCGSupport.NEVER" in case.unsupported
