@@ -35,6 +35,8 @@ class Setup(Struct, frozen=True):
     """vLLM's scheduler picks the batches, and a scenario only says when requests arrive."""
     recurrent: str | None = None
     """The backend under test, where the model's layers dictate it."""
+    images: bool = False
+    """Its prompts have images, which the model is given as embeddings."""
     sinks: bool = False
     sparse: bool = False
     dictated: tuple[str, ...] = ()

@@ -37,3 +37,5 @@ class ShrunkModel(Struct, frozen=True):
     most_support: GraphSupport
     no_reference: str
     """Why Transformers cannot judge it."""
+    with_images: dict[str, Any] | None = None
+    """The config of the multimodal model around it."""

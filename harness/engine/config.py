@@ -27,8 +27,9 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     limits = setup.limits
     # A draft model reads one more token for each request.
     drafter_room = limits.max_num_seqs if setup.drafter else 0
+    folder = (config_folder if setup.no_reference else model_folder)(setup.model)
     arguments: dict[str, Any] = {
-        **model_arguments((config_folder if setup.no_reference else model_folder)(setup.model)),
+        **model_arguments(folder, setup.images),
         "dtype": setup.dtype,
         "attention_backend": backend if _takes_a_plain_cache(backend) else None,
         "max_model_len": limits.max_model_len,

@@ -69,7 +69,7 @@ class ScenarioRunner:
 
     def run(self, scenario: Scenario) -> None:
         print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
-        tokens = Tokens(scenario, self._engine.runner.vocab_size, 1 + self._spec.setup.drafts)
+        tokens = Tokens(scenario, self._engine.runner.vocab_size, self._spec.setup)
         outputs = self._check_against_references(scenario, tokens)
         # Graphs came first: an eager pass could leave the right values in a stale buffer.
         if self._spec.graphs != "NONE":

@@ -91,14 +91,16 @@ def _entries(tables: list[_SetupTable], file: _File, nightly: bool) -> Iterator[
 
 def _setup(table: _SetupTable, file: _File) -> Setup:
     setup = Setup(**{name: getattr(table, name) for name in Setup.__struct_fields__})
-    model, drafter = (name and _model(name, file) for name in (table.model, table.drafter))
+    model, drafter = (
+        name and _model(file.model[name], file) for name in (table.model, table.drafter)
+    )
     limits = file.limits.changed_by(table.limits)
     setup = replace(setup, has_piecewise_engine="PIECEWISE" in (table.gate or table.nightly))
     return replace(setup, model=model or {}, drafter=drafter, limits=limits)
 
 
-def _model(name: str, file: _File) -> dict[str, Any]:
+def _model(table: dict[str, Any], file: _File) -> dict[str, Any]:
     """`like` names a model whose values it starts from. TOML has no null, so "none" is that."""
-    values = dict(file.model[name])
-    base = _model(values.pop("like"), file) if "like" in values else {}
+    values = {k: _model(v, file) if isinstance(v, dict) else v for k, v in table.items()}
+    base = _model(file.model[values.pop("like")], file) if "like" in values else {}
     return base | {key: None if value == "none" else value for key, value in values.items()}

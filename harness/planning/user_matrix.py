@@ -43,7 +43,8 @@ def _model_entries(
     templates: Iterable[MatrixEntry], selection: Selection, model: ShrunkModel
 ) -> tuple[MatrixEntry, ...]:
     """Recurrent layers run in every engine, and get engines of their own only if need be."""
-    entries = [_fitted(entry, selection.model, model) for entry in templates]
+    possible = (entry for entry in templates if model.with_images or not entry.setup.images)
+    entries = [_fitted(entry, selection.model, model) for entry in possible]
     wanted = {backend.strip().upper() for backend in selection.backends}
     found = list(entries) if model.attends else []
     for backend, entry in itertools.product(model.recurrent, entries):
@@ -83,7 +84,7 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
     fitted = replace(
         setup,
         name="+".join(filter(None, [name, setup.name])),
-        model=model.config,
+        model=(setup.images and model.with_images) or model.config,
         dtype=dtype,
         limits=replace(limits, max_model_len=length, cache_tokens=max(tokens, length)),
         options=options,
@@ -91,7 +92,7 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
         sparse=model.sparse,
         dictated=model.dictated,
         most_support=model.most_support,
-        no_reference=model.no_reference,
+        no_reference=setup.no_reference or model.no_reference,
         also_runs=model.recurrent,
     )
     return replace(entry, setup=fitted)

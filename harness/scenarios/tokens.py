@@ -1,15 +1,20 @@
-"""The tokens of a scenario's requests. They depend on the scenario alone."""
+"""The tokens of a scenario's requests. All engines of a setup get the same."""
 
 import random
 
+from harness.core.spec import Setup
 from harness.core.step import Query
+from harness.scenarios.images import image_spans
 from harness.scenarios.scenario import Scenario
 
 
 class Tokens:
-    def __init__(self, scenario: Scenario, vocabulary: int, ahead: int) -> None:
-        """Each request has `ahead` tokens beyond its last sample. No two begin alike by chance."""
-        self._vocabulary = vocabulary
+    def __init__(self, scenario: Scenario, vocabulary: int, setup: Setup) -> None:
+        """Each request has tokens to draft beyond its last sample. No two begin alike by chance.
+
+        With images, the last token of the vocabulary stands for them alone.
+        """
+        self._vocabulary = vocabulary = vocabulary - setup.images
         lengths: dict[int, int] = {}
         for step in scenario.steps:
             for query in step.queries:
@@ -21,7 +26,10 @@ class Tokens:
             for request, length in lengths.items()
         }
         for row in self.of.values():
-            row += seeded.choices(range(vocabulary), k=ahead)
+            row += seeded.choices(range(vocabulary), k=1 + setup.drafts)
+        for request, spans in (image_spans(scenario, setup.limits) if setup.images else {}).items():
+            for span in spans:
+                self.of[request][span.start : span.stop] = [vocabulary] * len(span)
         for share in scenario.shares:
             source = self.of[share.source]
             # The next token is its own, so that it finds no longer prefix in the cache.

@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu import model_runner
 
 from harness.core.spec import Setup
 from harness.engine import older_vllm
+from harness.engine.drive.images import stand_in_for_the_encoder
 from harness.engine.observe.patches import DISPATCH, drafter_modules
 from harness.engine.patching import after, around, before
 from harness.process.channel import Channel
@@ -29,6 +30,8 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
     # Nothing is sampled, and its kernels are slow to compile and crash Triton's interpreter.
     around(runner, "_dummy_sampler_run")(lambda *args, **kwargs: None)
     _size_the_cache(setup)
+    if setup.images:
+        stand_in_for_the_encoder(setup.limits.cache_tokens)
     older_vllm.skip_kernel_warm_up()
 
 

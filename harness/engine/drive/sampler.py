@@ -9,12 +9,18 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from harness.engine.drive.images import image_features
+
 
 def new_request(core: Any, name: str, prompt: list[int], max_tokens: int) -> Any:
     parameters = SamplingParams(
         temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
     )
-    return Request(name, prompt, parameters, None, block_hasher=core.request_block_hasher)
+    images, hasher = (
+        image_features(core.vllm_config.model_config, prompt),
+        core.request_block_hasher,
+    )
+    return Request(name, prompt, parameters, None, mm_features=images, block_hasher=hasher)
 
 
 def forced_samples(rows: Sequence[list[int]], rejected: list[int], device: torch.device) -> Any:

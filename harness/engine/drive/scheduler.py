@@ -30,6 +30,7 @@ class ExactScheduler:
         self.sampled: dict[str, list[int]] = {}
         """What each request of the step samples: nothing, in the middle of its prompt."""
         self._rejected: dict[str, int] = {}
+        self._encoded: set[str] = set()
 
     def schedule(self, scheduled: ScheduledStep) -> Any:
         self._cache.new_step_starts()
@@ -74,6 +75,7 @@ class ExactScheduler:
         """An empty step that tells the runner which requests have finished."""
         output = SchedulerOutput.make_empty()
         output.finished_req_ids, self._finished = self._finished, set()
+        output.free_encoder_mm_hashes, self._encoded = sorted(self._encoded), set()
         return output
 
     def last_release_step(self) -> Any:
@@ -101,6 +103,7 @@ class ExactScheduler:
         if is_new:
             block_ids = self._cache.get_block_ids(name)
             data = NewRequestData.from_request(request, block_ids, list(request.all_token_ids))
+            data.mm_features = request.mm_features  # M-RoPE needs those of a cached prefix too.
             output.scheduled_new_reqs.append(data)
         else:
             running = output.scheduled_cached_reqs
@@ -109,6 +112,10 @@ class ExactScheduler:
             running.num_computed_tokens.append(query.start)
             running.num_output_tokens.append(request.num_output_tokens)
         output.num_scheduled_tokens[name] = query.count
+        starts = enumerate(image.mm_position.offset for image in request.mm_features)
+        if images := [number for number, start in starts if query.start <= start < query.end]:
+            output.scheduled_encoder_inputs[name] = images
+            self._encoded.update(request.mm_features[number].identifier for number in images)
         if query.drafts:
             output.scheduled_spec_decode_tokens[name] = self._tokens.through(query)[-query.drafts :]
         samples = query.end >= request.num_tokens

@@ -36,6 +36,8 @@ def run_served_steps(engine: DrivenEngine, scenario: Scenario, tokens: Tokens) -
         return forced_samples(samples, [0] * len(samples), hidden_states.device)
 
     engine.runner.sample = sample
+    if engine.setup.images:  # The solo truth frees embeddings that the scheduler counts on.
+        core.reset_encoder_cache()
     arrivals = _arrivals(scenario, engine.setup.limits.max_model_len)
     with engine.recorder.following(seen.append, int):
         for turn in itertools.count():

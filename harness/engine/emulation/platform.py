@@ -42,6 +42,8 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         vllm_config.parallel_config.worker_cls = "harness.engine.emulation.worker.EmulatedWorker"
+        if vllm_config.model_config and vllm_config.model_config.is_mm_prefix_lm:  # As on a GPU.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
 
     @classmethod
     def get_valid_backends(cls, *args: Any) -> tuple[list[Any], dict[Any, Any]]:

@@ -8,6 +8,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import BatchDescriptor, set_forward_context
 
+from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.observe.recorder import Recorder
 
 
@@ -20,9 +21,10 @@ class FreshCapture(NamedTuple):
 class Forward:
     """Each way to run it leaves the hidden states in `output`, where the step itself did."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, inputs: ModelInputs) -> None:
         runner = recorder.runner
-        self._runner, self._recorder, self._descriptor = runner, recorder, recorder.descriptor
+        self.recorder, self.inputs = recorder, inputs
+        self._runner, self._descriptor = runner, recorder.descriptor
         self._state = runner.execute_model_state
         self._manager = runner.cudagraph_manager
         self.batch = self._state.input_batch
@@ -30,13 +32,6 @@ class Forward:
         self.graphs = recorder.replayed
         self.eager_replayed = False
         self._full = self._descriptor.cg_mode == CUDAGraphMode.FULL
-        self._inputs = {
-            "input_ids": self.batch.input_ids,
-            "positions": self.batch.positions,
-            "inputs_embeds": None,
-            "intermediate_tensors": None,
-            **runner.model_state.prepare_inputs(self.batch, runner.req_states),
-        }
 
     def replay(self) -> None:
         if self._full:
@@ -47,13 +42,13 @@ class Forward:
             self.eager()
 
     def eager(self) -> None:
-        replays = self._recorder.replays
+        replays = self.recorder.replays
         self._call_model(CUDAGraphMode.NONE)
-        self.eager_replayed |= self._recorder.replays != replays
+        self.eager_replayed |= self.recorder.replays != replays
 
     def capture(self) -> FreshCapture:
         """This very step, captured afresh."""
-        with self._recorder.setting_aside() as graphs:
+        with self.recorder.setting_aside() as graphs:
             return FreshCapture(
                 graphs, self._capture_whole() if self._full else self._capture_pieces()
             )
@@ -76,11 +71,11 @@ class Forward:
 
     def _run_pieces(self, descriptor: type) -> None:
         with self._context(CUDAGraphMode.PIECEWISE, descriptor):
-            self.output.copy_(self._manager.run_pw_graph(self._runner.model, self._inputs))
+            self.output.copy_(self._manager.run_pw_graph(self._runner.model, self.inputs.arguments))
 
     def _call_model(self, mode: Any) -> None:
         with self._context(mode):
-            self.output.copy_(self._runner.model(**self._inputs))
+            self.output.copy_(self._runner.model(**self.inputs.arguments))
 
     def _context(self, mode: Any, descriptor: type = BatchDescriptor) -> Any:
         tokens = self.batch.num_tokens_after_padding

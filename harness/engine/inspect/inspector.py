@@ -10,7 +10,8 @@ from harness.engine.inspect import patches
 from harness.engine.inspect.allowed_writes import AllowedWrites, Blocks
 from harness.engine.inspect.audit import Audit
 from harness.engine.inspect.cache_layers import cache_layers
-from harness.engine.inspect.poison import poison_padding
+from harness.engine.inspect.forward import Forward
+from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.inspect.repeater import Repeater
 from harness.engine.inspect.reruns import rerun
 from harness.engine.observe.recorder import Recorder
@@ -23,10 +24,9 @@ class Inspector:
     _scheduled: ScheduledStep
     _allowed: AllowedWrites
     _seen: Inspection
+    _inputs: ModelInputs
 
     def __init__(self, recorder: Recorder, channel: Channel) -> None:
-        if recorder.runner.uses_inputs_embeds:
-            raise BrokenRun("cgcheck cannot rerun a model that takes embeddings as input")
         self._recorder, self._channel = recorder, channel
         self._layers = cache_layers(recorder.runner, recorder.caches)
         self._audit = Audit(self._layers)
@@ -47,14 +47,15 @@ class Inspector:
         self._allowed = AllowedWrites(scheduled.step.queries, output, blocks, drafts)
         self._awaits_forward = bool(scheduled.step.queries)
 
-    def _before_forward(self, batch: Any) -> None:
+    def _before_forward(self, inputs: ModelInputs) -> None:
         if not self._awaits_forward:
             return
-        self._awaits_forward = False
+        self._awaits_forward, self._inputs = False, inputs
         self._audit.mark(self._allowed, self._seeded)
         # A padding row that kept its old token would write what its old slot holds anyway.
-        poison_padding(self._recorder.runner, batch, self._seeded)
+        inputs.poison_padding(self._seeded)
         if not self._scheduled.id.context:
+            inputs.keep()
             self._before.copy_(self._layers[0].memory)
 
     @torch.inference_mode()
@@ -69,7 +70,8 @@ class Inspector:
         self._report()  # It may explain a crash of the reruns.
         during = f"{scheduled.id.label}: {scheduled.step.text[:100]}"
         self._channel.enter("rerun", f"{during}, run again", scheduled.id)
-        repeater = Repeater(recorder, self._layers, self._allowed, self._before, self._seeded)
+        forward = Forward(recorder, self._inputs)
+        repeater = Repeater(forward, self._layers, self._allowed, self._before, self._seeded)
         with patches.beyond_the_recompile_limit(recorder):
             rerun(repeater, seen)
         repeater.reset()

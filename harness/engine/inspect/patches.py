@@ -7,13 +7,21 @@ from unittest import mock
 
 import torch
 
+from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.observe.recorder import Recorder
-from harness.engine.patching import around, before
+from harness.engine.patching import after, around
 
 
-def before_forward(runner: Any, notify: Callable[[Any], None]) -> None:
-    """The model's inputs are the last thing that a step prepares. `notify` gets the batch."""
-    before(runner.model_state, "prepare_inputs", lambda batch, *_: notify(batch))
+def before_forward(runner: Any, notify: Callable[[ModelInputs], None]) -> None:
+    """The model's inputs are the last thing that a step prepares."""
+    state, embedded = runner.model_state, []
+    if runner.uses_inputs_embeds:
+        after(state, "prepare_inputs_embeds", lambda rows, *_: embedded.append(rows))
+
+    def prepared(own: dict[str, Any], batch: Any, *_: Any) -> None:
+        notify(ModelInputs(runner, batch, embedded.pop() if embedded else None, own))
+
+    after(state, "prepare_inputs", prepared)
 
 
 @contextlib.contextmanager

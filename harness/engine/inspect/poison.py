@@ -1,7 +1,6 @@
 """Puts values that vLLM could have left where no real row may look. See docs/checks.md."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -12,16 +11,6 @@ from harness.graphs.memory import as_bytes, borrowed
 
 ALL_BITS = 0xFF
 """NaN in every type of float."""
-
-
-def poison_padding(runner: Any, batch: Any, seeded: torch.Generator) -> None:
-    """Padding rows keep the tokens and positions of whichever step last used them."""
-    for inputs, limit in (
-        (batch.input_ids, runner.vocab_size),
-        (batch.positions, runner.max_model_len),
-    ):
-        if len(inputs) > batch.num_tokens:
-            inputs[batch.num_tokens :].random_(0, limit, generator=seeded)
 
 
 def poison_cache(

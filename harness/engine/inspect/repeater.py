@@ -10,7 +10,6 @@ from harness.engine.inspect import patches, poison
 from harness.engine.inspect.allowed_writes import AllowedWrites
 from harness.engine.inspect.cache_layers import Layer
 from harness.engine.inspect.forward import Forward
-from harness.engine.observe.recorder import Recorder
 from harness.engine.tensors import row_errors
 
 RunStep = Callable[[], object]
@@ -55,24 +54,22 @@ class Outcome(NamedTuple):
 class Repeater:
     def __init__(
         self,
-        recorder: Recorder,
+        forward: Forward,
         layers: list[Layer],
         allowed: AllowedWrites,
         before: torch.Tensor,
         seeded: torch.Generator,
     ) -> None:
         """`before` is the cache as the step's forward found it."""
-        self.recorder, self._layers, self._allowed = recorder, layers, allowed
+        self.forward, self.recorder = forward, forward.recorder
+        self._layers, self._allowed = layers, allowed
         self._before, self._seeded = before, seeded
-        self.forward = Forward(recorder)
-        batch = self.forward.batch
-        self._as_given = [(t, t.clone()) for t in (batch.input_ids, batch.positions)]
         self._output = self.forward.output.clone()
         self._parts, self._found = self._own_slots(before)
         self.first = self._outcome(self._found)
 
     def run(self, run_step: RunStep, poisons: Sequence[Poison] = ()) -> Outcome:
-        runner, memory = self.recorder.runner, self._layers[0].memory
+        memory = self._layers[0].memory
         self.reset(poison.ALL_BITS if "the graph pool" in poisons else 0)
         if "unused cache" in poisons:
             poison.poison_cache(self._layers, self._allowed, self._before, self._seeded)
@@ -81,18 +78,18 @@ class Repeater:
             memory.copy_(self._before)
             found = self._found
         if "padding rows" in poisons:
-            poison.poison_padding(runner, self.forward.batch, self._seeded)
+            self.forward.inputs.poison_padding(self._seeded)
         with patches.new_tensors_hold(torch.nan if "unwritten memory" in poisons else 0):
             run_step()
         return self._outcome(found)
 
     def reset(self, pool_byte: int = 0) -> None:
-        """Puts the inputs and the output back as the step left them."""
+        """Puts the inputs back as the step found them, and the output as it left it."""
         if self.forward.graphs:
             free = self.recorder.allocator.free_pool()
             poison.fill_free_pool(free, pool_byte, self.recorder.runner.device)
-        for tensor, values in (*self._as_given, (self.forward.output, self._output)):
-            tensor.copy_(values)
+        self.forward.output.copy_(self._output)
+        self.forward.inputs.restore()
 
     def repeatable(self, run_step: RunStep, expected: Outcome) -> bool:
         """A kernel that adds with atomics is not."""

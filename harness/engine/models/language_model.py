@@ -9,7 +9,7 @@ from harness.core.errors import BadInput
 from harness.core.user_model import CODE, UserModel
 from harness.engine.models.loading import is_known_type
 
-TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _MOST_LAYERS = 500
 _POSITIONS, _MOST_POSITIONS = "max_position_embeddings", 1 << 18
 _MOST_STRETCHED_POSITIONS = 1 << 22
@@ -23,7 +23,7 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
     values, changes = dict(own.config), []
     if values.get("is_encoder_decoder"):
         raise BadInput("it is an encoder-decoder, and only decoders are checked")
-    key = next((key for key in TEXT_KEYS if isinstance(values.get(key), dict)), None)
+    key = text_key(values)
     text = dict(values[key]) if key else values
     if values.get("quantization_config") or text.get("quantization_config"):
         changes.append("no quantization")
@@ -37,16 +37,21 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
         raise BadInput(f"`{_POSITIONS}` is {count}, and the limit is {_MOST_STRETCHED_POSITIONS}")
     if key:
         changes.append("only its text model")
-        values[key] = text = _without_weights(text)
+        values[key] = text = without_weights(text)
         if not own.code and _architecture(text) in ModelRegistry.models:
             values = text
     if not (architecture := _architecture(values) or _own_class(values, own)):
         raise BadInput(_why_not_served(values))
-    values = _without_weights(values) | {"architectures": [architecture]}
+    values = without_weights(values) | {"architectures": [architecture]}
     if own.code:
         return values | {CODE: own.code}, changes
     values.pop("auto_map", None)
     return values, changes
+
+
+def text_key(values: dict[str, Any]) -> str | None:
+    """Where a multimodal config has that of its text model."""
+    return next((key for key in _TEXT_KEYS if isinstance(values.get(key), dict)), None)
 
 
 def _has_too_many_positions(text: dict[str, Any]) -> bool:
@@ -56,13 +61,13 @@ def _has_too_many_positions(text: dict[str, Any]) -> bool:
     return kind in ("default", "llama3") and isinstance(count, int) and count > _MOST_POSITIONS
 
 
-def _without_weights(values: dict[str, Any]) -> dict[str, Any]:
+def without_weights(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in _ABOUT_WEIGHTS}
 
 
 def _architecture(values: dict[str, Any]) -> str | None:
     """The stated one if vLLM generates text with it, and else Transformers' for the type."""
-    for name in _stated(values):
+    for name in stated_classes(values):
         known = ModelRegistry.models.get(name)
         if known and is_text_generation_model(known.load_model_cls()):
             return name
@@ -77,14 +82,14 @@ def _own_class(values: dict[str, Any], own: UserModel) -> str:
     return str(path).rpartition(".")[2]
 
 
-def _stated(values: dict[str, Any]) -> list[str]:
+def stated_classes(values: dict[str, Any]) -> list[str]:
     names = values.get("architectures")
     return list(map(str, names)) if isinstance(names, list) else []
 
 
 def _why_not_served(values: dict[str, Any]) -> str:
     kind = values["model_type"]
-    if is_known_type(kind) or any(name in ModelRegistry.models for name in _stated(values)):
+    if is_known_type(kind) or any(name in ModelRegistry.models for name in stated_classes(values)):
         return f"{kind!r} is not a decoder-only language model"
     if values.get("auto_map"):
         return (

@@ -18,9 +18,10 @@ from harness.engine.models.folders import has_code
 from harness.engine.models.weights import draw_for_vllm
 
 _DRAWN = "cgcheck"
+_IMAGES = {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
 
 
-def model_arguments(folder: Path) -> dict[str, Any]:
+def model_arguments(folder: Path, images: bool = False) -> dict[str, Any]:
     """Those of vLLM's arguments that say what the model is. Without weights, they are drawn."""
     config = json.loads((folder / "config.json").read_text())
     # vLLM would inspect the model's class in a new interpreter, which takes half a minute.
@@ -38,7 +39,11 @@ def model_arguments(folder: Path) -> dict[str, Any]:
     }
     if any(folder.glob("*.safetensors")):
         return arguments
-    return arguments | {"load_format": _DRAWN, "language_model_only": True}
+    return (
+        arguments
+        | {"load_format": _DRAWN, "language_model_only": True}
+        | (_IMAGES if images else {})
+    )
 
 
 def is_known_type(kind: str) -> bool:

@@ -13,10 +13,11 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.user_model import CODE, ShrunkModel, UserModel
 from harness.engine.models.folders import model_folder, write_config
-from harness.engine.models.language_model import TEXT_KEYS, language_model
+from harness.engine.models.language_model import language_model, text_key
 from harness.engine.models.reference import Reference
 from harness.engine.models.routing import ACTIVE_COUNTS, EXPERT_COUNTS
 from harness.engine.models.skeleton import Serving, Skeleton
+from harness.engine.models.with_images import multimodal_class, with_images
 
 _MOST_PARAMETERS, _MOST_REFERENCE_PARAMETERS = 2_000_000_000, 400_000_000
 _VOCABULARY, _WIDTH, _EXPERTS, _ACTIVE_EXPERTS = 512, 256, 8, 2
@@ -42,7 +43,7 @@ class _Candidate:
 
     def __init__(self, values: dict[str, Any], serving: Serving) -> None:
         self.values, self.serving = values, serving
-        self._text_key = next((key for key in TEXT_KEYS if isinstance(values.get(key), dict)), None)
+        self._text_key = text_key(values)
         self.stated: dict[str, Any] = values[self._text_key] if self._text_key else values
         write_config(values, folder := Path(tempfile.mkdtemp(dir=serving.scratch)))
         self.skeleton = Skeleton(folder, serving)
@@ -101,6 +102,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
             f"it cannot be shrunk below {parameters:,} parameters without changing its attention "
             f"or its kinds of layer, and the limit is {_MOST_PARAMETERS:,}"
         )
+    multimodal = _multimodal(own, model, changes)
     users = model.skeleton.cache_users.values()
     attending = [layer for layer in users if not isinstance(layer, MambaBase)]
     recurrent = {layer.mamba_type.name for layer in users if isinstance(layer, MambaBase)}
@@ -118,7 +120,21 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         dictated=model.skeleton.dictated_backends,
         most_support=model.skeleton.most_support,
         no_reference=_why_no_reference(model),
+        with_images=multimodal,
     )
+
+
+def _multimodal(own: UserModel, model: _Candidate, changes: list[str]) -> dict[str, Any] | None:
+    """Adds to `changes` why a multimodal model gets no images."""
+    try:
+        if multimodal_class(own.config):
+            return with_images(own.config, model.values, model.get("vocab_size"), model.serving)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        changes.append(f"no images ({_one_line(error)[:120]})")
+    return None
 
 
 def _why_no_reference(model: _Candidate) -> str:
@@ -147,7 +163,7 @@ def _why_no_reference(model: _Candidate) -> str:
 
 
 def _one_line(error: Exception) -> str:
-    kind = "" if isinstance(error, BrokenRun) else f"{type(error).__name__}: "
+    kind = "" if isinstance(error, BrokenRun | BadInput) else f"{type(error).__name__}: "
     return kind + " ".join(str(error).split())[:300]
 
 

@@ -40,8 +40,10 @@ class Serving(NamedTuple):
 
 
 class Skeleton:
-    def __init__(self, folder: Path, serving: Serving, with_weights: bool = False) -> None:
-        self.config = config = _configured(folder, serving)
+    def __init__(
+        self, folder: Path, serving: Serving, with_weights: bool = False, images: bool = False
+    ) -> None:
+        self.config = config = _configured(folder, serving, images)
         self.text = config.model_config.hf_text_config
         config.device_config.device = torch.device("cpu" if with_weights else "meta")
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
@@ -125,9 +127,9 @@ def _geometry(owner: object) -> Iterator[object]:
             yield type(owner).__name__, key, names_a_layer or value
 
 
-def _configured(folder: Path, serving: Serving) -> Any:
+def _configured(folder: Path, serving: Serving, images: bool) -> Any:
     arguments = EngineArgs(
-        **model_arguments(folder),
+        **model_arguments(folder, images),
         dtype=serving.dtype,
         kv_cache_dtype=serving.cache_dtype,
         enforce_eager=True,

@@ -63,7 +63,7 @@ class Solo:
         return SoloNoise(rounding, max(rounding, _largest_error(rows, alone)))
 
     def _tokens(self, scenario: Scenario) -> Tokens:
-        return Tokens(scenario, self._engine.runner.vocab_size, 1 + self._engine.setup.drafts)
+        return Tokens(scenario, self._engine.runner.vocab_size, self._engine.setup)
 
     def _run(self, scenario: Scenario, tokens: Tokens) -> torch.Tensor:
         """The rows of one request after another."""
