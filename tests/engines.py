@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from harness.core.known import read_known
 from harness.core.limits import Limits
 from harness.core.spec import EngineSpec
 from harness.planning.cases import PlannedCase
 from harness.planning.host import launch_vllm
-from harness.planning.matrix import read_matrix
+from harness.planning.matrix import CASES, read_matrix
 from harness.process.engine_slot import EngineSlot
 from harness.results.verdict import decide
 from harness.scenarios.scenario import short_form
@@ -67,6 +68,10 @@ def start(launcher):
     yield call
     for engine in engines:
         engine.close()
+
+
+def with_known_failures(run):
+    return decide(run.planned, run.evidence, read_known(CASES / "known-failures.toml"))
 
 
 def kinds(case):

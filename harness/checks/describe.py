@@ -28,7 +28,7 @@ def describe_position(position: CachePosition) -> str:
 
 
 def finding_at(step: StepEvidence, kind: Kind, message: str, **more: Any) -> Finding:
-    return Finding(kind, message, _describe(step), at=step.id, **more)
+    return Finding(kind, message, _describe(step), at=step.id, mode=step.dispatched, **more)
 
 
 def _describe(step: StepEvidence) -> str:

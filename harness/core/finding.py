@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from harness.core.spec import Mode
 from harness.core.step import StepId
 
 # Causes come before their effects, and findings are reported in this order.
@@ -44,6 +45,8 @@ class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     """The address may be a leftover in a kernel's arguments. A hazard, unless a step went wrong."""
     at: StepId | None = None
     """The step that `step` describes."""
+    mode: Mode | None = None
+    """That step's, which need not be the case's."""
 
     @property
     def only_explains(self) -> bool:

@@ -101,6 +101,6 @@ def _setup(table: _SetupTable, file: _File) -> Setup:
 
 def _model(table: dict[str, Any], file: _File) -> dict[str, Any]:
     """`like` names a model whose values it starts from. TOML has no null, so "none" is that."""
-    values = {k: _model(v, file) if isinstance(v, dict) else v for k, v in table.items()}
+    values: Any = {k: _model(v, file) if isinstance(v, dict) else v for k, v in table.items()}
     base = _model(file.model[values.pop("like")], file) if "like" in values else {}
     return base | {key: None if value == "none" else value for key, value in values.items()}

@@ -38,6 +38,7 @@ def support_table(run: Run) -> Table:
 def _verified(cases: list[Case]) -> tuple[str, list[Case]]:
     """A fault that also shows without FULL graphs verifies nothing, and refutes nothing."""
     full = [case for case in cases if case.mode == "full" and not _known_without_graphs(case)]
+    full = [case for case in full if not _wrong_before_a_full_graph(case)]
     others = (finding for case in cases if not _has_full_graphs(case) for finding in case.findings)
     elsewhere = {finding.kind for finding in others if not finding.hazard}
     wrong = sorted(filter(_cause, full), key=lambda case: (_tested(case), len(case.id), case.id))
@@ -55,6 +56,16 @@ def _cause(case: Case) -> str:
 def _known_without_graphs(case: Case) -> bool:
     """A mismatch with Transformers is the cause only if the graph agrees with eager execution."""
     return case.verdict == "known" and _cause(case) == "reference-mismatch"
+
+
+def _wrong_before_a_full_graph(case: Case) -> bool:
+    """Such as in the piecewise prefill of a context, which the later steps read."""
+    faults = [
+        (not f.at.context, f.at.number, f.mode != "full")
+        for f in case.findings
+        if f.at and f.mode and not f.hazard
+    ]
+    return bool(faults) and min(faults)[-1]
 
 
 def _shown(case: Case) -> int:

@@ -10,7 +10,7 @@ from harness.results.run import FORMAT, Run
 
 _NOT_CHECKED = (
     "tensor, pipeline, data and context parallelism",
-    "LoRA, multimodal and encoder models",
+    "LoRA, encoders, audio and video",
     "sampling",
 )
 _NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"

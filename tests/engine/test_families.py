@@ -2,16 +2,9 @@
 
 import pytest
 
-from harness.core.known import read_known
-from harness.planning.matrix import CASES
-from harness.results.verdict import decide
-from tests.engines import kinds
+from tests.engines import kinds, with_known_failures
 
 SHORT = {"sizes": (4,), "length": 32}
-
-
-def with_known_failures(run):
-    return decide(run.planned, run.evidence, read_known(CASES / "known-failures.toml"))
 
 
 @pytest.mark.parametrize(

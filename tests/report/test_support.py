@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.finding import Finding
+from harness.core.step import StepId
 from harness.report.content import make_report
 from harness.report.html import render_html
 from harness.report.markdown import render_markdown
@@ -20,6 +21,10 @@ def full(graphs, batch, verdict="pass", **changes):
 
 DECODE, DRAFTS = full("FULL_AND_PIECEWISE", "decode"), full("FULL_AND_PIECEWISE", "speculative")
 ALWAYS_WRONG = (Finding("reference-mismatch", "off"),)
+IN_ITS_CONTEXT = (
+    Finding("padding-leak", "off", at=StepId(1, 1), mode="full"),
+    Finding("output-mismatch", "off", at=StepId(2, 2, context=True), mode="piecewise"),
+)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +39,8 @@ ALWAYS_WRONG = (Finding("reference-mismatch", "off"),)
         ([full("FULL", "mixed", "fail", findings=ALWAYS_WRONG)], "nothing"),
         ([DECODE, full("FULL_DECODE_ONLY", "decode", "fail", findings=ALWAYS_WRONG)], "nothing"),
         ([DECODE, full("FULL_DECODE_ONLY", "decode", "known", findings=ALWAYS_WRONG)], SINGLE),
+        ([DECODE, full("FULL_AND_PIECEWISE", "decode", "fail", findings=IN_ITS_CONTEXT)], SINGLE),
+        ([full("FULL", "decode", "fail", findings=IN_ITS_CONTEXT[:1])], "nothing, REFUTED"),
         ([full("FULL", "mixed", "fail"), case("b", "fail", mode="piecewise")], "nothing"),
     ],
 )

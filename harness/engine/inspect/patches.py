@@ -35,6 +35,8 @@ def new_tensors_hold(value: float) -> Iterator[None]:
             tensor.fill_(value)
         return tensor
 
+    with torch.device("meta"):  # On first use, it notes for good which functions make tensors.
+        torch.empty(0)
     makers = (torch, "empty"), (torch, "empty_like"), (torch, "empty_strided")
     with contextlib.ExitStack() as undo:
         for owner, name in (*makers, (torch.Tensor, "new_empty")):

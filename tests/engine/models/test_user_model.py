@@ -126,6 +126,26 @@ def test_a_multimodal_model_without_a_class_for_its_text_is_shrunk_whole(shrink)
     assert shrunk.config["text_config"]["num_hidden_layers"] == 2 and shrunk.no_reference
 
 
+def has_engines_with_images(model):
+    matrix = fitted_matrix(read_matrix(False), Selection(model="m"), model, EngineChanges())
+    return any(row.setup.images and row.setup.model == model.with_images for row in matrix.entries)
+
+
+def test_a_multimodal_model_gets_engines_with_images_and_no_encoder_is_built(shrink):
+    """Pixtral's encoder cannot be built if only a part of it is left without memory."""
+    config = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"]}
+    shrunk = shrink(config | {"text_config": {"model_type": "mistral"} | NARROW})
+    assert has_engines_with_images(shrunk) and not shrunk.no_reference
+    assert shrunk.with_images["text_config"] == shrunk.config
+
+
+def test_one_that_takes_no_images_has_its_text_checked_and_says_so(shrink):
+    config = {"model_type": "qwen2_audio", "architectures": ["Qwen2AudioForConditionalGeneration"]}
+    shrunk = shrink(config | {"text_config": {"model_type": "qwen2"} | NARROW})
+    assert shrunk.changes[-1] == "no images (it takes other media)"
+    assert not has_engines_with_images(shrunk)
+
+
 def test_a_type_that_only_vllm_has_runs_without_its_code_and_the_summary_says_so(tmp_path):
     config = SETUPS["llama"].model | {"model_type": "internlm2", "auto_map": {"AutoConfig": "a.B"}}
     config |= {"architectures": ["InternLM2ForCausalLM"], "hidden_act": "silu", "bias": False}
