@@ -19,6 +19,7 @@ from harness.core.errors import BrokenRun
 from harness.core.spec import GraphSupport, Setup
 from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey, SurveyTask
 from harness.engine.config import vllm_config
+from harness.engine.not_offered import why_not_offered
 from harness.engine.observe.backends import declared_support
 from harness.engine.older_vllm import too_old_for
 
@@ -109,12 +110,11 @@ def _ask(
 ) -> Backend:
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [q for q in questions if member in q.candidates or (from_plugin and not q.dictated)]
-    passed_over = (
-        "cannot be emulated" if emulated else "vLLM does not pick it for these models on this GPU"
-    )
+    passed_over = "" if wanted else why_not_offered(member)
     if emulated and not from_plugin and member not in current_platform.dictatable:
-        wanted = []
-    asked = questions if named and not emulated and not wanted else wanted
+        wanted, passed_over = [], passed_over or "cannot be emulated"
+    # One that vLLM does not offer, and that belongs to nobody, is asked what speaks against it.
+    asked = wanted or (questions if (named and not emulated) or not passed_over else [])
     if not (asked or task.ask_all):
         return Backend(member.name, reason=passed_over)
     try:
@@ -134,9 +134,10 @@ def _ask(
     if accepted and wanted:
         return Backend(member.name, accepted, declared=declared)
     fewest: list[str] = min(objections.values(), key=len, default=[])
-    reason = "; ".join(fewest) or passed_over
+    unpicked = f"vLLM runs these models on it only if it is named: pass --backend {member.name}"
+    reason = "; ".join(fewest) or passed_over or unpicked
     broken = task.own_setups and not from_plugin and _lacks_its_kernels(backend, wanted)
-    return Backend(member.name, accepted, reason, declared, broken)
+    return Backend(member.name, accepted if named else (), reason, declared, broken)
 
 
 def _lacks_its_kernels(backend: Any, questions: list[_Question]) -> bool:

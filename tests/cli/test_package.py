@@ -47,6 +47,13 @@ def test_backends_says_which_can_run_and_what_each_declares(tmp_path):
     assert status == 0
     assert re.search(r"^TRITON_ATTN +ALWAYS +yes$", output, re.MULTILINE)
     assert re.search(r"^TRITON_MLA +UNIFORM_\w+ +no: cannot be emulated$", output, re.MULTILINE)
+    for backend, reason in {
+        "ROCM_ATTN": "only on the platform rocm",
+        "MINIMAX_M3_SPARSE": "only the model minimax_m3 uses it",
+        "FLASH_ATTN_DIFFKV": "only the model mimo_v2 uses it",
+        "ROCM_FLASHMLA_SPARSE_DSV4": "only on AMD GPUs",
+    }.items():
+        assert re.search(rf"^{backend} .*{reason}", output, re.MULTILINE)
 
 
 def test_the_plugin_leaves_the_harness_s_own_tests_alone():

@@ -25,7 +25,7 @@ SURVEY = Survey(
     (
         Backend("EVERYTHING", (AcceptedSetup("llama", "ALWAYS", True),)),
         Backend("DECODES", (AcceptedSetup("llama", "UNIFORM_BATCH", True),)),
-        Backend("RARE", (AcceptedSetup("llama", "ALWAYS", False),), "vLLM does not pick it"),
+        Backend("RARE", (AcceptedSetup("llama", "ALWAYS", False),), "only if it is named"),
         Backend("ELSEWHERE", reason="compute capability not supported"),
     ),
 )
