@@ -16,6 +16,9 @@ ASSUMED: Mapping[str, str] = {
     "set_forward_context(num_tokens,cudagraph_runtime_mode,batch_descriptor,slot_mapping,is_padding)",
     "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead VocabParallelEmbedding",
     "vllm.model_executor.model_loader": "BaseModelLoader register_model_loader get_model_loader",
+    "vllm.model_executor.models.interfaces": "requires_raw_input_tokens",
+    "vllm.multimodal.inputs": "MultiModalFeatureSpec MultiModalKwargsItem MultiModalFieldElem "
+    "MultiModalBatchedField PlaceholderRange",
     "vllm.transformers_utils.config": "_CONFIG_REGISTRY",
     "vllm.plugins": "load_general_plugins",
     "vllm.utils.torch_utils": "async_tensor_h2d",
@@ -35,6 +38,7 @@ ASSUMED: Mapping[str, str] = {
     "vllm.v1.core.sched.output": "NewRequestData.from_request SchedulerOutput.make_empty "
     "SchedulerOutput.new_block_ids_to_zero SchedulerOutput.kv_cache_block_copies "
     "SchedulerOutput.preempted_req_ids SchedulerOutput.num_spec_tokens_to_schedule",
+    "vllm.v1.core.sched.scheduler": "MultiModalBudget",
     "vllm.v1.core.sched.scheduler:Scheduler": "_get_new_block_ids_to_zero kv_cache_manager "
     "num_spec_tokens num_lookahead_tokens",
     "vllm.v1.engine.core": "get_kv_cache_configs EngineCore.step_fn EngineCore.post_step "
@@ -48,6 +52,7 @@ ASSUMED: Mapping[str, str] = {
     f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode run_fullgraph run_pw_graph",
     f"{_GPU}.input_batch:InputBatch": "req_ids input_ids positions query_start_loc seq_lens "
     "is_padding num_tokens num_tokens_after_padding num_scheduled_tokens",
+    f"{_GPU}.mm.encoder_runner:EncoderRunner": "execute_mm_encoder",
     f"{_GPU}.model_runner": "build_slot_mappings_by_layer init_kv_cache "
     "dispatch_cg_and_sync_dp(need_eager)",
     f"{_GPU}.model_runner:ExecuteModelState": "input_batch attn_metadata hidden_states "
@@ -55,7 +60,7 @@ ASSUMED: Mapping[str, str] = {
     f"{_GPU}.model_runner:GPUModelRunner": "initialize_kv_cache capture_model sample speculator "
     "_dummy_sampler_run attn_groups cudagraph_manager execute_model_state kv_cache_config "
     "kv_caches model_state req_states uses_inputs_embeds vocab_size",
-    f"{_GPU}.model_states.interface:ModelState": "prepare_inputs "
+    f"{_GPU}.model_states.interface:ModelState": "prepare_inputs prepare_inputs_embeds "
     "prepare_attn(input_batch,cudagraph_mode,block_tables,slot_mappings,attn_groups)",
     f"{_GPU}.sample.output": "SamplerOutput",
     f"{_GPU}.states:RequestState": "req_id_to_index draft_tokens prefill_len "

@@ -14,6 +14,7 @@ class Tokens:
 
         With images, the last token of the vocabulary stands for them alone.
         """
+        self.has_images = setup.images
         self._vocabulary = vocabulary = vocabulary - setup.images
         lengths: dict[int, int] = {}
         for step in scenario.steps:

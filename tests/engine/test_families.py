@@ -27,6 +27,8 @@ def test_it_passes_under_a_full_graph_unless_a_tensor_moves(start, setup, backen
 def test_chunked_local_attention_is_right_across_its_chunks(start):
     case = start("", "PIECEWISE", setup="chunked", **SHORT)("q1s16_q1s17_q2s17")
     assert (case.verdict, case.checks[-1]) == ("pass", "reference")
+    faulty = start("chunks-twice-as-long", "PIECEWISE", setup="chunked", **SHORT)
+    assert "reference-mismatch" in kinds(faulty("q1s17"))
 
 
 def test_turboquant_s_drafts_lose_their_context_under_a_full_graph(start):

@@ -19,8 +19,6 @@ _CONTENT = "cgcheck_tokens"
 
 def image_features(model_config: Any, prompt: list[int]) -> list[Any]:
     """An image is a run of the last token of the vocabulary. What precedes it seeds its content."""
-    if not model_config.supports_multimodal_inputs:
-        return []
     placeholder, features, start, seed = model_config.get_vocab_size() - 1, [], 0, 0
     merged = getattr(getattr(model_config.hf_config, "vision_config", 0), "spatial_merge_size", 1)
     for is_image, run in itertools.groupby(prompt, placeholder.__eq__):

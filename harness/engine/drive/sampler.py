@@ -12,15 +12,13 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from harness.engine.drive.images import image_features
 
 
-def new_request(core: Any, name: str, prompt: list[int], max_tokens: int) -> Any:
+def new_request(core: Any, name: str, prompt: list[int], max_tokens: int, images: bool) -> Any:
     parameters = SamplingParams(
         temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
     )
-    images, hasher = (
-        image_features(core.vllm_config.model_config, prompt),
-        core.request_block_hasher,
-    )
-    return Request(name, prompt, parameters, None, mm_features=images, block_hasher=hasher)
+    features = image_features(core.vllm_config.model_config, prompt) if images else []
+    hasher = core.request_block_hasher
+    return Request(name, prompt, parameters, None, mm_features=features, block_hasher=hasher)
 
 
 def forced_samples(rows: Sequence[list[int]], rejected: list[int], device: torch.device) -> Any:

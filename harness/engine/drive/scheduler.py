@@ -93,7 +93,8 @@ class ExactScheduler:
         # A prompt that goes on after decodes is sent again, as vLLM does for streaming input.
         is_new = earlier is None or prompt_length not in (None, earlier.num_prompt_tokens)
         if is_new:
-            request = new_request(self._core, name, tokens[:prompt_length], len(tokens))
+            prompt = tokens[:prompt_length]
+            request = new_request(self._core, name, prompt, len(tokens), self._tokens.has_images)
             request.num_computed_tokens = query.start if earlier else 0
             self._requests[query.request] = request
         assert request is not None

@@ -245,3 +245,11 @@ def linear_clones_state_indices():
                 setattr(built, name, value.clone())
 
     after(BailingLinearAttentionMetadataBuilder, "build", clone)
+
+
+@patch
+def chunks_twice_as_long():
+    from vllm.model_executor.layers.attention import chunked_local_attention as module
+
+    original = module.make_local_attention_virtual_batches
+    module.make_local_attention_virtual_batches = lambda size, *rest: original(2 * size, *rest)
