@@ -14,6 +14,7 @@ from harness.checks.launches import EQUAL_BITS
 from harness.core.errors import BadInput, choose
 from harness.core.finding import KINDS
 from harness.planning.machine import engines_that_fit, visible_gpus
+from harness.planning.matrix import read_matrix
 from harness.results.run import read_run
 from tests.faults.planted_faults.catalogue import EXPECTED
 
@@ -61,7 +62,14 @@ def planted(name):
     return os.environ | {"PLANTED_FAULT": name, "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def try_fault(name, options, one_engine):
+def has_its_setup(name, emulated):
+    setups = {entry.setup.name for entry in read_matrix(emulated, "nightly").entries}
+    return EXPECTED[name].engine.partition("/")[0] in setups
+
+
+def try_fault(name, options, one_engine, emulated):
+    if not has_its_setup(name, emulated):
+        return Line(name, EXPECTED[name].backend, "not run")
     if one_engine:
         options = ["-n", "0", f"--engine={EXPECTED[name].engine}", *options]
     else:
@@ -102,7 +110,7 @@ def main(arguments):
     options = [*([] if gpus else ["--profile=nightly"]), *arguments[split + 1 :]]
     side_by_side = engines_that_fit(gpus) // (1 if one_engine else WORKERS_ON_A_GPU)
     with ThreadPoolExecutor(max(1, side_by_side)) as pool:
-        for line in pool.map(lambda name: try_fault(name, options, one_engine), names):
+        for line in pool.map(lambda name: try_fault(name, options, one_engine, not gpus), names):
             print("|", " | ".join(line), "|", flush=True)
             good &= line.outcome.startswith(GOOD)
     print(f"\nDevice: {gpus[0].name if gpus else 'emulated'}. Each run's results are in {FOLDER}.")

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engines import kinds
-from tests.fault_table import judge
+from tests.fault_table import has_its_setup, judge, try_fault
 from tests.faults.planted_faults.catalogue import EXPECTED
 from tests.samples import case, run
 
@@ -55,3 +55,12 @@ def test_the_table_tells_a_catch_from_a_miss_and_from_a_broken_run(fault, result
 def test_the_table_says_which_kind_of_check_would_have_been_enough():
     line = judge("cloned-seq-lens", run(case("a", "fail")))
     assert (line.outputs_alone, line.addresses_alone) == ("no", "yes")
+
+
+def test_a_fault_whose_setup_cannot_be_emulated_is_not_run():
+    line = try_fault("fp8-graph-off-by-a-tenth", [], one_engine=True, emulated=True)
+    assert line.outcome == "not run"
+
+
+def test_each_fault_has_its_setup_on_a_gpu_or_under_emulation():
+    assert [f for f in EXPECTED if not (has_its_setup(f, True) or has_its_setup(f, False))] == []

@@ -7,7 +7,7 @@ import functools
 import os
 from pathlib import Path
 
-from . import builders, harmless, images, launches, memory, rare, runner, special  # noqa: F401
+from . import builders, families, harmless, images, launches, memory, rare, runner, special  # noqa: F401
 from .catalogue import PATCHES
 
 

@@ -1,10 +1,10 @@
 """Faults in what only multimodal models use."""
 
-from .catalogue import patch
+from .catalogue import fault, patch
 from .tools import after
 
 
-@patch
+@fault("TRITON_ATTN", "reference-mismatch", engine="mrope")
 def decodes_forget_their_images():
     """An image takes fewer positions than tokens, and later tokens must be shifted by as many."""
     from vllm.v1.worker.gpu.mm.rope import RopeState
@@ -12,7 +12,7 @@ def decodes_forget_their_images():
     after(RopeState, "init_prefill_positions", lambda state, _: state.prefill_delta.np.fill(0))
 
 
-@patch
+@fault("TRITON_ATTN", "output-mismatch", engine="mm-prefix/FULL_AND_PIECEWISE")
 def embeddings_in_a_new_buffer():
     from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 

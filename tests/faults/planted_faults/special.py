@@ -223,33 +223,3 @@ def decodes_scale_off_by_a_tenth():
     change_triton_launch(
         lambda a: {"softmax_scale": a["softmax_scale"] * (1.1 if a["max_seqlen_q"] == 1 else 1)}
     )
-
-
-@patch
-def turboquant_clones_seq_lens():
-    from vllm.v1.attention.backends.turboquant_attn import TurboQuantMetadataBuilder
-
-    def clone(builder, built):
-        built.seq_lens = built.seq_lens.clone()
-
-    after(TurboQuantMetadataBuilder, "build", clone)
-
-
-@patch
-def linear_clones_state_indices():
-    from vllm.v1.attention.backends.linear_attn import BailingLinearAttentionMetadataBuilder
-
-    def clone(builder, built):
-        for name, value in vars(built).items():
-            if name.startswith("state_indices") and value is not None:
-                setattr(built, name, value.clone())
-
-    after(BailingLinearAttentionMetadataBuilder, "build", clone)
-
-
-@patch
-def chunks_twice_as_long():
-    from vllm.model_executor.layers.attention import chunked_local_attention as module
-
-    original = module.make_local_attention_virtual_batches
-    module.make_local_attention_virtual_batches = lambda size, *rest: original(2 * size, *rest)
