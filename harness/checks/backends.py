@@ -8,9 +8,10 @@ from harness.core.spec import EngineSpec
 
 
 def wrong_backend(engine: EngineSpec, facts: EngineFacts) -> Iterator[Finding]:
-    """A model dictates its recurrent backends, and may have several."""
+    """A model that dictates its backends, as it does the recurrent ones, may have several."""
     others = {layer: name for layer, name in facts.backends.items() if name != engine.backend}
-    if others and (len(others) == len(facts.backends) or not engine.setup.recurrent):
+    dictated = engine.setup.recurrent or engine.setup.dictated
+    if others and (len(others) == len(facts.backends) or not dictated):
         layer, name = next(iter(others.items()))
         message = (
             f"{layer} runs {name}, and {engine.backend} was asked for. "

@@ -37,6 +37,8 @@ class Setup(Struct, frozen=True):
     """The backend under test, where the model's layers dictate it."""
     images: bool = False
     """Its prompts have images, which the model is given as embeddings."""
+    quantized: bool = False
+    """Its weights have the quantization of the user's checkpoint."""
     sinks: bool = False
     sparse: bool = False
     dictated: tuple[str, ...] = ()

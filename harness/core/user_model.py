@@ -21,6 +21,13 @@ class UserModel(Struct, frozen=True):
     """vLLM keeps some types out of the outer layers, so it bears on how many must stay."""
 
 
+class Quantized(Struct, frozen=True):
+    """A model with its checkpoint's quantization."""
+
+    config: dict[str, Any]
+    moe_backend: str
+
+
 class ShrunkModel(Struct, frozen=True):
     config: dict[str, Any]
     changes: tuple[str, ...]
@@ -39,3 +46,4 @@ class ShrunkModel(Struct, frozen=True):
     """Why Transformers cannot judge it."""
     with_images: dict[str, Any] | None = None
     """The config of the multimodal model around it."""
+    quantized: Quantized | None = None

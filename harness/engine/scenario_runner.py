@@ -16,6 +16,7 @@ from harness.engine.config import vllm_config
 from harness.engine.drive.cache_reset import CacheReset
 from harness.engine.drive.driven_engine import DrivenEngine, Output, Purpose
 from harness.engine.drive.exact_steps import run_exact_steps
+from harness.engine.drive.page_layouts import page_layouts
 from harness.engine.drive.served_steps import run_served_steps
 from harness.engine.inspect.inspector import Inspector
 from harness.engine.inspect.patches import beyond_the_recompile_limit
@@ -51,7 +52,9 @@ class ScenarioRunner:
         dtype = config.model_config.dtype
         self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
         inspected = not spec.setup.vllm_scheduler
-        self._inspector = Inspector(engine.recorder, channel) if inspected else None
+        self._inspector = (
+            Inspector(engine.recorder, channel, page_layouts(engine)) if inspected else None
+        )
         self._truths = truths = Truths(engine, self._cache)
         groups = runner.kv_cache_config.kv_cache_groups
         self.facts = EngineFacts(

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges, changed_setup
 from harness.core.errors import BadInput
+from harness.core.spec import Setup
 from harness.core.user_model import ShrunkModel
 from harness.planning.assignment import fits
 from harness.planning.machine import GIB, GPU_BYTES_AN_ENGINE
@@ -43,7 +45,7 @@ def _model_entries(
     templates: Iterable[MatrixEntry], selection: Selection, model: ShrunkModel
 ) -> tuple[MatrixEntry, ...]:
     """Recurrent layers run in every engine, and get engines of their own only if need be."""
-    possible = (entry for entry in templates if model.with_images or not entry.setup.images)
+    possible = (entry for entry in templates if _config(entry.setup, model))
     entries = [_fitted(entry, selection.model, model) for entry in possible]
     wanted = {backend.strip().upper() for backend in selection.backends}
     found = list(entries) if model.attends else []
@@ -53,6 +55,12 @@ def _model_entries(
             setup = replace(entry.setup, name=name, recurrent=backend)
             found.append(replace(entry, setup=setup, only=(backend,)))
     return tuple(found)
+
+
+def _config(setup: Setup, model: ShrunkModel) -> dict[str, Any] | None:
+    if setup.quantized:
+        return model.quantized.config if model.quantized else None
+    return model.with_images if setup.images else model.config
 
 
 def engine_bytes(matrix: Matrix, model: ShrunkModel | None) -> int:
@@ -81,10 +89,12 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
         for key, value in setup.options.items()
         if not (model.recurrent and key in _FOR_ATTENTION_ALONE)
     }
+    if setup.quantized and model.quantized:
+        options |= {"kernel_config": {"moe_backend": model.quantized.moe_backend}}
     fitted = replace(
         setup,
         name="+".join(filter(None, [name, setup.name])),
-        model=(setup.images and model.with_images) or model.config,
+        model=_config(setup, model),
         dtype=dtype,
         limits=replace(limits, max_model_len=length, cache_tokens=max(tokens, length)),
         options=options,

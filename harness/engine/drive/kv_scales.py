@@ -6,13 +6,14 @@ import torch
 
 _SCALES = {"k": 0.21, "v": 0.57}
 """Unlike each other and no powers of two, so that one which is lost or mistaken shows."""
+_SCALED_AS_A_WHOLE = ("fp8", "fp8_e4m3", "fp8_e5m2")
 
 
 @torch.no_grad()
 def set_kv_scales(runner: Any) -> None:
     """Every other layer keeps the default of 1, for which kernels have paths of their own."""
     modules = runner.compilation_config.static_forward_context.values()
-    quantized = [m for m in modules if str(getattr(m, "kv_cache_dtype", "")).startswith("fp8")]
+    quantized = [m for m in modules if getattr(m, "kv_cache_dtype", "") in _SCALED_AS_A_WHOLE]
     for number, layer in enumerate(quantized[::2]):
         for part, first in _SCALES.items():
             scale = first * (1 + number / 8)

@@ -25,7 +25,10 @@ class AllowedWrites:
         self._found: dict[object, Slots] = {}
 
     def own(self, layer: Layer) -> Slots:
-        """A drafter writes the step's tokens, the next one, and its drafts."""
+        """A drafter writes the step's tokens, the next one, and its drafts.
+
+        A compressed slot belongs to the step that has its last token.
+        """
         ahead = 1 + self._drafts if layer.of_drafter else 0
         return self._spanned("own", layer, ((q, q.start, q.end + ahead) for q in self.queries))
 
@@ -48,7 +51,7 @@ class AllowedWrites:
         block, offset = divmod(slot, layer.per_block)
         for request, groups in self._blocks.items():
             if block in (table := groups[layer.group]):
-                token = table.index(block) * layer.per_block + offset
+                token = (table.index(block) * layer.per_block + offset) * layer.tokens_a_slot
                 return CachePosition(layer.name, block, request, token if layer.by_token else None)
         return CachePosition(layer.name, block)
 
@@ -66,7 +69,8 @@ class AllowedWrites:
                 first = len(blocks) * layer.per_block
                 blocks += self._blocks[query.request][layer.group]
                 room = range(first, len(blocks) * layer.per_block)
-                part = room[start:end] if layer.by_token else room
+                size = layer.tokens_a_slot
+                part = room[start // size : end and end // size] if layer.by_token else room
                 bounds.append((part.start, len(part)))
             return _slots_in(blocks, bounds, layer.per_block)
 

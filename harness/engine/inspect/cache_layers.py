@@ -1,20 +1,27 @@
 """The cache as slots of raw words, layer by layer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 import torch
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
 from harness.core.errors import BrokenRun
 from harness.engine import older_vllm
-from harness.engine.tensors import as_floats
+from harness.engine.tensors import as_floats, row_errors
 from harness.graphs.memory import as_bytes
 
 NULL_BLOCK = 0
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SIGN = 0x80
+_SIGNS_BY_ROUNDING, _SIGNS_OF_SCALES = 0.25, 16
+"""The most that may differ between right values: a share of a slot's, or all of a few scales."""
+
+Layouts = Mapping[str, int | None]
+"""For each packed layer, the bytes of a slot that its page keeps apart, behind the rest of all
+slots. None if its slots could not be told apart."""
 
 
 class Slots(NamedTuple):
@@ -25,9 +32,11 @@ class Slots(NamedTuple):
 
 
 class Layer:
-    """A slot holds one token, or a whole recurrent state. Layers of different groups overlap."""
+    """A slot holds a token, several compressed ones, or a state. Layers of other groups overlap."""
 
-    def __init__(self, runner: Any, name: str, view: torch.Tensor, group: int) -> None:
+    def __init__(
+        self, runner: Any, name: str, view: torch.Tensor, group: int, whole_blocks: bool = False
+    ) -> None:
         config = runner.kv_cache_config
         if view.dim() != 4:
             raise BrokenRun(f"cgcheck does not know the layout of the cache of {name}")
@@ -38,8 +47,12 @@ class Layer:
         self.per_page: int = view.shape[2]
         self.per_block: int = len(view) // config.num_blocks * self.per_page
         of_group = config.kv_cache_groups[group]
-        recurrent = isinstance(older_vllm.layer_specs(of_group)[name], MambaSpec)
-        self.by_token = not recurrent and self.per_block == older_vllm.block_size(of_group)
+        spec = older_vllm.layer_specs(of_group)[name]
+        recurrent, self.packed = isinstance(spec, MambaSpec), is_packed(spec)
+        self.tokens_a_slot, rest = divmod(older_vllm.block_size(of_group), self.per_block)
+        # A ring takes its tokens in turns, and no slot mapping.
+        mapped = getattr(of_group, "uses_slot_mapping", True)
+        self.by_token = mapped and not (recurrent or rest or whole_blocks)
         self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
         module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
@@ -72,9 +85,18 @@ class Layer:
     def values(self, memory: torch.Tensor, slots: Slots) -> list[torch.Tensor]:
         """The numbers in that memory: for each part of a state, a row for each slot."""
         if not self._states:
-            return [self.read(memory, slots).view(self.floats.dtype).flatten(1).float()]
+            dtype = torch.uint8 if self.packed else self.floats.dtype
+            return [self.read(memory, slots).view(dtype).flatten(1).float()]
         numbers = slots.pages * self.per_page + slots.offsets
         return [_laid_over(memory, state)[numbers].flatten(1).float() for state in self._states]
+
+    def errors(self, values: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+        """Of packed values only the signs can be read, which tell right from unrelated."""
+        if not self.packed:
+            return row_errors(values, truth)
+        width, flipped = values.shape[-1], ((values >= _SIGN) != (truth >= _SIGN)).sum(-1)
+        unrelated = flipped > max(_SIGNS_BY_ROUNDING * width, _SIGNS_OF_SCALES)
+        return 2 * (flipped / width).sqrt() * unrelated
 
     def marker(self, seeded: torch.Generator) -> torch.Tensor:
         """The words of one slot, as some other request might have left it."""
@@ -92,14 +114,36 @@ def _as_words(view: torch.Tensor) -> torch.Tensor:
     return view.view(_WORDS[math.gcd(8, view.untyped_storage().size(), *layout)])
 
 
-def cache_layers(runner: Any, views: Mapping[str, torch.Tensor]) -> list[Layer]:
+def is_packed(spec: Any) -> bool:
+    """Whether its values have a format of their own, and are no plain floats."""
+    if not isinstance(spec, AttentionSpec) or spec.dtype.is_floating_point:
+        return False
+    return spec.kv_quant_mode != KVQuantMode.FP8_PER_TENSOR or bits_a_value(spec) != 8
+
+
+def bits_a_value(spec: Any) -> float:
+    slots = getattr(spec, "num_states", spec.block_size)
+    values = slots * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
+    return float(8 * spec.real_page_size_bytes / values)
+
+
+def planes(view: torch.Tensor, apart: int) -> Iterator[torch.Tensor]:
+    """The first bytes of all of a page's slots, and then their last `apart` ones."""
+    raw = view.view(torch.uint8)
+    *outer, slots, width = raw.shape
+    for first, size in ((0, width - apart), (width - apart, apart)):
+        start = int(raw.storage_offset()) + first * slots
+        yield raw.as_strided((*outer, slots, size), (*raw.stride()[:-2], size, 1), start)
+
+
+def cache_layers(runner: Any, views: Mapping[str, torch.Tensor], layouts: Layouts) -> list[Layer]:
     """Recurrent ones first. A layer that borrows another's cache is left out."""
-    groups = enumerate(runner.kv_cache_config.kv_cache_groups)
-    layers = [
-        Layer(runner, name, views[name], number)
-        for number, group in groups
-        for name in older_vllm.layer_specs(group)
-    ]
+    layers = []
+    for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
+        for name in older_vllm.layer_specs(group):
+            apart = layouts.get(name, 0)
+            parts = planes(views[name], apart) if apart else [views[name]]
+            layers += [Layer(runner, name, part, number, apart is None) for part in parts]
     if len({layer.memory.data_ptr() for layer in layers}) != 1:
         raise BrokenRun("cgcheck needs the whole cache in one allocation")
     return sorted(layers, key=lambda layer: layer.by_token)

@@ -9,7 +9,7 @@ from harness.core.evidence import Inspection
 from harness.engine.inspect import patches
 from harness.engine.inspect.allowed_writes import AllowedWrites, Blocks
 from harness.engine.inspect.audit import Audit
-from harness.engine.inspect.cache_layers import cache_layers
+from harness.engine.inspect.cache_layers import Layouts, cache_layers
 from harness.engine.inspect.forward import Forward
 from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.inspect.repeater import Repeater
@@ -26,9 +26,9 @@ class Inspector:
     _seen: Inspection
     _inputs: ModelInputs
 
-    def __init__(self, recorder: Recorder, channel: Channel) -> None:
+    def __init__(self, recorder: Recorder, channel: Channel, layouts: Layouts) -> None:
         self._recorder, self._channel = recorder, channel
-        self._layers = cache_layers(recorder.runner, recorder.caches)
+        self._layers = cache_layers(recorder.runner, recorder.caches, layouts)
         self._audit = Audit(self._layers)
         self._before = torch.empty_like(self._layers[0].memory)
         self._seeded = torch.Generator(self._before.device)

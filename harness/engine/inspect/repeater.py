@@ -99,12 +99,12 @@ class Repeater:
         by_name = {str(query.request): query for query in self._allowed.queries}
         batch = [by_name[name] for name in self.forward.batch.req_ids]
         tokens = [(q.request, token) for q in batch for token in range(q.start, q.end)]
-        errors = _errors(one.rows, other.rows).cpu()
+        errors = _errors(row_errors, one.rows, other.rows).cpu()
         return RowError(*tokens[int(errors.argmax())], float(errors.max()))
 
     def worst_slot(self, one: Outcome, other: Outcome) -> tuple[float, CachePosition | None]:
-        worst, position = 0.0, None
-        parts = list(map(_errors, one.written_beside(other), other.written))
+        worst, position, measures = 0.0, None, (layer.errors for layer in self._parts)
+        parts = list(map(_errors, measures, one.written_beside(other), other.written))
         downloaded = torch.cat(parts).cpu().split([len(part) for part in parts])
         for layer, errors in zip(self._parts, downloaded, strict=True):
             if len(errors) and float(errors.max()) > worst:
@@ -128,5 +128,7 @@ def _equal(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return (one == other) | (one.isnan() & other.isnan())
 
 
-def _errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-    return row_errors(rows, truth).masked_fill(_equal(rows, truth).all(-1), 0)
+def _errors(
+    measure: Callable[..., torch.Tensor], rows: torch.Tensor, truth: torch.Tensor
+) -> torch.Tensor:
+    return measure(rows, truth).masked_fill(_equal(rows, truth).all(-1), 0)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, get_kv_quant_mode
 
+from harness.engine.inspect.cache_layers import bits_a_value
+
 
 class CachePrecision(NamedTuple):
     bits: float
@@ -19,7 +21,7 @@ class CachePrecision(NamedTuple):
 def cache_precision(specs: Iterable[Any], name: str, model_dtype: torch.dtype) -> CachePrecision:
     """`specs` are those of all layers, and `name` is vLLM's for the cache's type."""
     own = torch.finfo(model_dtype).bits
-    bits = min((_bits(spec) for spec in specs if isinstance(spec, AttentionSpec)), default=own)
+    bits = min((bits_a_value(spec) for spec in specs if isinstance(spec, AttentionSpec)), default=own)
     if name == "auto" and bits >= own:
         return CachePrecision(bits, None, packed=False)
     if isinstance(dtype := getattr(torch, name, None), torch.dtype):
@@ -28,8 +30,3 @@ def cache_precision(specs: Iterable[Any], name: str, model_dtype: torch.dtype) -
     fp8 = torch.float8_e5m2 if name.endswith("e5m2") else torch.float8_e4m3fn
     plain = get_kv_quant_mode(name) == KVQuantMode.FP8_PER_TENSOR and bits == 8
     return CachePrecision(bits, fp8, packed=not plain)
-
-
-def _bits(spec: Any) -> float:
-    values = spec.block_size * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
-    return float(8 * spec.real_page_size_bytes / values)

@@ -25,8 +25,6 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
         raise BadInput("it is an encoder-decoder, and only decoders are checked")
     key = text_key(values)
     text = dict(values[key]) if key else values
-    if values.get("quantization_config") or text.get("quantization_config"):
-        changes.append("no quantization")
     for name in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
         if isinstance(count := text.get(name), int) and count > _MOST_LAYERS:
             raise BadInput(f"`{name}` is {count}, and the limit is {_MOST_LAYERS}")

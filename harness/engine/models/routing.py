@@ -24,14 +24,13 @@ def route_by_token(model: Any, config: Any, embeddings: torch.Tensor) -> None:
     present, active = (_count(config, keys) for keys in (EXPERT_COUNTS, ACTIVE_COUNTS))
     hidden, weights = embeddings.shape[1], dict(model.named_parameters())
     gating = [weight for name, weight in weights.items() if _ROUTER.search(name)]
+    for weight in gating:
+        if not weight.is_floating_point() and weight.shape[1:] == (active,):  # A table by token.
+            weight.copy_(torch.rand(len(weight), present).argsort()[:, :active])
     routers = [weight for weight in gating if weight.shape == (present, hidden)]
     if not routers or not 0 < active < present <= hidden // 2:
         return
-    for name, weight in weights.items():
-        if weight is not embeddings and (weight.dim() > 1 or name.endswith("bias")):
-            # On every axis, since layouts differ. A layer that reads them loses nothing it needs.
-            for axis in (axis for axis, size in enumerate(weight.shape) if size == hidden):
-                weight.narrow(axis, hidden - present, present).zero_()
+    reserve_channels(model, embeddings, hidden - present, present)
     for weight in gating:
         if weight.shape == (present,) and weight.min() < weight.max():  # A bias for each expert.
             weight.zero_()
@@ -41,6 +40,16 @@ def route_by_token(model: Any, config: Any, embeddings: torch.Tensor) -> None:
     levels[:active] = torch.linspace(*_CHOSEN, active)
     choices = levels[torch.rand(len(embeddings), present).argsort()]
     embeddings[:, -present:] = choices * float(embeddings.float().std())
+
+
+def reserve_channels(model: Any, embeddings: torch.Tensor, first: int, count: int) -> None:
+    """Leaves these channels of the hidden state to the embeddings."""
+    for name, weight in model.named_parameters():
+        if weight is not embeddings and (weight.dim() > 1 or name.endswith("bias")):
+            # On every axis, since layouts differ. A layer that reads them loses nothing it needs.
+            for axis, size in enumerate(weight.shape):
+                if size == embeddings.shape[1]:
+                    weight.narrow(axis, first, count).zero_()
 
 
 def _count(config: Any, keys: tuple[str, ...]) -> int:

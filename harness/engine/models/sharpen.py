@@ -6,6 +6,8 @@ import torch
 
 _SCORE_SPREAD = 2.0
 """The deviation of attention scores. Near zero, a long context would average any error away."""
+_SPARSE_SPREAD = 1.0
+"""Rounding decides which keys are just selected, so none but a token's own may weigh much."""
 _OWN_SCORE = 8.0
 """What every fourth head scores for the token itself, which then outweighs thousands of others."""
 _HEADS_PER_MIRROR = 4
@@ -21,21 +23,27 @@ def sharpen(module: Any, config: Any) -> None:
     )
     if not scaling:
         return
+    spread = _SPARSE_SPREAD if is_sparse(module) else _SCORE_SPREAD
     if hasattr(module, "kv_lora_rank"):
-        _sharpen_latent(module, _first(module, config, "num_heads", "num_attention_heads"), scaling)
+        heads = _first(module, config, "num_heads", "num_attention_heads")
+        _sharpen_latent(module, heads, scaling, spread)
     elif size := _first(module, inner, "head_dim", "head_size"):
         heads = _first(inner, config, "num_heads", "num_attention_heads")
         if projections := _queries_and_keys(module, heads, size):
             # A gate may follow each head's query.
-            _mirror(*projections, slice(size), scaling, size)
+            _mirror(*projections, slice(size), scaling, spread / size**0.5)
         _bound_normed_scores(getattr(module, "q_norm", None), scaling * size**0.5)
 
 
+def is_sparse(attention: Any) -> bool:
+    return getattr(attention, "topk_indices_buffer", None) is not None
+
+
 def _mirror(
-    queries: torch.Tensor, keys: torch.Tensor, part: slice, scaling: float, size: int
+    queries: torch.Tensor, keys: torch.Tensor, part: slice, scaling: float, gain: float
 ) -> None:
     """Gives some query heads the weights of their keys, so that a wrong newest token shows."""
-    queries *= _SCORE_SPREAD / (scaling * size**0.5)
+    queries *= gain / scaling
     for head in range(0, len(queries), _HEADS_PER_MIRROR):
         queries[head] = 0
         key = keys[head * len(keys) // len(queries)]
@@ -64,7 +72,7 @@ def _queries_and_keys(
     return queries.unflatten(0, (heads, -1)), keys.unflatten(0, (-1, size))
 
 
-def _sharpen_latent(attention: Any, heads: int, scaling: float) -> None:
+def _sharpen_latent(attention: Any, heads: int, scaling: float, spread: float) -> None:
     """Of such a key, only the rotary part is a plain projection."""
     down, keys = _weight(attention, "q_a_proj"), _weight(attention, "kv_a_proj_with_mqa")
     if (fused := _weight(attention, "fused_qkv_a_proj")) is not None:
@@ -79,7 +87,8 @@ def _sharpen_latent(attention: Any, heads: int, scaling: float) -> None:
         down[: len(rotary)] = rotary
         rotary = torch.eye(len(rotary), len(down)).to(down)
     by_head = queries.unflatten(0, (heads, -1))
-    _mirror(by_head, rotary[None], slice(-len(rotary), None), scaling, by_head.shape[1])
+    gain = spread / by_head.shape[1] ** 0.5
+    _mirror(by_head, rotary[None], slice(-len(rotary), None), scaling, gain)
 
 
 def _bound_normed_scores(norm: Any, spread: float) -> None:
@@ -91,7 +100,9 @@ def _bound_normed_scores(norm: Any, spread: float) -> None:
 
 
 def _weight(module: Any, name: str) -> Any:
-    return getattr(getattr(module, name, None), "weight", None)
+    """Values of 4 bits come packed, and stay as they are drawn."""
+    weight = getattr(getattr(module, name, None), "weight", None)
+    return weight if weight is not None and weight.is_floating_point() else None
 
 
 def _first(one: Any, other: Any, *names: str) -> int:

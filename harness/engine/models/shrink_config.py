@@ -1,5 +1,6 @@
 """Makes a published config small, and keeps its attention geometry and its kinds of layer."""
 
+import contextlib
 import tempfile
 import traceback
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from harness.engine.models.reference import Reference
 from harness.engine.models.routing import ACTIVE_COUNTS, EXPERT_COUNTS
 from harness.engine.models.skeleton import Serving, Skeleton
 from harness.engine.models.with_images import multimodal_class, with_images
+from harness.engine.models.with_quantization import quantization_of, with_quantization
 
 _MOST_PARAMETERS, _MOST_REFERENCE_PARAMETERS = 2_000_000_000, 400_000_000
 _VOCABULARY, _WIDTH, _EXPERTS, _ACTIVE_EXPERTS = 512, 256, 8, 2
@@ -102,7 +104,15 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
             f"it cannot be shrunk below {parameters:,} parameters without changing its attention "
             f"or its kinds of layer, and the limit is {_MOST_PARAMETERS:,}"
         )
-    multimodal = _multimodal(own, model, changes)
+    multimodal = quantized = None
+    with _else_noted("no images", changes):
+        if multimodal_class(own.config):
+            vocabulary = model.get("vocab_size")
+            multimodal = with_images(own.config, model.values, vocabulary, model.serving)
+    with _else_noted("no quantization", changes):
+        if quantization_of(own.config):
+            quantized = with_quantization(own.config, model.values, model.serving)
+            changes.append("quantization only in its `quantized` engines")
     users = model.skeleton.cache_users.values()
     attending = [layer for layer in users if not isinstance(layer, MambaBase)]
     recurrent = {layer.mamba_type.name for layer in users if isinstance(layer, MambaBase)}
@@ -112,29 +122,29 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         dtype,
         _max_length(model),
         parameters,
-        sum(map(_cache_bytes_a_token, attending)),
+        model.skeleton.cache_bytes_a_token,
         attends=bool(attending),
         recurrent=tuple(sorted(recurrent)),
         sinks=any(getattr(layer, "has_sink", False) for layer in attending),
-        sparse=any(layer.get_attn_backend().is_sparse() for layer in attending),
+        sparse=model.skeleton.sparse,
         dictated=model.skeleton.dictated_backends,
         most_support=model.skeleton.most_support,
         no_reference=_why_no_reference(model),
         with_images=multimodal,
+        quantized=quantized,
     )
 
 
-def _multimodal(own: UserModel, model: _Candidate, changes: list[str]) -> dict[str, Any] | None:
-    """Adds to `changes` why a multimodal model gets no images."""
+@contextlib.contextmanager
+def _else_noted(loss: str, changes: list[str]) -> Iterator[None]:
+    """The model is checked without a part that cannot be had, and the summary says why."""
     try:
-        if multimodal_class(own.config):
-            return with_images(own.config, model.values, model.get("vocab_size"), model.serving)
+        yield
     except (OSError, MemoryError):
         raise
     except Exception as error:
         traceback.print_exc()
-        changes.append(f"no images ({_one_line(error)[:120]})")
-    return None
+        changes.append(f"{loss} ({_one_line(error)[:120]})")
 
 
 def _why_no_reference(model: _Candidate) -> str:
@@ -142,6 +152,8 @@ def _why_no_reference(model: _Candidate) -> str:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
     if model.stated is not model.values:
         return "vLLM serves its text model only inside the multimodal one"
+    if model.skeleton.sparse:
+        return "its indexer would score all pairs of tokens at once, in many gigabytes"
     kind = model.values["model_type"]
     if CODE not in model.values and kind not in CONFIG_MAPPING_NAMES:
         return f"it has no model of the type {kind!r}"
@@ -220,9 +232,3 @@ def _max_length(model: _Candidate) -> int | None:
     original = rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings")
     length = original or model.get("max_position_embeddings")
     return length if isinstance(length, int) and length > 0 else None
-
-
-def _cache_bytes_a_token(layer: Any) -> int:
-    """At most, and in 16 bits. A latent cache or an indexer's has no values beside its keys."""
-    keys = getattr(layer, "head_size", 0) or getattr(layer, "head_dim", 0)
-    return int(2 * getattr(layer, "num_kv_heads", 1) * (keys + getattr(layer, "head_size_v", 0)))

@@ -12,6 +12,7 @@ from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -37,6 +38,7 @@ class Serving(NamedTuple):
     dtype: str
     cache_dtype: str
     scratch: Path
+    moe_backend: str = "triton"
 
 
 class Skeleton:
@@ -65,6 +67,16 @@ class Skeleton:
     def unloaded(self) -> list[str]:
         """vLLM's own check lets a linear layer go without its weights."""
         return [name for name, weight in self.module.named_parameters() if weight.isnan().any()]
+
+    @property
+    def sparse(self) -> bool:
+        return any(backend.is_sparse() for backend in self._backends)
+
+    @property
+    def cache_bytes_a_token(self) -> int:
+        """At most: in 16 bits and uncompressed. Recurrent states do not count."""
+        users = (layer for layer in self.cache_users.values() if not isinstance(layer, MambaBase))
+        return sum(map(_cache_bytes_a_token, users))
 
     @property
     def dictated_backends(self) -> tuple[str, ...]:
@@ -118,6 +130,13 @@ class _WithoutMatrices(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _cache_bytes_a_token(layer: Any) -> int:
+    """A latent cache has no values beside its keys, and a compressor keeps its state in float32."""
+    keys = getattr(layer, "head_size", 0) or getattr(layer, "head_dim", 0)
+    values = getattr(layer, "num_kv_heads", 1) * (keys + getattr(layer, "head_size_v", 0))
+    return int(2 * values + 4 * getattr(layer, "state_dim", 0))
+
+
 def _geometry(owner: object) -> Iterator[object]:
     """Floats are left out, as some models work one out of the layer's number."""
     for key, value in getattr(owner, "__dict__", {}).items():
@@ -135,7 +154,7 @@ def _configured(folder: Path, serving: Serving, images: bool) -> Any:
         enforce_eager=True,
         enable_prefix_caching=False,
         max_num_seqs=1,
-        kernel_config={"moe_backend": "triton"},
+        kernel_config={"moe_backend": serving.moe_backend},
     )
     model = arguments.create_model_config()
     if model.is_encoder_decoder:

@@ -57,10 +57,21 @@ class Solo:
         rows = self._run(scenario, tokens)
         with _embeddings_rounded_anew(self._engine.runner) as least:
             rounding = max(least, _largest_error(self._run(scenario, tokens), rows))
+        if self._engine.setup.sparse:
+            rounding = max(rounding, self._noise_of_selection())
         if not lossy_cache:
             return SoloNoise(rounding, rounding)
         alone = self.hidden_states([row[: starts.stop] for row in tokens.of.values()])
         return SoloNoise(rounding, max(rounding, _largest_error(rows, alone)))
+
+    def _noise_of_selection(self) -> float:
+        """Only a long context has more keys than are selected, and rounding swaps some of them."""
+        length = min(self._limits.max_model_len, self._limits.cache_tokens)
+        seeded = torch.Generator().manual_seed(0)
+        tokens = torch.randint(self._engine.runner.vocab_size - 1, (length,), generator=seeded)
+        rows = self.hidden_states([tokens.tolist()])
+        with _embeddings_rounded_anew(self._engine.runner):
+            return _largest_error(self.hidden_states([tokens.tolist()]), rows)
 
     def _tokens(self, scenario: Scenario) -> Tokens:
         return Tokens(scenario, self._engine.runner.vocab_size, self._engine.setup)

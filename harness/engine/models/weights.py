@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from harness.engine.models.indexers import select_own_keys
+from harness.engine.models.quantized import quantized_afterwards
 from harness.engine.models.routing import route_by_token
-from harness.engine.models.sharpen import sharpen
+from harness.engine.models.sharpen import is_sparse, sharpen
 
 _EMBEDDING = 0.5
 _FEED_FORWARD_GAIN = 0.5
 """A quiet feed-forward layer leaves attention the larger share of the hidden state."""
 _SINK_SCORE = 5.0
 """About what a hundred keys add up to, so a sink takes a large share of the attention."""
+_SPARSE_SINK_SCORE = 1.0
+"""The scores of a sparse layer are lower."""
 _FORGETTING = (0.003, 0.3)
 """The range of recurrent heads' decay rates. Some then remember hundreds of tokens."""
 _DOWN = re.compile(r"down_proj|w2|output_linear")
@@ -44,27 +48,40 @@ def draw_for_transformers(model: Any) -> None:
 @torch.no_grad()
 def draw_for_vllm(model: Any, config: Any, embeddings: list[torch.Tensor]) -> None:
     """vLLM leaves its weights without a value. The first table is the tokens' own."""
+    with quantized_afterwards(model) as undrawn:
+        _draw_layers(model, undrawn)
+        _draw_embeddings(model, embeddings)
+        torch.manual_seed(0)
+        select_own_keys(model, embeddings[0])
+        _finish(model, config, embeddings[0])
+
+
+def _draw_layers(model: Any, undrawn: set[str]) -> None:
     for owner, module in model.named_modules():
         for name, weight in module.named_parameters(owner, recurse=False):
+            if name not in undrawn:
+                continue
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if not weight.is_floating_point() or name.endswith("bias"):
                 weight.zero_()
             elif "Norm" in (kind := type(module).__name__):
-                weight.fill_(0 if "Gemma" in kind and not weight.any() else 1)  # That adds one.
+                adds_one = "Gemma" in kind or getattr(module, "zero_centered", False)
+                weight.fill_(0 if adds_one and not weight.any() else 1)
             elif weight.dim() > 1:
                 gain = _FEED_FORWARD_GAIN if _DOWN.search(name) else 1.0
                 weight.normal_(0, gain * weight.shape[-1] ** -0.5, generator=seeded)
             else:
                 weight.fill_(1)
-    # Gemma multiplies them by the root of their width.
+
+
+def _draw_embeddings(model: Any, embeddings: list[torch.Tensor]) -> None:
+    """Gemma multiplies them by the root of their width."""
     scales = (
         b for name, b in model.named_buffers() if name.endswith(("normalizer", "embed_scale"))
     )
     deviation = _EMBEDDING / float(next(scales, 1))
     for number, table in enumerate(embeddings):
         table.normal_(0, deviation, generator=torch.Generator(table.device).manual_seed(number))
-    torch.manual_seed(0)
-    _finish(model, config, embeddings[0])
 
 
 def _expert_deviation(name: str, weight: torch.Tensor, hidden: int) -> float:
@@ -79,7 +96,7 @@ def _finish(model: Any, config: Any, embeddings: torch.Tensor) -> None:
             _lengthen_memory(module)
         for name in ("sinks", "attn_sink", "attention_sink_bias"):
             if (sinks := _tensor(module, name)) is not None:
-                sinks.normal_(_SINK_SCORE, 1)
+                sinks.normal_(_SPARSE_SINK_SCORE if is_sparse(module) else _SINK_SCORE, 1)
         sharpen(module, config)
     route_by_token(model, config, embeddings)
 

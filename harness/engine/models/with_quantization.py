@@ -1,0 +1,39 @@
+"""A shrunk model with the quantization of its checkpoint, if this GPU has the kernels."""
+
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from harness.core.errors import BadInput
+from harness.core.user_model import Quantized
+from harness.engine.models.folders import write_config
+from harness.engine.models.language_model import text_key
+from harness.engine.models.quantized import check_quantization
+from harness.engine.models.skeleton import Serving, Skeleton
+
+_KEY = "quantization_config"
+
+
+def quantization_of(published: dict[str, Any]) -> Any:
+    key = text_key(published)
+    return published.get(_KEY) or (key and published[key].get(_KEY))
+
+
+def with_quantization(
+    published: dict[str, Any], shrunk: dict[str, Any], serving: Serving
+) -> Quantized:
+    """What raises here would fail its engines by no fault of their backends."""
+    if not current_platform.is_cuda():
+        raise BadInput("its kernels need a GPU")
+    config = shrunk | {_KEY: quantization_of(published)}
+    write_config(config, folder := Path(tempfile.mkdtemp(dir=serving.scratch)))
+    try:
+        skeleton = Skeleton(folder, serving)
+    except Exception:  # Triton's kernel for experts lacks some formats. Marlin comes with vLLM too.
+        traceback.print_exc()
+        skeleton = Skeleton(folder, serving := serving._replace(moe_backend="marlin"))
+    check_quantization(skeleton.module)
+    return Quantized(config, serving.moe_backend)
