@@ -59,7 +59,7 @@ def draw_for_vllm(model: Any, config: Any, embeddings: list[torch.Tensor]) -> No
 def _draw_layers(model: Any, undrawn: set[str]) -> None:
     for owner, module in model.named_modules():
         for name, weight in module.named_parameters(owner, recurse=False):
-            if name not in undrawn:
+            if name not in undrawn or weight.is_meta:  # That of an encoder which is left out.
                 continue
             seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if not weight.is_floating_point() or name.endswith("bias"):
