@@ -29,6 +29,8 @@ _ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # Tuning compiles every variant of a kernel, and picks by timings that differ from run to run.
     "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
+    # It would compile a kernel for every number of tokens, for minutes.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
     # A cached model would hide a change to the code under test.
     "VLLM_DISABLE_COMPILE_CACHE": "1",
     # The workers already take a core each, and thread pools do not survive a fork.

@@ -16,6 +16,7 @@ from harness.process.messages import Activity, Phase, Pulse
 _COMPILERS = re.compile(
     r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
     r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension|/build_locks\.py"
+    r"|/cutlass/base_dsl/|/tilelang/(cache|engine)/"
 )
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOOKS_BEFORE_NOTICE = 6

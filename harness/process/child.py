@@ -11,6 +11,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.evidence import EngineFailure, FailureKind
 from harness.process import messages
@@ -55,10 +57,13 @@ class Child:
         since = time.monotonic()
         while True:
             patience = self._patience if self._phase.blame != "error" else _IMPORT_SECONDS
-            if not self._answers_within(patience):
+            answered = self._answers_within(patience)
+            if not (answered or self._runs_nvcc()):
                 raise self._hung(f"no progress for {patience:g} s")
             if time.monotonic() - since > _LONGEST_PHASE_SECONDS:
                 raise self._hung(f"still busy after {_LONGEST_PHASE_SECONDS} s")
+            if not answered:
+                continue
             try:
                 message = self._connection.recv()
             except (EOFError, OSError, pickle.UnpicklingError):
@@ -95,10 +100,17 @@ class Child:
                 return False
         raise Cancelled
 
+    def _runs_nvcc(self) -> bool:
+        """DeepGEMM calls it from C++, and meanwhile the child cannot say that it is alive."""
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(self._pid).children(recursive=True) if self._pid else []
+            return any(child.name() == "nvcc" for child in children)
+        return False
+
     def _hung(self, cause: str) -> Stopped:
         if self._pid:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGUSR1)  # It writes its stack to its log.
+                os.kill(self._pid, messages.STACK_SIGNAL)
                 time.sleep(0.5)
         return self._stopped(cause, "error" if self._phase.blame == "error" else "hang")
 

@@ -1,5 +1,6 @@
 """What the host and a child say to each other."""
 
+import signal
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,8 @@ from harness.core.step import StepId
 from harness.core.survey import SurveyTask
 from harness.core.user_model import UserModel
 
+STACK_SIGNAL = signal.SIGRTMIN
+"""Has a child write its stack to its log. LLVM, inside several compilers, takes SIGUSR1 over."""
 SCENARIO_MARK = "cgcheck: "
 """Begins the part of a child's log that belongs to one scenario."""
 Activity = Literal[

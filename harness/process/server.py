@@ -21,7 +21,7 @@ from pathlib import Path
 from harness.core.survey import SurveyTask
 from harness.process.channel import Channel
 from harness.process.launcher import READY
-from harness.process.messages import EngineTask, Exited, Job, Started
+from harness.process.messages import STACK_SIGNAL, EngineTask, Exited, Job, Started
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_FOR_A_TRIAL = 120
@@ -68,7 +68,7 @@ def serve(entry: str, job: Job, descriptor: int, notices: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(STACK_SIGNAL)
     if job.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = job.gpu
     name = job.task.spec.id if isinstance(job.task, EngineTask) else "cgcheck"

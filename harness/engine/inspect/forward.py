@@ -1,7 +1,8 @@
 """The forward of the step that has just run, to be run again on the same padded metadata."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -55,18 +56,17 @@ class Forward:
 
     def _capture_whole(self) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        # Not on vLLM's stream: a graph that is dropped frees the cuBLAS workspace of its stream.
-        with torch.cuda.graph(graph):
+        with _on(_own_stream()):  # What a library sets up for a new stream cannot be captured.
+            self._call_model(CUDAGraphMode.NONE)
+        with torch.cuda.graph(graph, stream=_own_stream()):
             self._call_model(CUDAGraphMode.FULL)
         return graph.replay
 
     def _capture_pieces(self) -> Callable[[], None]:
         """vLLM captures for a descriptor that it has not seen, and one of a new class is such."""
         run = functools.partial(self._run_pieces, type("Fresh", (BatchDescriptor,), {}))
-        torch.accelerator.synchronize()
-        with torch.cuda.stream(self.graphs[0].stream):
+        with _on(self.graphs[0].stream):
             run()
-        torch.accelerator.synchronize()
         return run
 
     def _run_pieces(self, descriptor: type) -> None:
@@ -88,3 +88,17 @@ class Forward:
             slot_mapping=self._state.slot_mappings_by_layer,
             is_padding=self.batch.is_padding,
         )
+
+
+@functools.cache
+def _own_stream() -> Any:
+    """Not vLLM's: a graph that is dropped frees the cuBLAS workspace of its stream."""
+    return torch.cuda.Stream()
+
+
+@contextlib.contextmanager
+def _on(stream: Any) -> Iterator[None]:
+    torch.accelerator.synchronize()
+    with torch.cuda.stream(stream):
+        yield
+    torch.accelerator.synchronize()

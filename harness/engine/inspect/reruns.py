@@ -1,5 +1,6 @@
 """Which reruns a step gets. A healthy one takes two, and the rest only look for a cause."""
 
+import traceback
 from collections.abc import Callable, Iterator
 
 from harness.core.evidence import EagerRerun, Inspection, LaunchChange, Leak, Poison
@@ -78,7 +79,9 @@ def _eager_rerun(repeater: Repeater, eager: Outcome, seen: Inspection) -> EagerR
     try:
         fresh, again = forward.capture(), forward.capture()
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0]
+        traceback.print_exc()
+        # The end of a capture fails too, and says only that something else has.
+        cause = str(error.__context__ or error).strip().partition("\n")[0]
         return EagerRerun(*worst, (), scalars, capture_error=cause)
     is_address = BlockIndex([*repeater.recorder.allocator.blocks(), *host_blocks()]).holds
     were, are, confirmed = (

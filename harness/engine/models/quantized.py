@@ -20,8 +20,8 @@ _CONSTANTS = {
     "input_scale": 0.05,
     **dict.fromkeys(("weight_scale_2", "weight_global_scale", "input_global_scale"), 1),
     **dict.fromkeys(("g_idx", "weight_g_idx", "g_idx_sort_indices", "weight_shape", "bias"), 0),
-    **dict.fromkeys(("qzeros", "weight_zero_point"), 0x77777777),
 }
+_ZERO_POINTS, _MIDDLE_CODES = ("qzeros", "weight_zero_point"), 0x88
 _EXPONENT_BIAS = 127
 
 
@@ -39,7 +39,7 @@ def check_quantization(model: Any) -> None:
     for matrix in matrices:
         if matrix.dtype not in _LARGEST | _CODE_DEVIATIONS:
             raise BadInput(f"cgcheck cannot draw weights of the type {matrix.dtype}")
-        if unknown := sorted(set(matrix.beside) - {*_SCALES, *_CONSTANTS}):
+        if unknown := sorted(set(matrix.beside) - {*_SCALES, *_CONSTANTS, *_ZERO_POINTS}):
             raise BadInput(f"cgcheck cannot draw its {unknown[0]}")
 
 
@@ -51,6 +51,8 @@ def quantized_afterwards(model: Any) -> Iterator[set[str]]:
         drawn |= set(map(id, matrix.beside.values()))
         for name in matrix.beside.keys() & _CONSTANTS:
             matrix.beside[name].fill_(_CONSTANTS[name])
+        for name in matrix.beside.keys() & set(_ZERO_POINTS):
+            matrix.beside[name].data.view(torch.uint8).fill_(_MIDDLE_CODES)
         if matrix.dtype in _LARGEST:
             matrix.weight.data = torch.empty_like(matrix.weight, dtype=torch.float32)
         else:
@@ -78,11 +80,15 @@ def _matrices(model: Any) -> Iterator[_Matrix]:
 def _draw_codes(matrix: _Matrix, seed: int) -> None:
     weight, layer = matrix.weight, matrix.layer
     seeded = torch.Generator(weight.device).manual_seed(seed)
-    weight.data.view(torch.uint8).random_(generator=seeded)
     inputs = getattr(layer, "input_size", None) or layer.hidden_size
-    deviation = _CODE_DEVIATIONS[matrix.dtype]
-    if 4 * weight.numel() == inputs * getattr(layer, "output_size", 0):  # Integers of 8 bits.
+    deviation, codes = _CODE_DEVIATIONS[matrix.dtype], weight.data.view(torch.uint8)
+    # Without the lowest code, the values lie evenly around zero.
+    if codes.numel() == inputs * getattr(layer, "output_size", 0):  # Integers of 8 bits.
+        codes.random_(1, 256, generator=seeded)
         deviation *= 16
+    else:
+        codes.random_(1, 16, generator=seeded)
+        codes += 16 * torch.empty_like(codes).random_(1, 16, generator=seeded)
     _set_scales(matrix, inputs**-0.5 / deviation / 2)
 
 

@@ -104,7 +104,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
             f"it cannot be shrunk below {parameters:,} parameters without changing its attention "
             f"or its kinds of layer, and the limit is {_MOST_PARAMETERS:,}"
         )
-    multimodal = quantized = None
+    no_reference, multimodal, quantized = _why_no_reference(model), None, None
     with _else_noted("no images", changes):
         if multimodal_class(own.config):
             vocabulary = model.get("vocab_size")
@@ -129,7 +129,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         sparse=model.skeleton.sparse,
         dictated=model.skeleton.dictated_backends,
         most_support=model.skeleton.most_support,
-        no_reference=_why_no_reference(model),
+        no_reference=no_reference,
         with_images=multimodal,
         quantized=quantized,
     )

@@ -15,9 +15,11 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention import selector
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from harness.core.errors import BadInput
 from harness.core.spec import GraphSupport, least_support
@@ -58,6 +60,16 @@ class Skeleton:
         modules = config.compilation_config.static_forward_context
         self.cache_users = {n: m for n, m in modules.items() if isinstance(m, AttentionLayerBase)}
         self._backends = {layer.get_attn_backend() for layer in self.cache_users.values()}
+
+    def load_on_the_gpu(self) -> None:
+        """Once more and in earnest, which shows whether the kernels that prepare weights run."""
+        config = self.config
+        config.device_config.device = torch.device(current_platform.device_type)
+        config.compilation_config.static_forward_context.clear()
+        init_workspace_manager(config.device_config.device)
+        with set_current_vllm_config(config):
+            get_model_loader(config.load_config).load_model(config, config.model_config)
+        torch.accelerator.synchronize()
 
     @property
     def parameters(self) -> int:

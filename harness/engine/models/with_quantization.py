@@ -36,4 +36,5 @@ def with_quantization(
         traceback.print_exc()
         skeleton = Skeleton(folder, serving := serving._replace(moe_backend="marlin"))
     check_quantization(skeleton.module)
+    skeleton.load_on_the_gpu()
     return Quantized(config, serving.moe_backend)
