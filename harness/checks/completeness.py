@@ -66,7 +66,7 @@ def _checks_of(
 def _without_bits(facts: EngineFacts, seen: Inspection) -> str:
     """Equal bits are due only from equal, repeatable launches, and wrong rows make them moot."""
     if not (rerun := seen.eager_rerun):
-        return "the graph was not held against an eager forward"
+        return "" if seen.padding_refused else "the graph was not held against an eager forward"
     if rerun.capture_error and rerun.worst.error <= eager_tolerance(facts):
         return f"the step could not be captured afresh: {rerun.capture_error}"
     return ""

@@ -129,6 +129,8 @@ class Inspection(Struct, omit_defaults=True):
     """The reruns came to their end."""
     bits_compared: bool = False
     """The graph was held against a forward with its own launches."""
+    padding_refused: bool = False
+    """The backend runs no eager forward on a full graph's padded metadata."""
     repeatable: bool = True
     rerun_replayed: bool = False
     """The forward that was to be eager replayed a graph."""

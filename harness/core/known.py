@@ -34,6 +34,8 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     uniform: bool = False
     drafts_end: bool = False
     """A decode has no drafts, and its request had one accepted in its last step."""
+    chunk_behind_prompt: bool = False
+    """A chunk with a context is in the step, and no chunk ends beyond the longest new prompt."""
 
     def problem(self, key: str) -> str | None:
         if self == StepFilter():

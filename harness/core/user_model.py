@@ -47,3 +47,5 @@ class ShrunkModel(Struct, frozen=True):
     with_images: dict[str, Any] | None = None
     """The config of the multimodal model around it."""
     quantized: Quantized | None = None
+    state_bytes: int = 0
+    """Of one request, in all recurrent layers."""

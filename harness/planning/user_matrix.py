@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges, changed_setup
 from harness.core.errors import BadInput
+from harness.core.limits import Limits
 from harness.core.spec import Setup
 from harness.core.user_model import ShrunkModel
 from harness.planning.assignment import fits
@@ -20,7 +21,9 @@ _CACHE_COPIES = 3
 _BYTES_A_PARAMETER = 12
 """The engine's weights, the reference's, and a copy of those that measures the rounding noise."""
 _BYTES_WITHOUT_REFERENCE = 4
-_RECURRENT_STATE_BYTES = 12 * GIB
+_MOST_STATE_BYTES, _FEWEST_SEATS = GIB, 8
+_STATE_COPIES = 12
+"""Attention's blocks are as large as a state, and each rerun keeps the states that it wrote."""
 _FOR_ATTENTION_ALONE = ("enable_prefix_caching", "block_size")
 
 
@@ -70,17 +73,25 @@ def engine_bytes(matrix: Matrix, model: ShrunkModel | None) -> int:
     cache = (
         max(entry.setup.limits.cache_tokens for entry in matrix.entries) * model.cache_bytes_a_token
     )
-    state = _RECURRENT_STATE_BYTES if model.recurrent else 0
+    setups = (entry.setup for entry in matrix.entries)
+    state = _STATE_COPIES * max(s.limits.max_num_seqs * _state_bytes(s, model) for s in setups)
     weights = model.parameters * (
         _BYTES_WITHOUT_REFERENCE if model.no_reference else _BYTES_A_PARAMETER
     )
     return GPU_BYTES_AN_ENGINE + _CACHE_COPIES * cache + weights + state
 
 
+def _state_bytes(setup: Setup, model: ShrunkModel) -> int:
+    """The cache's room for one request: its state, a spare one, and one for each draft."""
+    return (2 + setup.drafts) * model.state_bytes
+
+
 def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
     setup, limits = entry.setup, entry.setup.limits
     length = min(limits.max_model_len, model.max_length or limits.max_model_len)
     tokens = min(limits.cache_tokens, _MOST_CACHE_BYTES // max(1, model.cache_bytes_a_token))
+    seats = min(limits.max_num_seqs, _MOST_STATE_BYTES // max(1, _state_bytes(setup, model)))
+    limits = Limits(max(_FEWEST_SEATS, seats), 0, length, max(tokens, length))
     dtype = model.dtype
     if setup.dtype == "float32":  # Emulation, where recurrent kernels need a 16-bit type.
         dtype = "float16" if model.recurrent else "float32"
@@ -96,7 +107,7 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
         name="+".join(filter(None, [name, setup.name])),
         model=_config(setup, model),
         dtype=dtype,
-        limits=replace(limits, max_model_len=length, cache_tokens=max(tokens, length)),
+        limits=setup.limits.changed_by(limits),
         options=options,
         sinks=model.sinks,
         sparse=model.sparse,

@@ -83,7 +83,14 @@ def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool
         and (not steps.one_token or any(singles))
         and (not steps.uniform or bool(step.uniform))
         and (not steps.drafts_end or any(ends))
+        and (not steps.chunk_behind_prompt or _has_chunk_behind_prompt(step))
     )
+
+
+def _has_chunk_behind_prompt(step: Step) -> bool:
+    chunks = [query for query in step.queries if query.count > 1 and not query.decode]
+    longest = max((query.end for query in chunks if not query.start), default=0)
+    return any(query.start for query in chunks) and all(query.end <= longest for query in chunks)
 
 
 def _within(value: int, bounds: Range | None) -> bool:

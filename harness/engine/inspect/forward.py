@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Forward:
         self.graphs = recorder.replayed
         self.eager_replayed = False
         self._full = self._descriptor.cg_mode == CUDAGraphMode.FULL
+        self.has_padded_metadata = self._full and len(self.output) > self.batch.num_tokens
 
     def replay(self) -> None:
         if self._full:
@@ -47,6 +49,18 @@ class Forward:
         self._call_model(CUDAGraphMode.NONE)
         self.eager_replayed |= self.recorder.replays != replays
 
+    def waits_for_the_gpu(self) -> bool:
+        """Whether this metadata sends the forward down a path that no full graph can hold."""
+        if not (self._full and self.output.is_cuda):
+            return False
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._call_model(CUDAGraphMode.NONE)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return any("called a synchronizing" in str(warning.message) for warning in caught)
+
     def capture(self) -> FreshCapture:
         """This very step, captured afresh."""
         with self.recorder.setting_aside() as graphs:
@@ -56,9 +70,9 @@ class Forward:
 
     def _capture_whole(self) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with _on(_own_stream()):  # What a library sets up for a new stream cannot be captured.
-            self._call_model(CUDAGraphMode.NONE)
-        with torch.cuda.graph(graph, stream=_own_stream()):
+        # Not on vLLM's stream: a graph that is dropped frees the cuBLAS workspace of its stream.
+        # A capture that fails stays on its own, unless the outer context switches back.
+        with _on(torch.cuda.current_stream()), torch.cuda.graph(graph):
             self._call_model(CUDAGraphMode.FULL)
         return graph.replay
 
@@ -88,12 +102,6 @@ class Forward:
             slot_mapping=self._state.slot_mappings_by_layer,
             is_padding=self.batch.is_padding,
         )
-
-
-@functools.cache
-def _own_stream() -> Any:
-    """Not vLLM's: a graph that is dropped frees the cuBLAS workspace of its stream."""
-    return torch.cuda.Stream()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Which reruns a step gets. A healthy one takes two, and the rest only look for a cause."""
 
-import traceback
 from collections.abc import Callable, Iterator
 
 from harness.core.evidence import EagerRerun, Inspection, LaunchChange, Leak, Poison
@@ -36,7 +35,14 @@ def _replay_again(repeater: Repeater, seen: Inspection) -> None:
 
 def _run_eagerly(repeater: Repeater, seen: Inspection) -> None:
     forward, first = repeater.forward, repeater.first
-    poisoned, differs = repeater.run(forward.eager, _EAGERLY), False
+    try:
+        poisoned, differs = repeater.run(forward.eager, _EAGERLY), False
+    except (ValueError, AssertionError):
+        # A server only replays such a step, so the forward's own checks may well object to it.
+        if not forward.has_padded_metadata:
+            raise
+        seen.padding_refused = True
+        return
     if any(any_of(first.nonfinite_rows, poisoned.differences(first))):
         eager = repeater.run(forward.eager)
         leaked, differs = any_of(poisoned.differences(eager), eager.differences(first))
@@ -76,10 +82,11 @@ def _eager_rerun(repeater: Repeater, eager: Outcome, seen: Inspection) -> EagerR
     forward, first = repeater.forward, repeater.first
     worst = repeater.worst_row(first, eager), *repeater.worst_slot(first, eager)
     scalars = repeater.recorder.scalar_changes(forward.graphs[0])
+    if forward.waits_for_the_gpu():
+        return EagerRerun(*worst, (LaunchChange("missing", "a wait for the GPU"),), scalars)
     try:
         fresh, again = forward.capture(), forward.capture()
     except RuntimeError as error:
-        traceback.print_exc()
         # The end of a capture fails too, and says only that something else has.
         cause = str(error.__context__ or error).strip().partition("\n")[0]
         return EagerRerun(*worst, (), scalars, capture_error=cause)

@@ -132,6 +132,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         no_reference=no_reference,
         with_images=multimodal,
         quantized=quantized,
+        state_bytes=model.skeleton.state_bytes,
     )
 
 
@@ -227,8 +228,9 @@ def _narrower(model: _Candidate) -> Iterator[dict[str, Any]]:
 
 
 def _max_length(model: _Candidate) -> int | None:
-    """Beyond its original length, LongRoPE is applied by another rule in vLLM."""
+    """Beyond these, vLLM applies LongRoPE and Llama 4's temperature by rules of its own."""
     rope = model.get("rope_parameters") or {}
     original = rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings")
-    length = original or model.get("max_position_embeddings")
+    cool = isinstance(floor := model.get("floor_scale"), int) and floor - 1
+    length = original or cool or model.get("max_position_embeddings")
     return length if isinstance(length, int) and length > 0 else None

@@ -1,6 +1,7 @@
 """vLLM's model of a config, built without weights, and what its layers are like."""
 
 import functools
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,6 +90,12 @@ class Skeleton:
         """At most: in 16 bits and uncompressed. Recurrent states do not count."""
         users = (layer for layer in self.cache_users.values() if not isinstance(layer, MambaBase))
         return sum(map(_cache_bytes_a_token, users))
+
+    @property
+    def state_bytes(self) -> int:
+        """At most: in float32."""
+        layers = (layer for layer in self.cache_users.values() if isinstance(layer, MambaBase))
+        return sum(4 * math.prod(shape) for layer in layers for shape in layer.get_state_shape())
 
     @property
     def dictated_backends(self) -> tuple[str, ...]:

@@ -65,8 +65,8 @@ def _draw_layers(model: Any, undrawn: set[str]) -> None:
             if not weight.is_floating_point() or name.endswith("bias"):
                 weight.zero_()
             elif "Norm" in (kind := type(module).__name__):
-                adds_one = "Gemma" in kind or getattr(module, "zero_centered", False)
-                weight.fill_(0 if adds_one and not weight.any() else 1)
+                adds_one = getattr(module, "zero_centered", "Gemma" in kind and not weight.any())
+                weight.fill_(0 if adds_one else 1)
             elif weight.dim() > 1:
                 gain = _FEED_FORWARD_GAIN if _DOWN.search(name) else 1.0
                 weight.normal_(0, gain * weight.shape[-1] ** -0.5, generator=seeded)
