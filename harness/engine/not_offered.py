@@ -1,4 +1,4 @@
-"""What a backend is for, if not for the setups. None is imported, as some would start CUDA."""
+"""What a backend is for, if not for the setups."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import itertools
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,13 @@ _MODELS = {
 _MENTION = re.compile(r"\bAttentionBackendEnum\.([A-Z]\w+)")
 
 
-def why_not_offered(member: Any) -> str:
+def why_not_offered(member: Any, may_import: bool = False) -> str:
     """Empty if neither a platform nor a model of vLLM has a use for it."""
     inside = _IN_A_MODEL.match(member.get_path())
     if inside and inside[2]:
         return f"only the model {inside[1]} uses it, and only on AMD GPUs"
+    if inside and may_import and (generations := _other_generations(member)):
+        return f"only the model {inside[1]} uses it, and only at compute capability {generations}"
     platforms = _mentioned_in("platforms")[member.name]
     if "cuda" in platforms:
         return _conditions(member)
@@ -37,6 +40,19 @@ def why_not_offered(member: Any) -> str:
     if models := [inside[1]] if inside else _mentioned_in("model_executor/models")[member.name]:
         return f"only the model {' or '.join(models)} uses it, and no setup selects it"
     return ""
+
+
+def _other_generations(member: Any) -> str:
+    """Those that it declares, unless this GPU is of one."""
+    with contextlib.suppress(Exception):
+        supports = member.get_class().supports_compute_capability
+        if not supports(current_platform.get_device_capability()):
+            return _listed(major for major in _GENERATIONS if supports(DeviceCapability(major, 0)))
+    return ""
+
+
+def _listed(generations: Iterable[int]) -> str:
+    return " or ".join(f"{major}.x" for major in generations)
 
 
 def _conditions(member: Any) -> str:
@@ -50,7 +66,7 @@ def _conditions(member: Any) -> str:
                 offered[major].append(_MODELS[mla, prefix])
     if models := offered.get(current_platform.get_device_capability().major):
         return f"vLLM offers it only for models {models[0]}, and no setup has one"
-    generations = " or ".join(f"{major}.x" for major in offered)
+    generations = _listed(offered)
     return generations and f"vLLM offers it only at compute capability {generations}"
 
 

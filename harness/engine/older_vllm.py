@@ -5,11 +5,14 @@ import importlib.util
 import inspect
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from packaging.version import Version
 from vllm.config import VllmConfig
+from vllm.config.cache import CacheDType
+from vllm.model_executor.models import ModelRegistry
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import core
 from vllm.v1.worker import gpu_worker
@@ -55,7 +58,13 @@ def too_old_for(setup: Setup) -> str:
     """Why this release has nothing to check in the setup."""
     if setup.drafter and _is_before((0, 34)):
         return "a draft model has no graphs before vLLM 0.34"
-    return ""
+    needs = (
+        *((name, ModelRegistry.models) for name in setup.model.get("architectures", ())),
+        *((name, AttentionBackendEnum.__members__) for name in setup.dictated),
+        (setup.options.get("kv_cache_dtype", "auto"), get_args(CacheDType)),
+    )
+    lacking = next((name for name, present in needs if name not in present), None)
+    return f"this release of vLLM has no {lacking}" if lacking and _is_before((0, 35)) else ""
 
 
 def _is_before(release: tuple[int, int]) -> bool:

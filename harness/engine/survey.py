@@ -96,8 +96,12 @@ class _Question:
             valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
         return {candidate.backend for candidate in valid} | set(invalid)
 
-    def objections(self, backend: Any) -> list[str]:
+    def objections(self, backend: Any, dictated: bool = False) -> list[str]:
+        """A model that picks its backend itself also sets it up to fit, on any GPU that it has."""
         with set_current_vllm_config(self._config):
+            if dictated:
+                runs = backend.supports_compute_capability(self._capability)
+                return [] if runs else ["compute capability not supported"]
             given = self._selector._asdict()
             return list(backend.validate_configuration(device_capability=self._capability, **given))
 
@@ -110,7 +114,7 @@ def _ask(
 ) -> Backend:
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [q for q in questions if member in q.candidates or (from_plugin and not q.dictated)]
-    passed_over = "" if wanted else why_not_offered(member)
+    passed_over = "" if wanted else why_not_offered(member, task.own_setups and not emulated)
     if emulated and not from_plugin and member not in current_platform.dictatable:
         wanted, passed_over = [], passed_over or "cannot be emulated"
     # One that vLLM does not offer, and that belongs to nobody, is asked what speaks against it.
@@ -119,7 +123,7 @@ def _ask(
         return Backend(member.name, reason=passed_over)
     try:
         backend = member.get_class()
-        objections = {q: [] if member in q.dictated else q.objections(backend) for q in asked}
+        objections = {q: q.objections(backend, member in q.dictated) for q in asked}
         accepted = tuple(
             AcceptedSetup(question.setup, question.graph_support(backend), by_default=bool(wanted))
             for question in asked

@@ -69,8 +69,9 @@ def test_a_dead_engine_costs_one_case(start, fault, kind, cause):
     assert run(DECODES).verdict == "pass"
 
 
-def test_an_engine_that_compiles_for_longer_than_the_timeout_is_not_taken_for_hung(start):
-    assert start("slow-compilation-on-one-batch", "NONE", patience=15)(UNLUCKY).verdict == "pass"
+@pytest.mark.parametrize("compiler", ["slow-compilation-on-one-batch", "nvcc-on-one-batch"])
+def test_an_engine_that_compiles_beyond_the_timeout_is_not_taken_for_hung(start, compiler):
+    assert start(compiler, "NONE", patience=15)(UNLUCKY).verdict == "pass"
 
 
 def test_an_engine_keeps_no_file_of_vllm_s_in_the_temporary_folder(start):
@@ -95,3 +96,10 @@ def test_so_does_one_layer_with_another_implementation_and_a_wrapper_does_not(st
     (finding,) = start("one-layer-has-another-implementation", "NONE")("q2").findings
     assert finding.message.startswith("model.layers.1.self_attn.attn runs ")
     assert start("backend-wrapped-in-a-subclass", "NONE")("q2").verdict == "pass"
+
+
+def test_a_forward_that_refuses_a_graph_s_padding_passes_without_equal_bits(start):
+    run = start("forward-refuses-padded-metadata", "FULL_DECODE_ONLY")
+    padded, exact = run("3q1s9"), run("4q1s9")
+    assert padded.verdict == exact.verdict == "pass"
+    assert set(exact.checks) - set(padded.checks) == {"bits"}

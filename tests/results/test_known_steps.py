@@ -18,6 +18,8 @@ REJECTS = Query(0, 0, 3, decode=True, rejected=2)
 PLAIN = Query(0, 0, 1, decode=True)
 PROMPT = Query(1, 0, 4, decode=False)
 BOTH = StepFilter(chunk=(2, 4), drafts_end=True)
+FIRST_CHUNK, SECOND_CHUNK = (Query(0, start, 2, decode=False) for start in (0, 2))
+BEHIND = StepFilter(chunk_behind_prompt=True)
 ENTRY = KnownFailure("any", "reference-mismatch", "Why.", "https://example.org/1", ">=0")
 
 
@@ -42,6 +44,9 @@ def case_of(*batches):
         (StepFilter(one_token=(1, 4)), [[PROMPT], [PLAIN, PROMPT], [PROMPT]], 2),
         (StepFilter(one_token=(2, 4)), [[PLAIN, PROMPT]], 0),
         (StepFilter(uniform=True), [[PROMPT], [PLAIN]], 1),
+        (BEHIND, [[FIRST_CHUNK], [SECOND_CHUNK, PROMPT]], 1),
+        (BEHIND, [[FIRST_CHUNK], [SECOND_CHUNK, replace(PROMPT, count=3)]], 0),
+        (BEHIND, [[FIRST_CHUNK, PROMPT], [SECOND_CHUNK]], 0),
     ],
 )
 def test_steps_are_affected_from_the_first_that_has_all_of_the_keys(steps, batches, count):

@@ -44,12 +44,12 @@ def _probe(engine: DrivenEngine, layers: list[Layer], count: int) -> Layouts:
         for layer in layers:
             first = blocks[layer.group][0] * layer.per_block // layer.per_page
             page = engine.recorder.caches[layer.name][first : first + 1]
-            found[layer.name] = next(_fitting(page), None)
+            found[layer.name] = next(fitting_layouts(page), None)
         collections.deque(steps, maxlen=0)
     return found
 
 
-def _fitting(page: torch.Tensor) -> Iterator[int]:
+def fitting_layouts(page: torch.Tensor) -> Iterator[int]:
     """The layouts in which only the first slot has been written."""
     raw = page.view(torch.uint8)
     for apart in (size for size in _SCALE_BYTES if size < raw.shape[-1]):

@@ -21,7 +21,9 @@ class CachePrecision(NamedTuple):
 def cache_precision(specs: Iterable[Any], name: str, model_dtype: torch.dtype) -> CachePrecision:
     """`specs` are those of all layers, and `name` is vLLM's for the cache's type."""
     own = torch.finfo(model_dtype).bits
-    bits = min((bits_a_value(spec) for spec in specs if isinstance(spec, AttentionSpec)), default=own)
+    bits = min(
+        (bits_a_value(spec) for spec in specs if isinstance(spec, AttentionSpec)), default=own
+    )
     if name == "auto" and bits >= own:
         return CachePrecision(bits, None, packed=False)
     if isinstance(dtype := getattr(torch, name, None), torch.dtype):

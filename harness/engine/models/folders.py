@@ -15,17 +15,17 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from harness.core.files import cache_folder
 from harness.core.user_model import CODE
-from harness.engine.models import routing, sharpen, weights
+from harness.engine.models.weights import draw, routing, sharpen
 
 
 def model_folder(config: dict[str, Any]) -> Path:
     """Transformers' model, written on first use. Its weights are exact in bfloat16."""
-    sources = [Path(str(module.__file__)).read_text() for module in (weights, sharpen, routing)]
+    sources = [Path(str(module.__file__)).read_text() for module in (draw, sharpen, routing)]
     recipe = json.dumps([config, transformers.__version__, sources])
 
     def write(draft: Path) -> None:
         torch.manual_seed(0)
-        weights.draw_for_transformers(model := _build_model(config))
+        draw.draw_for_transformers(model := _build_model(config))
         model.to(torch.bfloat16).save_pretrained(draft)
         _write_code(config, draft)
 

@@ -15,7 +15,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
 from harness.engine.models.folders import has_code
-from harness.engine.models.weights import draw_for_vllm
+from harness.engine.models.weights.draw import draw_for_vllm
 
 _DRAWN = "cgcheck"
 _IMAGES = {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}

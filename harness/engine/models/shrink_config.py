@@ -16,8 +16,8 @@ from harness.core.user_model import CODE, ShrunkModel, UserModel
 from harness.engine.models.folders import model_folder, write_config
 from harness.engine.models.language_model import language_model, text_key
 from harness.engine.models.reference import Reference
-from harness.engine.models.routing import ACTIVE_COUNTS, EXPERT_COUNTS
 from harness.engine.models.skeleton import Serving, Skeleton
+from harness.engine.models.weights.routing import ACTIVE_COUNTS, EXPERT_COUNTS
 from harness.engine.models.with_images import multimodal_class, with_images
 from harness.engine.models.with_quantization import quantization_of, with_quantization
 

@@ -11,8 +11,8 @@ from harness.core.errors import BadInput
 from harness.core.user_model import Quantized
 from harness.engine.models.folders import write_config
 from harness.engine.models.language_model import text_key
-from harness.engine.models.quantized import check_quantization
 from harness.engine.models.skeleton import Serving, Skeleton
+from harness.engine.models.weights.quantized import check_quantization
 
 _KEY = "quantization_config"
 

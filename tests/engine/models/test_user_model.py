@@ -8,10 +8,11 @@ import threading
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
-from harness.core.user_model import UserModel
+from harness.core.user_model import Quantized, UserModel
 from harness.planning.matrix import read_matrix
 from harness.planning.selection import Selection
 from harness.planning.user_matrix import fitted_matrix
@@ -106,6 +107,7 @@ def test_llama_4_keeps_one_active_expert_and_is_promised_no_full_graph(shrink):
     shrunk = shrink({"model_type": "llama4_text", "num_experts_per_tok": 1} | NARROW)
     assert (shrunk.config["num_experts_per_tok"], shrunk.no_reference) == (1, "")
     assert shrunk.most_support == "NEVER"
+    assert shrunk.max_length == 8191, "from there on, only Transformers scales its queries"
 
 
 def test_a_model_that_reads_its_own_tensors_as_it_is_built_is_shrunk(shrink):
@@ -144,6 +146,31 @@ def test_one_that_takes_no_images_has_its_text_checked_and_says_so(shrink):
     shrunk = shrink(config | {"text_config": {"model_type": "qwen2"} | NARROW})
     assert shrunk.changes[-1] == "no images (it takes other media)"
     assert not has_engines_with_images(shrunk)
+
+
+def gpu_setups(model):
+    matrix = fitted_matrix(read_matrix(False), Selection(model="m"), model, EngineChanges())
+    return {row.setup.name: row.setup for row in matrix.entries}
+
+
+def test_a_quantized_model_gets_engines_of_its_own_or_the_summary_says_why_not(shrink):
+    method = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+    shrunk = shrink({"model_type": "llama"} | NARROW | method)
+    assert shrunk.changes[-1] == "no quantization (its kernels need a GPU)"
+    assert "m+quantized" not in gpu_setups(shrunk)
+    setups = gpu_setups(replace(shrunk, quantized=Quantized(shrunk.config | method, "marlin")))
+    assert [name for name in setups if "quantization_config" in setups[name].model] == [
+        "m+quantized"
+    ]
+    assert setups["m+quantized"].options == {"kernel_config": {"moe_backend": "marlin"}}
+
+
+def test_a_model_with_large_recurrent_states_gets_fewer_requests_at_once(shrink):
+    """At the usual number, Nemotron-H took 75 GiB."""
+    large = {"hidden_size": 8192, "num_heads": 256, "head_dim": 64, "state_size": 256}
+    setups = gpu_setups(shrink({"model_type": "mamba2"} | large))
+    seats = [setups[name].limits.max_num_seqs for name in ("m+mamba2", "m+drafts+mamba2")]
+    assert seats == [15, 8]
 
 
 def test_a_type_that_only_vllm_has_runs_without_its_code_and_the_summary_says_so(tmp_path):

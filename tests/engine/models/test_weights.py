@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from harness.engine.models.weights import draw_for_transformers
+from harness.engine.models.weights.draw import draw_for_transformers
 from harness.engine.tensors import row_errors
 
 SMALL = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 512}

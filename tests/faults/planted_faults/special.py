@@ -1,7 +1,12 @@
 """Patches that serve one test each: hazards, and ways for an engine to die on one batch."""
 
 import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 from .catalogue import patch
 from .tools import (
@@ -168,6 +173,30 @@ def later_captures_fail():
         return {"softmax_scale": arguments["softmax_scale"] * (1.00001 if capturing() else 1)}
 
     change_triton_launch(launch)
+
+
+@patch
+def forward_refuses_padded_metadata():
+    """As FlashInfer's sparse MLA does, whose plan is for the real rows only."""
+
+    def check(arguments):
+        if not capturing() and arguments["cu_seqlens_q"][-1] != len(arguments["q"]):
+            raise ValueError("rows must match the planned query shape")
+        return {}
+
+    change_triton_launch(check)
+
+
+@patch
+def nvcc_on_one_batch():
+    """As DeepGEMM calls it: no frame of a compiler is on Python's stack."""
+
+    def build():
+        with tempfile.TemporaryDirectory() as folder:
+            (nvcc := Path(folder, "nvcc")).symlink_to(shutil.which("sleep"))
+            subprocess.run([nvcc, "20"], check=True)
+
+    on_unlucky_decode(functools.cache(build))
 
 
 @patch

@@ -1,4 +1,4 @@
-"""Draws random weights, such that a small attention error is a large one."""
+"""Draws the weights of Transformers' model, or of vLLM's own."""
 
 import math
 import re
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from harness.engine.models.indexers import select_own_keys
-from harness.engine.models.quantized import quantized_afterwards
-from harness.engine.models.routing import route_by_token
-from harness.engine.models.sharpen import is_sparse, sharpen
+from harness.engine.models.weights.indexers import select_own_keys
+from harness.engine.models.weights.quantized import quantized_afterwards
+from harness.engine.models.weights.routing import route_by_token
+from harness.engine.models.weights.sharpen import is_sparse, sharpen
 
 _EMBEDDING = 0.5
 _FEED_FORWARD_GAIN = 0.5

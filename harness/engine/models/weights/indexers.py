@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.engine.models.routing import reserve_channels
+from harness.engine.models.weights.routing import reserve_channels
 
 _CONSTANT = 2.0
 """In deviations of the embeddings."""

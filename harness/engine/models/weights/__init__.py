@@ -1,0 +1,1 @@
+"""Random weights, such that a small attention error is a large one."""

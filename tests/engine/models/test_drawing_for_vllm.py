@@ -1,0 +1,99 @@
+"""Weights that are drawn in place, in the forms in which vLLM's layers hold them."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from harness.core.errors import BadInput
+from harness.engine.models.weights.draw import draw_for_vllm
+from harness.engine.models.weights.quantized import check_quantization
+from harness.engine.tensors import row_errors
+
+HIDDEN, VOCABULARY = 256, 512
+
+
+def holding(kind="Layer", **members):
+    layer = type(kind, (nn.Module,), {})()
+    for name, value in members.items():
+        is_tensor = isinstance(value, torch.Tensor)
+        setattr(layer, name, nn.Parameter(value, requires_grad=False) if is_tensor else value)
+    return layer
+
+
+def linear(outputs, inputs=HIDDEN, dtype=torch.float32, **beside):
+    return holding(weight=torch.empty(outputs, inputs, dtype=dtype), **beside)
+
+
+def drawn(config=None, **layers):
+    model = holding(embeddings=torch.empty(VOCABULARY, HIDDEN), **layers)
+    draw_for_vllm(model, config, [model.embeddings])
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+@pytest.mark.parametrize("scales", [(1,), (HIDDEN, 1), (2, 2)])
+def test_weights_of_8_bits_and_their_scales_give_the_unquantized_model(dtype, scales):
+    beside = {"weight_scale": torch.empty(scales), "input_scale": torch.empty(1)}
+    layer = drawn(proj=linear(HIDDEN, dtype=dtype, **beside)).proj
+    values = layer.weight.float() * layer.weight_scale.unique()
+    assert layer.weight.dtype == dtype and 0 < layer.input_scale < 1
+    assert row_errors(values, drawn(proj=linear(HIDDEN)).proj.weight).max() < 0.05
+
+
+def test_weights_of_4_bits_lie_evenly_around_their_zero_point():
+    layer = holding(
+        qweight=torch.empty(HIDDEN, HIDDEN // 8, dtype=torch.int32),
+        qzeros=torch.empty(2, HIDDEN // 8, dtype=torch.int32),
+        scales=torch.empty(2, HIDDEN),
+        input_size=HIDDEN,
+        output_size=HIDDEN,
+    )
+    drawn(proj=layer)
+    codes, zeros = (
+        torch.cat([raw % 16, raw // 16]).float()
+        for raw in (layer.qweight.view(torch.uint8), layer.qzeros.view(torch.uint8))
+    )
+    values = (codes - zeros.unique()) * layer.scales.unique() * HIDDEN**0.5
+    assert abs(values.mean()) < 0.02 and 0.4 < values.std() <= 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (linear(8), "none of the layers"),
+        (linear(8, dtype=torch.int16), "torch.int16"),
+        (linear(8, dtype=torch.int8, codebook=torch.empty(4)), "its codebook"),
+    ],
+)
+def test_a_quantization_that_cannot_be_drawn_is_named(layer, cause):
+    with pytest.raises(BadInput, match=cause):
+        check_quantization(layer)
+
+
+def test_a_norm_that_adds_one_gets_zero_and_an_absent_encoder_gets_nothing():
+    norm = holding("OwnNorm", weight=torch.ones(4), zero_centered=True)
+    assert not drawn(norm=norm, of_encoder=torch.empty(4, device="meta")).norm.weight.any()
+
+
+def test_a_table_of_experts_gives_each_token_distinct_ones():
+    gate = holding(table=torch.empty(VOCABULARY, 2, dtype=torch.int32))
+    drawn(SimpleNamespace(n_routed_experts=8, num_experts_per_tok=2), gate=gate)
+    assert len(gate.table.unique(dim=0)) == 8 * 7 and gate.table.diff().all()
+
+
+def test_an_indexer_ranks_a_token_s_own_key_first_by_a_wide_margin():
+    heads, size, rank = 4, 128, 192
+    indexer = holding(
+        wk=linear(size), wq_b=linear(heads * size, rank), weights_proj=linear(heads), head_dim=size
+    )
+    layer = holding(
+        indexer=indexer, fused_qkv_a_proj=linear(rank + 64), q_lora_rank=rank, qk_rope_head_dim=64
+    )
+    rows = drawn(attention=layer).embeddings
+    queries = rows @ layer.fused_qkv_a_proj.weight[:rank].T @ indexer.wq_b.weight.T
+    by_head = (queries.view(-1, heads, size) @ (rows @ indexer.wk.weight.T).T).relu()
+    scores = (by_head * (rows @ indexer.weights_proj.weight.T)[..., None]).sum(1)
+    assert (scores.diagonal() > 3 * scores.median(-1).values).all()
+    assert torch.equal(scores.argmax(-1), torch.arange(VOCABULARY))
