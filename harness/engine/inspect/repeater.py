@@ -13,7 +13,8 @@ from harness.engine.inspect.forward import Forward
 from harness.engine.tensors import row_errors
 
 RunStep = Callable[[], object]
-_CONTROLS = 2
+_CONTROLS = 5
+"""A kernel that selects or adds with atomics may give the same bits a few times in a row."""
 
 
 class Outcome(NamedTuple):
