@@ -39,6 +39,8 @@ jobs:
             ~/.cache/cgcheck
             ~/.cache/flashinfer
             ~/.cache/vllm
+            ~/.nv
+            ~/.tilelang
             ~/.triton
             /tmp/torchinductor_*
           key: cgcheck-${{ github.run_id }}

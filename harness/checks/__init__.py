@@ -9,7 +9,7 @@ from harness.checks.modes import graphs_in_eager_runs, wrong_mode
 from harness.checks.outputs import output_mismatches, reference_mismatches
 from harness.checks.padding import padding_leaks
 from harness.checks.pointers import changed_layouts, dangling_pointers, moved_pointers
-from harness.checks.writes import stray_writes
+from harness.checks.writes import stray_writes, unknown_layouts
 from harness.core.evidence import Evidence
 from harness.core.finding import KINDS, Finding
 from harness.core.spec import EngineSpec
@@ -20,9 +20,11 @@ _EFFECTS_OF_AN_ADDRESS = {"stray-write", "padding-leak", "crash", "hang", "outpu
 def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
     """All findings, causes first. One that recurs is reported at its first step."""
     found = list(engine_failures(evidence))
-    if facts := evidence.facts:
-        found += wrong_backend(engine, facts)
+    if evidence.facts:
+        found += wrong_backend(engine, evidence.facts)
+        found += unknown_layouts(evidence.facts)
         for step in evidence.steps:
+            facts = evidence.facts.in_step(step.step)
             found += wrong_mode(engine, facts, step)
             found += graphs_in_eager_runs(step)
             stale = [*moved_pointers(step), *changed_layouts(step), *dangling_pointers(step)]

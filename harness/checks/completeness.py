@@ -25,7 +25,7 @@ def completeness(engine: EngineSpec, evidence: Evidence) -> Completeness:
     )
     gaps = [] if facts.backends else [f"no layer of the model is of {engine.backend}'s kind"]
     for step in evidence.steps:
-        for check, ran, cause in _checks_of(engine, facts, step):
+        for check, ran, cause in _checks_of(engine, facts.in_step(step.step), step):
             outcomes[check].append(ran)
             if cause and not ran:
                 gaps.append(f"{step.id.label}: the check `{check}` did not run, as {cause}")

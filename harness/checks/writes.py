@@ -36,3 +36,14 @@ def stray_writes(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     if layer := seen.nonfinite_null_block:
         message = f"the null block of {layer} holds NaN or infinity, which a mask does not hide."
         yield finding("the null block", message, hazard=True)
+
+
+def unknown_layouts(facts: EngineFacts) -> Iterator[Finding]:
+    if facts.unknown_layouts:
+        message = (
+            f"cgcheck could not tell the slots of {facts.unknown_layouts[0]} apart, so only a "
+            "write outside the step's own blocks shows there."
+        )
+        yield Finding(
+            "stray-write", message, "setting up the backend", hazard=True, field="the layout"
+        )

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.core.spec import GraphConfig, GraphSupport, Mode, ReleaseRules
 from harness.core.step import Step, StepId
@@ -189,6 +190,19 @@ class EngineFacts(Struct, frozen=True):
     """That of the solo truth, or 0 where the reference leaves it nothing to add."""
     no_reference: str = ""
     """Why Transformers does not judge this engine."""
+    selection_noise: float = 0
+    """That of a sparse model in a long context, where rounding swaps some selected keys."""
+    selects_beyond: int = 0
+    """Up to this length, it selects all keys."""
+    unknown_layouts: tuple[str, ...] = ()
+    """The layers whose slots could not be told apart."""
+
+    def in_step(self, step: Step) -> "EngineFacts":
+        """With the noises that hold for this step."""
+        if not self.selection_noise or all(q.end <= self.selects_beyond for q in step.queries):
+            return self
+        noises = (max(noise, self.selection_noise) for noise in (self.eager_noise, self.solo_noise))
+        return replace(self, eager_noise=next(noises), solo_noise=next(noises))
 
 
 FailureKind = Literal["capture-failed", "crash", "hang", "error", "refusal"]

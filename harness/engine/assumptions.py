@@ -10,6 +10,7 @@ _GPU = "vllm.v1.worker.gpu"
 ASSUMED: Mapping[str, str] = {
     "vllm.envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_BREAKABLE_CUDAGRAPH VLLM_PLUGINS",
     "vllm.config": "set_current_vllm_config CUDAGraphMode.PIECEWISE CUDAGraphMode.FULL",
+    "vllm.config.cache": "CacheDType",
     "vllm.engine.arg_utils:EngineArgs": "create_engine_config kv_cache_memory_bytes kernel_config "
     "attention_backend compilation_config speculative_config async_scheduling",
     "vllm.forward_context": "BatchDescriptor.num_tokens "
@@ -23,7 +24,9 @@ ASSUMED: Mapping[str, str] = {
     "vllm.plugins": "load_general_plugins",
     "vllm.utils.torch_utils": "async_tensor_h2d",
     "vllm.v1.worker.utils:AttentionGroup": "backend layer_names kv_cache_spec metadata_builders",
+    "vllm.v1.worker.workspace": "init_workspace_manager",
     "vllm.v1.attention.backend": "AttentionImplBase AttentionBackend.supports_combination "
+    "AttentionBackend.supports_compute_capability AttentionBackend.is_sparse "
     "AttentionBackend.validate_configuration "
     "AttentionMetadataBuilder.get_cudagraph_support AttentionCGSupport.NEVER "
     "AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE AttentionCGSupport.UNIFORM_BATCH "

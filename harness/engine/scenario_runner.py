@@ -52,9 +52,8 @@ class ScenarioRunner:
         dtype = config.model_config.dtype
         self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
         inspected = not spec.setup.vllm_scheduler
-        self._inspector = (
-            Inspector(engine.recorder, channel, page_layouts(engine)) if inspected else None
-        )
+        layouts = page_layouts(engine) if inspected else {}
+        self._inspector = Inspector(engine.recorder, channel, layouts) if inspected else None
         self._truths = truths = Truths(engine, self._cache)
         groups = runner.kv_cache_config.kv_cache_groups
         self.facts = EngineFacts(
@@ -64,6 +63,9 @@ class ScenarioRunner:
             eager_noise=truths.eager_noise,
             solo_noise=truths.solo_noise,
             no_reference=truths.no_reference,
+            selection_noise=truths.selection_noise,
+            selects_beyond=getattr(config.model_config.hf_text_config, "index_topk", None) or 0,
+            unknown_layouts=tuple(name for name, apart in layouts.items() if apart is None),
             backends=layer_backends(runner, spec.backend, bool(spec.setup.recurrent)),
             compiled_in_capture=engine.recorder.compiled_in_capture,
             rules=older_vllm.rules(),

@@ -189,3 +189,16 @@ def test_a_model_that_picks_its_backends_needs_the_named_one_in_some_layer(other
     spec = replace(engine(), backend="ANY", setup=replace(engine().setup, dictated=("ANY",)))
     facts = replace(FACTS, backends={"layer 0": "A", "layer 1": other})
     assert kinds(judge(spec, Evidence(facts, [step()]))) == ["wrong-backend"] * wrong
+
+
+@pytest.mark.parametrize(("selects_beyond", "wrong"), [(9, True), (8, False)])
+def test_the_noise_of_a_sparse_selection_excuses_no_step_that_selects_all(selects_beyond, wrong):
+    facts = replace(FACTS, solo_noise=0.01, selection_noise=0.09, selects_beyond=selects_beyond)
+    rows = (RowError(0, 8, 0.1),)
+    seen = Evidence(facts, [step(against_eager=rows, against_solo=rows)])
+    assert kinds(judge(engine(), seen)) == ["output-mismatch", "reference-mismatch"] * wrong
+
+
+def test_a_cache_that_is_audited_only_by_blocks_is_a_hazard():
+    (finding,) = judge(engine(), Evidence(replace(FACTS, unknown_layouts=("layer 3",)), [step()]))
+    assert finding.hazard and "layer 3" in finding.message

@@ -19,7 +19,6 @@ RUNS = {
     for file in sorted(BASELINES.rglob("results.json"))
 }
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
-WITH_CHECKS = [name for name, run in RUNS.items() if any(case.checks for case in run.cases)]
 
 
 @pytest.fixture(params=OF_A_GPU)
@@ -38,24 +37,33 @@ def planned_cases(run):
     return {case.id: case for case in cross(rows, Survey(Environment(""), backends), ())}
 
 
-def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_64_engines(run):
+def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_80_engines(run):
     planned = planned_cases(run)
     engines = {case.engine.id for case in planned.values() if not case.unsupported}
     assert {case.id for case in run.cases if case.verdict != "unsupported"} <= set(planned)
-    assert run.selection.profile == "nightly" or len(engines) <= 64
+    assert run.selection.profile == "nightly" or len(engines) <= 80
 
 
-@pytest.mark.parametrize("run", WITH_CHECKS, indirect=True)
+@pytest.mark.parametrize("run", RUNS, indirect=True)
 def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
     assert not (run.count()["fail"] or run.count()["error"] or run.unused_known_failures)
     for case in run.cases:
-        due = {"backend", "mode", "reference"} | (set() if "/NONE/" in case.id else {"eager"})
+        due = {"backend", "mode"} | (set() if "/NONE/" in case.id else {"eager"})
         due |= {"addresses"} if case.mode == "full" else set()
         due |= set() if "served/" in case.id else {"writes", "poison"}
-        assert case.verdict != "pass" or due <= set(case.checks), case.id
+        judged = due <= set(case.checks) and {"reference", "solo"} & set(case.checks)
+        assert case.verdict != "pass" or judged, case.id
 
 
-@pytest.mark.parametrize("run", WITH_CHECKS, indirect=True)
+def test_every_setup_of_the_gate_and_20_backends_have_passed_on_a_gpu():
+    gates = [RUNS[name] for name in OF_A_GPU if RUNS[name].selection.profile == "gate"]
+    passed = [case for gate in gates for case in gate.cases if case.verdict == "pass"]
+    setups = {entry.setup.name for entry in read_matrix(emulated=False).entries}
+    assert setups <= {case.id.split("/")[1] for case in passed}
+    assert len({case.backend for case in passed if case.mode == "full"}) >= 20
+
+
+@pytest.mark.parametrize("run", RUNS, indirect=True)
 def test_every_mode_has_passed_padded_and_unpadded_decode_and_mixed_batches(run):
     cells = {(c.mode, c.batch, c.padded) for c in run.cases if c.verdict == "pass"}
     grid = itertools.product(("piecewise", "full"), ("decode", "mixed"), (True, False))

@@ -50,8 +50,9 @@ def _probe(engine: DrivenEngine, layers: list[Layer], count: int) -> Layouts:
 
 
 def fitting_layouts(page: torch.Tensor) -> Iterator[int]:
-    """The layouts in which only the first slot has been written."""
+    """Those in which at most one slot is written. Whether it is the right one, the audit says."""
     raw = page.view(torch.uint8)
     for apart in (size for size in _SCALE_BYTES if size < raw.shape[-1]):
-        if not any(plane[:, :, 1:].any() for plane in (planes(raw, apart) if apart else [raw])):
+        by_slot = torch.cat(list(planes(raw, apart)), dim=-1) if apart else raw
+        if by_slot.any(-1).any(1).count_nonzero() <= 1:
             yield apart

@@ -57,14 +57,12 @@ class Solo:
         rows = self._run(scenario, tokens)
         with _embeddings_rounded_anew(self._engine.runner) as least:
             rounding = max(least, _largest_error(self._run(scenario, tokens), rows))
-        if self._engine.setup.sparse:
-            rounding = max(rounding, self._noise_of_selection())
         if not lossy_cache:
             return SoloNoise(rounding, rounding)
         alone = self.hidden_states([row[: starts.stop] for row in tokens.of.values()])
         return SoloNoise(rounding, max(rounding, _largest_error(rows, alone)))
 
-    def _noise_of_selection(self) -> float:
+    def selection_noise(self) -> float:
         """Only a long context has more keys than are selected, and rounding swaps some of them."""
         length = min(self._limits.max_model_len, self._limits.cache_tokens)
         seeded = torch.Generator().manual_seed(0)

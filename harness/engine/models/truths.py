@@ -28,7 +28,7 @@ class Truths:
         self.references: list[Reference] = []
         """Of the model, and then of its drafters."""
         self.solo: Solo | None = None
-        self.noise = self.eager_noise = self.solo_noise = 0.0
+        self.noise = self.eager_noise = self.solo_noise = self.selection_noise = 0.0
         runner = engine.runner
         groups = runner.kv_cache_config.kv_cache_groups
         specs = (spec for group in groups for spec in older_vllm.layer_specs(group).values())
@@ -37,7 +37,10 @@ class Truths:
         )
         self.no_reference = engine.setup.no_reference or self._load_references(engine, precision)
         if self.no_reference or precision.packed:
-            self._add_solo(Solo(engine, cache), lossy_cache=precision.rounded_to is not None)
+            solo = Solo(engine, cache)
+            self._add_solo(solo, lossy_cache=precision.rounded_to is not None)
+            if engine.setup.sparse:
+                self.selection_noise = _bearable(solo.selection_noise())
 
     def _load_references(self, engine: DrivenEngine, precision: CachePrecision) -> str:
         """Says why if they cannot judge."""
@@ -55,14 +58,16 @@ class Truths:
 
     def _add_solo(self, solo: Solo, lossy_cache: bool) -> None:
         noise = solo.noise(lossy_cache)
-        if noise.rounding > _MOST_NOISE:
-            raise BrokenRun(
-                f"rounding alone moves a row by {noise.rounding:.3g}, so no fault would show"
-            )
         self.solo = solo
         # The engine has measured these itself, so it must not have the last word.
         self.solo_noise = min(noise.through_the_cache, self.noise or _MOST_NOISE)
-        self.eager_noise = min(noise.rounding, self.eager_noise or _MOST_NOISE)
+        self.eager_noise = min(_bearable(noise.rounding), self.eager_noise or _MOST_NOISE)
+
+
+def _bearable(noise: float) -> float:
+    if noise > _MOST_NOISE:
+        raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, so no fault would show")
+    return noise
 
 
 class TrueRows:

@@ -55,12 +55,13 @@ def audited(cache, query, *slots):
     return seen.stray and seen.stray.first.token, seen.unwritten and seen.unwritten.token
 
 
-def test_one_written_slot_shows_where_a_page_keeps_its_scales():
-    apart, together, elsewhere = torch.zeros(3, 1, 1, SLOTS, KEY + SCALE, dtype=torch.uint8)
-    write_with_the_scale_apart(apart, 0, 0)
-    together[0, 0, 0] = elsewhere[0, 0, 3] = 1
-    found = [next(fitting_layouts(page), None) for page in (apart, together, elsewhere)]
-    assert found == [SCALE, 0, None]
+@pytest.mark.parametrize("slot", [0, 1, SLOTS - 1])
+def test_one_written_slot_shows_where_a_page_keeps_its_scales_even_if_it_is_the_wrong_one(slot):
+    pages = torch.zeros(3, 1, 1, SLOTS, KEY + SCALE, dtype=torch.uint8)
+    apart, together, interleaved = pages
+    write_with_the_scale_apart(apart, 0, slot)
+    together[0, 0, slot] = interleaved[0, 0, :, slot] = 1
+    assert [next(fitting_layouts(page), None) for page in pages] == [SCALE, 0, None]
 
 
 @pytest.mark.parametrize(

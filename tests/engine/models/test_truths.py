@@ -1,7 +1,9 @@
 """The solo truth, and when it judges in place of Transformers or beside it."""
 
+from msgspec.structs import replace
+
 from harness.checks.outputs import solo_tolerance, tolerance
-from tests.engines import kinds
+from tests.engines import SETUPS, kinds
 
 SHORT = {"sizes": (4,), "length": 32}
 
@@ -20,6 +22,12 @@ def test_the_solo_truth_alone_catches_a_small_fault_that_every_mode_has(start):
     assert kinds(case) == ["reference-mismatch"] and "alone" in case.findings[0].message
     # Its decodes were wrong while the noise was measured, too.
     assert solo_tolerance(run.evidence.facts) < 0.01 < case.error
+
+
+def test_a_sparse_setup_measures_a_second_noise_at_its_full_length(start, monkeypatch):
+    monkeypatch.setitem(SETUPS, "sparse", replace(SETUPS["solo"], sparse=True))
+    run = start("", "NONE", setup="sparse", **SHORT)
+    assert run("q2").verdict == "pass" and 0 < run.evidence.facts.selection_noise < 0.01
 
 
 def test_a_noisy_reference_costs_only_its_own_comparison(start):

@@ -59,9 +59,9 @@ def int8_cache_is_not_written_under_a_graph():
 
 @fault("GDN_ATTN", "moved-pointer", engine="kda/FULL_AND_PIECEWISE")
 def kda_clones_state_indices():
-    from vllm.models.kimi_k3.nvidia.kda_metadata import KimiK3KDAMetadataBuilder
+    from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 
-    clone_after_build(KimiK3KDAMetadataBuilder, "non_spec_state_indices_tensor")
+    clone_after_build(GDNAttentionMetadataBuilder, "non_spec_state_indices_tensor")
 
 
 @fault("FLASHMLA_SPARSE", "moved-pointer", engine="sparse/FULL_AND_PIECEWISE")
