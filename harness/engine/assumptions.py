@@ -27,6 +27,7 @@ ASSUMED: Mapping[str, str] = {
     "vllm.v1.worker.workspace": "init_workspace_manager",
     "vllm.v1.attention.backend": "AttentionImplBase AttentionBackend.supports_combination "
     "AttentionBackend.supports_compute_capability AttentionBackend.is_sparse "
+    "AttentionBackend.supports_block_size AttentionBackend.supports_dtype "
     "AttentionBackend.validate_configuration "
     "AttentionMetadataBuilder.get_cudagraph_support AttentionCGSupport.NEVER "
     "AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE AttentionCGSupport.UNIFORM_BATCH "

@@ -97,13 +97,22 @@ class _Question:
         return {candidate.backend for candidate in valid} | set(invalid)
 
     def objections(self, backend: Any, dictated: bool = False) -> list[str]:
-        """A model that picks its backend itself also sets it up to fit, on any GPU that it has."""
         with set_current_vllm_config(self._config):
             if dictated:
-                runs = backend.supports_compute_capability(self._capability)
-                return [] if runs else ["compute capability not supported"]
+                return self._dictated_objections(backend)
             given = self._selector._asdict()
             return list(backend.validate_configuration(device_capability=self._capability, **given))
+
+    def _dictated_objections(self, backend: Any) -> list[str]:
+        """A model that picks its backend makes it fit, unless the GPU or an option forbids."""
+        asked, cache = self._selector, self._selector.kv_cache_dtype
+        answers = {
+            "compute capability": backend.supports_compute_capability(self._capability),
+            "dtype": backend.supports_dtype(asked.dtype),
+            "block_size": backend.supports_block_size(asked.block_size),
+            "kv_cache_dtype": cache == "auto" or backend.supports_kv_cache_dtype(cache),
+        }
+        return [f"{name} not supported" for name, supported in answers.items() if not supported]
 
     def graph_support(self, backend: Any) -> GraphSupport:
         return declared_support(backend, self._config)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.engines import kinds, with_known_failures
+from tests.processes import CGCHECK, call, environment
 
 SHORT = {"sizes": (4,), "length": 32}
 
@@ -43,3 +44,10 @@ def test_linear_attention_gives_a_prompt_of_one_token_a_stranger_s_state(start):
     assert run("q2").verdict == "pass"
     assert kinds(run("q1"))[0] == "padding-leak"
     assert with_known_failures(run).verdict == "known"
+
+
+def test_a_backend_that_its_model_picks_is_left_out_where_an_option_rules_it_out(tmp_path):
+    options = ["--emulate", "--profile=nightly", "--engine-arg=block_size=8", "--collect-only"]
+    command = [*CGCHECK, "run", "--backend=TRITON_ATTN_DIFFKV", *options]
+    status, output = call(command, tmp_path, environment())
+    assert status == 4 and "block_size not supported" in output, output
