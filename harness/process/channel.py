@@ -23,8 +23,8 @@ _LOOKS_BEFORE_NOTICE = 6
 
 
 class Channel:
-    programs_interpreted: ClassVar[int] = 0
-    """Counted under emulation, where one kernel can take minutes."""
+    progress: ClassVar[int] = 0
+    """Counts the parts of slow work: a step's reruns, and an interpreted kernel's programs."""
 
     def __init__(self, connection: Connection, notices: int, name: str) -> None:
         self._connection = connection
@@ -49,7 +49,7 @@ class Channel:
             os.write(self._notices, f"[{self._name}] {text}\n".encode())
 
     def _pulse(self, main_thread: int) -> None:
-        programs = looks_compiling = 0
+        progress = looks_compiling = 0
         while True:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             stack = traceback.walk_stack(sys._current_frames()[main_thread])
@@ -58,6 +58,6 @@ class Channel:
             looks_compiling += compiling
             if compiling and looks_compiling == _LOOKS_BEFORE_NOTICE:
                 self.notify("compiling kernels; the first run on a machine can take minutes")
-            if compiling or programs != Channel.programs_interpreted:
-                programs = Channel.programs_interpreted
+            if compiling or progress != Channel.progress:
+                progress = Channel.progress
                 self.send(Pulse(compiling))

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,6 +30,8 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
     after(runner, "capture_model", lambda *_: channel.enter("start", "warming up"))
     # Nothing is sampled, and its kernels are slow to compile and crash Triton's interpreter.
     around(runner, "_dummy_sampler_run")(lambda *args, **kwargs: None)
+    after(runner, "load_model", lambda *_: _route_with_cublas())
+    before(runner, "initialize_kv_cache", lambda *_: _mix_streams_unsplit())
     _size_the_cache(setup)
     if setup.images:
         stand_in_for_the_encoder(setup.limits.cache_tokens)
@@ -57,6 +60,21 @@ def imports_stay_frozen() -> Iterator[None]:
     with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
         yield
     gc.freeze()
+
+
+def _route_with_cublas() -> None:
+    """For each batch of up to 16 tokens, a router would compile a kernel that no cache keeps."""
+    routers = sys.modules.get("vllm.model_executor.layers.fused_moe.router.gate_linear")
+    if routers and hasattr(routers.GateLinear, "LL_BF16_MAX_TOKENS"):
+        routers.GateLinear.LL_BF16_MAX_TOKENS = 0
+        warm_up = vars(sys.modules["vllm.model_executor.warmup.kernel_warmup"])
+        warm_up["_warmup_ll_bf16_router_gemm"] = lambda model: None
+
+
+def _mix_streams_unsplit() -> None:
+    """DeepSeek V4's mixer of residual streams would build two kernels for each number of splits."""
+    if mixers := sys.modules.get("vllm.model_executor.kernels.mhc.warmup"):
+        vars(mixers)["compute_num_split"] = lambda *_: 1
 
 
 def _size_the_cache(setup: Setup) -> None:

@@ -88,7 +88,7 @@ def _count_programs() -> None:
     """A long kernel shows progress, and is not taken for a hang."""
 
     def count(*_: Any) -> None:
-        Channel.programs_interpreted += 1
+        Channel.progress += 1
 
     before(interpreter.InterpreterBuilder, "set_grid_idx", count)
 

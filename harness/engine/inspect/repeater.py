@@ -11,6 +11,7 @@ from harness.engine.inspect.allowed_writes import AllowedWrites
 from harness.engine.inspect.cache_layers import Layer
 from harness.engine.inspect.forward import Forward
 from harness.engine.tensors import row_errors
+from harness.process.channel import Channel
 
 RunStep = Callable[[], object]
 _CONTROLS = 5
@@ -70,6 +71,8 @@ class Repeater:
         self.first = self._outcome(self._found)
 
     def run(self, run_step: RunStep, poisons: Sequence[Poison] = ()) -> Outcome:
+        # A forward that often waits for a shared GPU takes seconds, and a leak needs twenty.
+        Channel.progress += 1
         memory = self._layers[0].memory
         self.reset(poison.ALL_BITS if "the graph pool" in poisons else 0)
         if "unused cache" in poisons:

@@ -135,6 +135,11 @@ def test_a_kernel_that_does_not_repeat_is_a_hazard_and_forfeits_equal_bits(start
     assert case.verdict == "pass" and "bits" not in case.checks
 
 
+def test_each_rerun_shows_progress_so_that_many_slow_ones_are_no_hang(start):
+    case = start("silent-rerun-raises", "NONE")("q1s6")
+    assert (case.verdict, kinds(case)) == ("pass", ["unrepeatable"])
+
+
 def test_a_fresh_capture_that_fails_waives_nothing(planted):
     case = planted("later-captures-fail")("q1s6")
     assert case.verdict == "error" and "afresh: no room for another graph" in case.reason

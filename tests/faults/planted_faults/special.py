@@ -162,6 +162,26 @@ def kernel_that_does_not_repeat():
 
 
 @patch
+def silent_rerun_raises():
+    """Interpreted programs are not counted here, as a GPU has none."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from harness.engine.inspect.forward import Forward
+    from harness.process.channel import Channel
+
+    InterpreterBuilder.set_grid_idx = InterpreterBuilder.set_grid_idx.__wrapped__
+    seen = [Channel.progress]
+
+    def look(*_):
+        if Channel.progress == seen[-1]:
+            raise RuntimeError("a rerun showed no progress")
+        seen.append(Channel.progress)
+
+    after(Forward, "eager", look)
+    kernel_that_does_not_repeat()
+
+
+@patch
 def later_captures_fail():
     """The graphs round differently from an eager forward, and cannot be made again."""
     serving = []
