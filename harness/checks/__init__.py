@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from harness.checks.backends import wrong_backend
 from harness.checks.failures import engine_failures
+from harness.checks.invariance import batch_dependence
 from harness.checks.launches import frozen_launches, rerun_mismatches, unrepeatable
 from harness.checks.modes import graphs_in_eager_runs, wrong_mode
 from harness.checks.outputs import output_mismatches, reference_mismatches
@@ -24,7 +25,7 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
         found += wrong_backend(engine, evidence.facts)
         found += unknown_layouts(evidence.facts)
         for step in evidence.steps:
-            facts = evidence.facts.in_step(step.step)
+            facts = evidence.facts.in_step(step)
             found += wrong_mode(engine, facts, step)
             found += graphs_in_eager_runs(step)
             stale = [*moved_pointers(step), *changed_layouts(step), *dangling_pointers(step)]
@@ -35,6 +36,7 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += stray_writes(facts, step)
             found += padding_leaks(facts, step)
             found += output_mismatches(facts, step)
+            found += batch_dependence(facts, step)
             found += rerun_mismatches(facts, step)
             found += reference_mismatches(facts, step)
             found += unrepeatable(step)

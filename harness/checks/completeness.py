@@ -25,7 +25,7 @@ def completeness(engine: EngineSpec, evidence: Evidence) -> Completeness:
     )
     gaps = [] if facts.backends else [f"no layer of the model is of {engine.backend}'s kind"]
     for step in evidence.steps:
-        for check, ran, cause in _checks_of(engine, facts.in_step(step.step), step):
+        for check, ran, cause in _checks_of(engine, facts.in_step(step), step):
             outcomes[check].append(ran)
             if cause and not ran:
                 gaps.append(f"{step.id.label}: the check `{check}` did not run, as {cause}")
@@ -47,13 +47,18 @@ def _checks_of(
         yield "addresses", bool(step.fields), "no metadata was recorded"
     # vLLM uses none of a drafter's rows where no request samples.
     if step.against_reference or step.against_eager or (of_target and step.step.queries):
-        if not (facts.no_reference and facts.solo_noise):
+        by_solo = facts.no_reference and facts.solo_noise if of_target else facts.drafter_noise
+        if not by_solo:
             yield "reference", bool(step.against_reference), "the rows were never compared"
-        if facts.solo_noise and of_target:
+        if facts.solo_noise if of_target else facts.drafter_noise and step.id.is_last:
             yield "solo", bool(step.against_solo), "its requests never ran alone"
+        if facts.batch_invariant and of_target and step.id.is_last:
+            yield "invariance", bool(step.against_alone), "no request repeated its steps alone"
         if engine.graphs != "NONE":
             ran = bool(step.against_eager) and step.repeat_replayed == ()
             yield "eager", ran, "the step was not repeated without graphs"
+        if step.id.role == facts.drafter.roles[0] and not step.id.context:
+            yield "poison", seen.poisoned, "the drafter did not run again"
     if engine.setup.vllm_scheduler or not of_target:
         return
     yield "writes", seen.audited, "the cache was not audited"

@@ -11,7 +11,8 @@ from harness.planning.promised_mode import promised_mode
 
 def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """The dispatcher's word is not enough: a graph of that mode must have been replayed."""
-    promised = promised_mode(engine, facts.graph_support, step.step, step.id.role, facts.rules)
+    role, support = step.id.role, facts.graph_support
+    promised = promised_mode(engine, support, step.step, role, facts.rules, facts.drafter)
     ran = " and ".join(step.replayed) or "eager"
     if ran == step.dispatched == promised:
         return

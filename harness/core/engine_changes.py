@@ -1,6 +1,8 @@
 """What a scenario's `engine` table or `--engine-arg` changes about a setup."""
 
 import hashlib
+import itertools
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,10 +15,23 @@ _RESERVED = (
     *("model", "dtype", "attention_backend", "compilation_config", "speculative_config"),
     *("enforce_eager", "async_scheduling", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("model_weights", "quantization_config", "model_class_overrides", "runner", "convert"),
+    *("worker_cls", "scheduler_cls", "distributed_executor_backend"),
     *Limits.__struct_fields__,
     *("hf_overrides", "hf_config_path", "load_format", "quantization", "trust_remote_code"),
 )
 """With these changed behind its back, cgcheck would promise wrong modes, or check another model."""
+_UNHONOURED = {
+    r"spec_\w+": "a setup chooses the drafter, and `engine.drafts` the number of drafts",
+    r"(max_)?cudagraph_capture_sizes?": "use `engine.capture_sizes`",
+    r"(\w+_context|data)_parallel_\w+|d?cp_\w+|nnodes|node_rank|device_ids|ubatch_size|dbo_\w+"
+    r"|enable_(expert_parallel|elastic_ep|eplb|dbo|hc_sp)": "an engine has one rank",
+    r"(kv|ec|weight)_transfer_config|kv_offloading_\w+": "an engine has no connector",
+    r"pooler_config|diffusion_config": "only decoders that generate token by token are checked",
+    r"default_mm_loras|enable_tower_connector_lora": "only the language model gets adapters",
+    r"kv_sharing_fast_prefill": "it leaves out rows that cgcheck compares",
+}
+"""By a pattern of their names, why these would go unchecked."""
 
 
 class EngineChanges(Limits, frozen=True):
@@ -29,6 +44,9 @@ class EngineChanges(Limits, frozen=True):
         for name in filter(_RESERVED.__contains__, self.options):
             instead = f"; use `engine.{name}`" if name in self.__struct_fields__ else ""
             raise ValueError(f"cgcheck sets the option {name!r} itself{instead}")
+        for (pattern, why), name in itertools.product(_UNHONOURED.items(), self.options):
+            if re.fullmatch(pattern, name):
+                raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}")
 
 
 def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
@@ -51,6 +69,7 @@ def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
         dtype=engine.dtype or setup.dtype,
         drafts=drafts,
         drafter=setup.drafter if drafts else None,
+        speculation=setup.speculation if drafts else {},
     )
 
 

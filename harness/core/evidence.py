@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness.core.spec import GraphConfig, GraphSupport, Mode, ReleaseRules
+from harness.core.spec import DrafterShape, GraphConfig, GraphSupport, Mode, ReleaseRules
 from harness.core.step import Step, StepId
 
 NOT_FINITE = 1e9
@@ -162,6 +162,8 @@ class StepEvidence(Struct, omit_defaults=True):
     repeat_replayed: tuple[Mode, ...] | None = None
     """The kinds of graph that the step's eager repeat replayed, if it had one."""
     against_solo: tuple[RowError, ...] = ()
+    against_alone: tuple[RowError, ...] = ()
+    """Against the same queries, each in a step of its own."""
 
     @property
     def padded(self) -> bool:
@@ -196,12 +198,20 @@ class EngineFacts(Struct, frozen=True):
     """Up to this length, it selects all keys."""
     unknown_layouts: tuple[str, ...] = ()
     """The layers whose slots could not be told apart."""
+    drafter: DrafterShape = DrafterShape()
+    drafter_noise: float = 0
+    """That of the drafter's rows, or 0 where Transformers judges them."""
+    batch_invariant: bool = False
 
-    def in_step(self, step: Step) -> "EngineFacts":
+    def in_step(self, step: StepEvidence) -> "EngineFacts":
         """With the noises that hold for this step."""
-        if not self.selection_noise or all(q.end <= self.selects_beyond for q in step.queries):
+        selects = any(query.end > self.selects_beyond for query in step.step.queries)
+        least = max(self.selection_noise * selects, self.drafter_noise * (step.id.role != "target"))
+        if not least:
             return self
-        noises = (max(noise, self.selection_noise) for noise in (self.eager_noise, self.solo_noise))
+        noises = (
+            max(noise, least) for noise in (self.eager_noise, self.solo_noise or self.eager_noise)
+        )
         return replace(self, eager_noise=next(noises), solo_noise=next(noises))
 
 

@@ -26,7 +26,16 @@ Kind = Literal[
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Check = Literal[
-    "backend", "mode", "addresses", "writes", "poison", "bits", "eager", "solo", "reference"
+    "backend",
+    "mode",
+    "addresses",
+    "writes",
+    "poison",
+    "bits",
+    "eager",
+    "solo",
+    "reference",
+    "invariance",
 ]
 CHECKS: tuple[Check, ...] = get_args(Check)
 

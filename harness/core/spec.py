@@ -5,13 +5,15 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from harness.core.limits import Limits
-from harness.core.step import Step
+from harness.core.step import Role, Step
 
 Mode = Literal["eager", "piecewise", "full"]
 GraphConfig = Literal["NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL"]
 Compiler = Literal["none", "eager", "inductor"]
 GraphSupport = Literal["NEVER", "UNIFORM_SINGLE_TOKEN_DECODE", "UNIFORM_BATCH", "ALWAYS"]
 MODES: tuple[Mode, ...] = ("eager", "piecewise", "full")
+DRAFT_MODEL = "draft_model"
+DRAFTS_BY_BATCH = "num_speculative_tokens_per_batch_size"
 
 
 def least_support(*levels: GraphSupport) -> GraphSupport:
@@ -29,8 +31,13 @@ class Setup(Struct, frozen=True):
     drafts: int = 0
     drafter: dict[str, Any] | None = None
     """The model that proposes the drafts. Without one, vLLM looks for n-grams."""
+    speculation: dict[str, Any] = {}
+    """Keys of vLLM's `speculative_config`, such as the drafter's `method`."""
+    batch_invariant: bool = False
     compiler: Compiler = "none"
     """The backend of torch.compile. Without one, piecewise graphs are breakable graphs."""
+    compilation: dict[str, Any] = {}
+    """Keys of vLLM's `compilation_config` that leave the mode and the sizes alone."""
     vllm_scheduler: bool = False
     """vLLM's scheduler picks the batches, and a scenario only says when requests arrive."""
     recurrent: str | None = None
@@ -52,6 +59,41 @@ class Setup(Struct, frozen=True):
     no_reference: str = ""
     """Why Transformers has no part in this model. Its weights are then drawn in vLLM's own."""
 
+    @property
+    def has_draft_model(self) -> bool:
+        """Its drafter is a model of its own, which reads none of the target's hidden states."""
+        return bool(self.drafter) and self.speculation.get("method", DRAFT_MODEL) == DRAFT_MODEL
+
+    @property
+    def adapters(self) -> int:
+        """How many LoRA adapters a step may have."""
+        most = self.options.get("max_loras", 1) if self.options.get("enable_lora") else 0
+        return most if isinstance(most, int) else 0
+
+    @property
+    def takes_pauses(self) -> bool:
+        """A reload needs a checkpoint on disk."""
+        sleeps = self.options.get("enable_sleep_mode")
+        return bool(sleeps) and not (self.no_reference or self.vllm_scheduler)
+
+    @property
+    def decode_widths(self) -> dict[int, int]:
+        """For each query length that has decode graphs, the most requests that they take."""
+        seats = self.limits.max_num_seqs
+        changes = (first - 1 for first, *_ in self.speculation.get(DRAFTS_BY_BATCH, ()))
+        widths = sorted({seats, *(width for width in changes if 0 < width < seats)})
+        return {1 + self.drafts_for(width): width for width in widths}
+
+    def drafts_for(self, requests: int) -> int:
+        """How many drafts vLLM asks for in a batch this wide."""
+        ranges = sorted(self.speculation.get(DRAFTS_BY_BATCH, ()), reverse=True)
+        counts = (count for first, _, count in ranges if first <= requests)
+        return min(self.drafts, next(counts, self.drafts))
+
+    def is_full_decode(self, step: Step) -> bool:
+        """Whether it is a uniform decode with as many drafts as vLLM has graphs for."""
+        return 0 < len(step.queries) <= self.decode_widths.get(step.uniform or 0, 0)
+
 
 class EngineSpec(Struct, frozen=True):
     backend: str
@@ -71,10 +113,21 @@ class EngineSpec(Struct, frozen=True):
 
     def mode_of(self, last: Step) -> Mode:
         """That of a case which ends in this step. Decode graphs leave other batches to another."""
-        if last.uniform == 1 + self.setup.drafts:
+        if self.setup.is_full_decode(last):
             return self.mode
         others: dict[str, Mode] = {"FULL_AND_PIECEWISE": "piecewise", "FULL_DECODE_ONLY": "eager"}
         return others.get(self.graphs, self.mode)
+
+
+class DrafterShape(Struct, frozen=True):
+    """The passes that a drafter makes after each step. The defaults are a draft model's."""
+
+    roles: tuple[Role, ...] = ("first draft", "later drafts")
+    extra_tokens: int = 1
+    """What each request has in the first pass, beyond its tokens in the step."""
+    parallel_tokens: int = 1
+    """What each request has in a pass of parallel drafts."""
+    graph_support: GraphSupport = "ALWAYS"
 
 
 class ReleaseRules(Struct, frozen=True):

@@ -6,8 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 BatchKind = Literal["decode", "mixed", "prefill", "speculative"]
-Role = Literal["target", "first draft", "later drafts"]
-"""A drafter reads the step's tokens and one more, and then decodes a token at a time."""
+Role = Literal["target", "first draft", "later drafts", "parallel drafts"]
+"""A drafter reads the step's tokens and then decodes one at a time, or drafts all in one pass."""
+Pause = Literal["sleep1", "sleep2", "wake", "reload"]
 IDLE = "idle"
 
 
@@ -19,6 +20,8 @@ class Query(Struct, frozen=True, omit_defaults=True):
     count: int
     decode: bool
     rejected: int = 0
+    placeholders: bool = False
+    """Its first token is a new request's last prompt token, which vLLM pads with drafts."""
 
     @property
     def end(self) -> int:
@@ -33,6 +36,11 @@ class Query(Struct, frozen=True, omit_defaults=True):
     def drafts(self) -> int:
         return self.count - 1 if self.decode else 0
 
+    @property
+    def runs_as_decode(self) -> bool:
+        """So does one prompt token on a context."""
+        return self.start > 0 and (self.decode or self.count == 1)
+
 
 class Step(Struct, frozen=True, omit_defaults=True):
     """A batch. Without queries it is `idle`, vLLM's dummy run."""
@@ -40,6 +48,8 @@ class Step(Struct, frozen=True, omit_defaults=True):
     queries: tuple[Query, ...]
     preempted: tuple[int, ...] = ()
     """The requests that lose their blocks just before this step."""
+    pauses: tuple[Pause, ...] = ()
+    """What the engine goes through before this step. No request lives through them."""
 
     @property
     def text(self) -> str:
@@ -48,7 +58,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
         for (query, end), alike in itertools.groupby((q.count, q.end) for q in self.queries):
             count = len(list(alike))
             groups.append(f"{count if count > 1 else ''}q{query}" + f"s{end}" * (end > query))
-        return "_".join(groups) or IDLE
+        return ",".join([*self.pauses, "_".join(groups) or IDLE])
 
     @property
     def tokens(self) -> int:
@@ -56,9 +66,9 @@ class Step(Struct, frozen=True, omit_defaults=True):
 
     @property
     def uniform(self) -> int | None:
-        """The query length, if this is a uniform decode. So is one prompt token on a context."""
+        """The query length, if this is a uniform decode."""
         counts = {query.count for query in self.queries}
-        decodes = all(q.decode or (q.count == 1 and q.start > 0) for q in self.queries)
+        decodes = all(query.runs_as_decode for query in self.queries)
         return counts.pop() if decodes and len(counts) == 1 else None
 
     @property
@@ -84,6 +94,10 @@ class StepId(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     @property
     def is_scenario_step(self) -> bool:
         return self.role == "target" and not self.context
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == self.count and not self.context
 
     @property
     def label(self) -> str:

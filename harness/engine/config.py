@@ -1,19 +1,22 @@
 """Turns a setup into vLLM's configuration."""
 
 import os
+import sys
 from typing import Any
 
+from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from harness.core.engine_changes import merged
 from harness.core.errors import BrokenRun
-from harness.core.spec import GraphConfig, Setup
+from harness.core.spec import DRAFT_MODEL, GraphConfig, Setup
 from harness.engine import older_vllm
 from harness.engine.models.folders import config_folder, model_folder
-from harness.engine.models.loading import model_arguments
+from harness.engine.models.loading import DRAWN, model_arguments
 
 _VLLM_COMPILE = 3
+_INVARIANT_BY_THE_USER = envs.VLLM_BATCH_INVARIANT
 
 
 def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool) -> Any:
@@ -24,6 +27,7 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     compiled = setup.compiler != "none"
     # vLLM overwrites the config field of this name with the variable.
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
+    _set_batch_invariance(setup.batch_invariant or _INVARIANT_BY_THE_USER)
     limits = setup.limits
     # A draft model reads one more token for each request.
     drafter_room = limits.max_num_seqs if setup.drafter else 0
@@ -44,6 +48,7 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
             "cudagraph_mode": graphs,
             "cudagraph_capture_sizes": list(limits.capture_sizes),
             **({"custom_ops": ["none"]} if emulated else {}),
+            **setup.compilation,
         },
         # These compile every kernel that a server might need, and the scenarios need few.
         "kernel_config": {
@@ -59,7 +64,19 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     if setup.drafts:
         older_vllm.allow_drafts()
         arguments["speculative_config"] = _speculation(setup, backend)
+    if setup.takes_pauses and setup.drafter:  # A reload restores only the target.
+        arguments["sleep_preserve_parameter_names"] = ["draft.*"]
+    if setup.adapters and setup.no_reference:
+        raise BrokenRun("enable_lora needs a model that Transformers builds, to draw adapters for")
     return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
+
+
+def _set_batch_invariance(invariant: bool) -> None:
+    """Some kernels' modules have read the variable at their import, before the fork."""
+    os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and isinstance(vars(module).get("is_batch_invariant"), bool):
+            vars(module)["is_batch_invariant"] = invariant
 
 
 def _takes_a_plain_cache(backend: str | None) -> bool:
@@ -70,6 +87,11 @@ def _takes_a_plain_cache(backend: str | None) -> bool:
 def _speculation(setup: Setup, backend: str | None) -> dict[str, Any]:
     method: dict[str, Any] = {"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 3}
     if setup.drafter:
-        model = model_arguments(model_folder(setup.drafter))["model"]
-        method = {"method": "draft_model", "model": model, "attention_backend": backend}
-    return method | {"num_speculative_tokens": setup.drafts}
+        folder = (model_folder if setup.has_draft_model else config_folder)(setup.drafter)
+        method = {
+            "method": DRAFT_MODEL,
+            "model": model_arguments(folder)["model"],
+            "attention_backend": backend,
+            "draft_load_config": {"load_format": "auto" if setup.has_draft_model else DRAWN},
+        }
+    return method | setup.speculation | {"num_speculative_tokens": setup.drafts}

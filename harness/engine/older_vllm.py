@@ -1,5 +1,6 @@
 """What differs in older releases of vLLM, and every patch that only they need."""
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -40,6 +41,21 @@ def cached_prefix(manager: Any, request: Any, most: int) -> Any:
     return manager.get_computed_blocks(request, *([most] if limited else []))
 
 
+def drafting(runner: Any) -> Any:
+    """The context in which the runner has its drafter propose, if it has one."""
+    return getattr(runner, "draft_context", contextlib.nullcontext)()
+
+
+def drafts_to_schedule(scheduler: Any, requests: int) -> int:
+    """Older schedulers have no number for each batch size."""
+    by_batch = getattr(scheduler, "dynamic_sd_lookup", None)
+    return int(by_batch[requests] if by_batch else scheduler.num_spec_tokens)
+
+
+def skips_drafts(scheduler: Any) -> bool:
+    return bool(getattr(scheduler, "can_skip_drafts", False))
+
+
 def rules() -> ReleaseRules:
     return ReleaseRules(
         decodes_prompt_tokens=not _is_before((0, 31)), narrows_wide_graphs=not _is_before((0, 34))
@@ -58,6 +74,8 @@ def too_old_for(setup: Setup) -> str:
     """Why this release has nothing to check in the setup."""
     if setup.drafter and _is_before((0, 34)):
         return "a draft model has no graphs before vLLM 0.34"
+    if (setup.speculation or setup.takes_pauses) and _is_before((0, 35)):
+        return "cgcheck drives this setup from vLLM 0.35 on"
     needs = (
         *((name, ModelRegistry.models) for name in setup.model.get("architectures", ())),
         *((name, AttentionBackendEnum.__members__) for name in setup.dictated),

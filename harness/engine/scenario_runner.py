@@ -1,16 +1,18 @@
 """Runs scenarios on vLLM's real engine, and compares their outputs."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 
 from harness.core.errors import BrokenRun
 from harness.core.evidence import EngineFacts, RowError
-from harness.core.spec import EngineSpec
-from harness.core.step import Query
+from harness.core.spec import DrafterShape, EngineSpec
+from harness.core.step import Query, StepId
 from harness.engine import older_vllm
 from harness.engine.config import vllm_config
 from harness.engine.drive.cache_reset import CacheReset
@@ -20,6 +22,7 @@ from harness.engine.drive.page_layouts import page_layouts
 from harness.engine.drive.served_steps import run_served_steps
 from harness.engine.inspect.inspector import Inspector
 from harness.engine.inspect.patches import beyond_the_recompile_limit
+from harness.engine.models.folders import checkpoints_of
 from harness.engine.models.reference import Reference
 from harness.engine.models.reference_cache import ReferenceCache
 from harness.engine.models.truths import TrueRows, Truths
@@ -29,10 +32,12 @@ from harness.graphs.memory import release_spare_memory
 from harness.process.channel import Channel
 from harness.process.messages import SCENARIO_MARK, Compared, Truth
 from harness.scenarios.scenario import Scenario
-from harness.scenarios.tokens import Tokens
+from harness.scenarios.tokens import Tokens, Weights
 
 _AGREEMENT = 2
 """Within this many times the rounding noise, an engine vouches for the reference's rows."""
+_REPEATED_ALONE = 4
+"""Requests of the last step. Each takes as many steps as the scenario has."""
 
 
 class ScenarioRunner:
@@ -44,7 +49,9 @@ class ScenarioRunner:
         channel.enter("load", "loading the model")
         backend = None if spec.setup.recurrent else spec.backend
         config = vllm_config(spec.setup, backend, spec.graphs, emulated)
-        self._engine = engine = DrivenEngine(spec.setup, config, channel, emulated)
+        self._engine = engine = DrivenEngine(
+            spec.setup, config, checkpoints_of(spec.setup), channel, emulated
+        )
         runner = engine.runner
         with set_current_vllm_config(config):
             support = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
@@ -70,6 +77,9 @@ class ScenarioRunner:
             compiled_in_capture=engine.recorder.compiled_in_capture,
             rules=older_vllm.rules(),
             block_sizes=tuple(sorted(set(map(older_vllm.block_size, groups)))),
+            drafter=engine.drafter.shape if engine.drafter else DrafterShape(),
+            drafter_noise=truths.drafter_noise,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
 
     def run(self, scenario: Scenario) -> None:
@@ -84,12 +94,45 @@ class ScenarioRunner:
                     if list(eager.spans) != list(output.spans):
                         raise BrokenRun("the eager repeat was given other batches")
                     self._compare(output, "eager", eager.rows)
-        if solo := self._truths.solo:
-            alone = TrueRows(tokens, scenario.steps, self._max_length, solo.hidden_states)
-            for output in outputs:
-                if output.step.role == "target":
-                    self._compare(output, "solo", alone.rows(output.spans))
-            self._engine.downloads.finish()
+        of_target = [output for output in outputs if output.step.role == "target"]
+        if self.facts.solo_noise:
+            alone = TrueRows(
+                tokens, scenario.steps, self._max_length, self._truths.solo.hidden_states
+            )
+            for output in of_target:
+                self._compare(output, "solo", alone.rows(output.spans))
+        if self.facts.drafter_noise:
+            last = [o for o in outputs if o.step.is_last and o.step.role != "target"]
+            self._check_drafts_alone(last, tokens)
+        if self.facts.batch_invariant:
+            self._check_queries_alone(of_target, tokens)
+        self._engine.downloads.finish()
+
+    def _check_drafts_alone(self, passes: list[Output], tokens: Tokens) -> None:
+        """Of the last step only: its drafts read all that the earlier ones have cached."""
+        if not passes:
+            return
+        kept = {span.request: span.start for span in passes[0].spans}
+        rows = self._truths.solo.drafts(tokens, kept)
+        for output in passes:
+            parts = [rows[q.request][q.start - kept[q.request] :][: q.count] for q in output.spans]
+            self._compare(output, "solo", torch.cat(parts))
+
+    def _check_queries_alone(self, outputs: list[Output], tokens: Tokens) -> None:
+        requests = [query.request for query in outputs[-1].spans]
+        truths: dict[tuple[StepId, int], torch.Tensor] = {}
+        for request in requests[:: -math.ceil(len(requests) / _REPEATED_ALONE)]:
+            own = [(o.step, q) for o in outputs for q in o.spans if q.request == request]
+            rows = self._truths.solo.same_queries(tokens, [query for _, query in own])
+            parts = rows.split([query.count for _, query in own])
+            truths |= {(step, request): part for (step, _), part in zip(own, parts, strict=True)}
+        for step, spans, rows in outputs:
+            by_query = dict(zip(spans, rows.split([query.count for query in spans]), strict=True))
+            if repeated := [query for query in spans if (step, query.request) in truths]:
+                output = Output(step, repeated, torch.cat([by_query[q] for q in repeated]))
+                self._compare(
+                    output, "alone", torch.cat([truths[step, q.request] for q in repeated])
+                )
 
     def _check_against_references(self, scenario: Scenario, tokens: Tokens) -> list[Output]:
         self._channel.enter("reference", "running the reference model")
@@ -103,18 +146,22 @@ class ScenarioRunner:
         outputs, self._worst = [], 0.0
         for output in self._run_steps(scenario, tokens, "step"):
             outputs.append(output)
-            if truths:
-                truth = truths[0 if output.step.role == "target" else 1 + output.step.drafter]
-                self._compare(output, "reference", truth.rows(output.spans))
+            model = 0 if output.step.role == "target" else 1 + output.step.drafter
+            if model < len(truths):
+                self._compare(output, "reference", truths[model].rows(output.spans))
         # A faulty kernel can overwrite the reference's memory, and that must fail no other engine.
         if shared and self._worst <= _AGREEMENT * self.facts.noise:
             for reference, truth in zip(references, truths, strict=True):
-                shared.put((reference.recipe, truth.sequences), truth.all)
+                shared.put((reference.recipe, truth.sequences, truth.weights), truth.all)
         return outputs
 
-    def _reference_rows(self, reference: Reference, sequences: list[list[int]]) -> torch.Tensor:
-        rows = self._shared.take((reference.recipe, sequences)) if self._shared else None
-        return reference.hidden_states(sequences) if rows is None else rows.to(reference.device)
+    def _reference_rows(
+        self, reference: Reference, sequences: list[list[int]], weights: list[Weights]
+    ) -> torch.Tensor:
+        rows = self._shared.take((reference.recipe, sequences, weights)) if self._shared else None
+        if rows is None:
+            return reference.hidden_states(sequences, weights)
+        return rows.to(reference.device)
 
     def _compare(self, output: Output, source: Truth, truth: torch.Tensor) -> None:
         def send(errors: torch.Tensor) -> None:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from msgspec.structs import replace
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
@@ -87,6 +88,7 @@ class _Question:
             use_sparse=setup.sparse,
             use_mm_prefix=model.is_mm_prefix_lm,
             has_sliding_window=bool(model.get_sliding_window()),
+            use_batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
         self.dictated = {AttentionBackendEnum[name] for name in setup.dictated}
         self.candidates = self.dictated or self._offered()

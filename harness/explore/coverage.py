@@ -53,6 +53,8 @@ def _within(trial: Trial, seen: StepEvidence) -> dict[str, object]:
         "prompt chunks on a context": any(query.start and not query.decode for query in queries),
         "drafts": any(query.drafts for query in queries),
         "rejected drafts": any(query.rejected for query in queries),
+        "placeholder drafts": any(query.placeholders for query in queries),
+        "a sleep or a reload": step.pauses,
         "idle": not queries,
         "preemption": step.preempted,
         "padding": queries and seen.padded,

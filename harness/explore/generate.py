@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from random import Random
 
-from harness.core.spec import Setup
+from harness.core.spec import DRAFTS_BY_BATCH, Setup
+from harness.core.step import Pause
 from harness.explore.edges import near, spread, windows
 from harness.explore.traffic import Request, Traffic
 from harness.explore.variant import Variant
@@ -11,6 +12,12 @@ from harness.scenarios.scenario import Scenario
 from harness.scenarios.script import Action, Actions, Script, Verb
 
 _ATTEMPTS = 100
+_ECHOED = ("decode", "prompt")
+_PAUSES: Sequence[tuple[Pause, ...]] = (
+    ("sleep1", "wake"),
+    ("sleep2", "wake", "reload"),
+    ("reload",),
+)
 
 
 def generate(
@@ -25,6 +32,10 @@ def generate(
 
 
 def draw_script(rng: Random, setup: Setup, blocks: Sequence[int], steps: int) -> Script:
+    if setup.takes_pauses and steps > 1 and rng.random() < 0.5:
+        cut = rng.randint(1, steps - 1)
+        first, rest = (draw_script(rng, setup, blocks, count) for count in (cut, steps - cut))
+        return first.followed_by(rest, rng.choice(_PAUSES)) if rest.steps[0] else first
     generator = _Generator(rng, setup, blocks)
     for _ in range(steps):
         generator.go_on()
@@ -51,6 +62,8 @@ class _Generator:
             "lookalike": rarely(0.1),
             "share": rarely(0.25) if self._prefix_block else 0,
         }
+        if setup.drafts and DRAFTS_BY_BATCH not in setup.speculation:
+            self._chances["pad"] = rarely(0.15)
         self._most_requests = max(spread(rng, 1, setup.limits.max_num_seqs) for _ in range(2))
         self._latest: Actions = ()
 
@@ -72,20 +85,30 @@ class _Generator:
             if not traffic.tokens:
                 traffic.start_over()
         actions = traffic.end_step()
-        self._latest = [action for action in actions if action.verb != "preempt"] or self._latest
+        self._latest = [action for action in actions if action.verb in _ECHOED] or self._latest
 
     def _uniform(self) -> None:
         """All requests decode, or have a prompt chunk that looks like a decode."""
-        tokens, limits = 1 + self._setup.drafts, self._setup.limits
+        limits = self._setup.limits
+        tokens, widest = self._rng.choice(list(self._setup.decode_widths.items()))
         ready = [request for request in self._willing() if request.can("decode")]
-        edges = [*(-(-size // tokens) for size in limits.capture_sizes), limits.max_num_seqs]
+        edges = [*(-(-size // tokens) for size in limits.capture_sizes), widest]
         width = self._rng.choice([len(ready) or 1, near(self._rng, edges), self._width()])
         for request in [*ready, *[None] * width][:width]:
+            if not request and "pad" in self._chances and self._happens(self._chances["pad"]):
+                self._arrive_padded(tokens)
+                continue
             lookalike = self._happens(self._chances["lookalike"])
             context = 0 if lookalike and self._happens(0.3) else self._length(width)
             if request := request or self.traffic.arrive(context, tokens):
                 prompts = (lookalike or not request.length) and request.can("prompt")
                 self._act(request, "prompt" if prompts else "decode", tokens)
+
+    def _arrive_padded(self, tokens: int) -> None:
+        """With one token that the prefix cache lacks."""
+        request = self._sharer() or self.traffic.arrive(0, tokens)
+        if request and self.traffic.room_for(request) >= tokens:
+            self.traffic.add(Action(request.number, "pad", tokens, tokens - 1))
 
     def _mixed(self) -> None:
         rng, limits = self._rng, self._setup.limits
@@ -133,11 +156,15 @@ class _Generator:
         return willing
 
     def _newcomer(self) -> Request | None:
-        block = self._prefix_block
-        if self._happens(self._chances["share"]) and (sources := self.traffic.sources(block)):
-            source, length = self._rng.choice(sources)
-            return self.traffic.share(source, block * self._rng.randint(1, length // block))
+        if self._happens(self._chances["share"]) and (request := self._sharer()):
+            return request
         return self.traffic.arrive(self._length(1) if self._happens(0.4) else 0, 1)
+
+    def _sharer(self) -> Request | None:
+        if not ((block := self._prefix_block) and (sources := self.traffic.sources(block))):
+            return None
+        source, length = self._rng.choice(sources)
+        return self.traffic.share(source, block * self._rng.randint(1, length // block))
 
     def _chunk(self, request: Request, room: int, last: bool) -> int:
         if request.lost > request.length and self._happens(0.6):

@@ -69,6 +69,8 @@ def _engine(trial: Trial) -> str:
         "dtype": setup.dtype,
         **limits,
         **({"num_speculative_tokens": setup.drafts} if setup.drafts else {}),
+        **setup.speculation,
+        **({"VLLM_BATCH_INVARIANT": 1} if setup.batch_invariant else {}),
         **setup.options,
         "model": {key: value for key, value in setup.model.items() if key != CODE},
         **({"draft_model": setup.drafter} if setup.drafter else {}),

@@ -19,6 +19,7 @@ def size_of(scenario: Scenario) -> tuple[int, ...]:
     queries = [query for step in scenario.steps for query in step.queries]
     contexts, tokens = scenario.contexts, sum(query.count for query in queries)
     oddities = len(scenario.shares) + sum(len(step.preempted) for step in scenario.steps)
+    oddities += sum(len(step.pauses) for step in scenario.steps)
     oddities += sum(query.rejected + (not query.decode) for query in queries)
     everything = sum(contexts.values()) + tokens
     return len(scenario.steps), len(contexts), everything, len(queries), oddities, tokens

@@ -117,6 +117,13 @@ def _smaller_actions(script: Script) -> Iterator[Script]:
                 yield _with_action(script, number, index, action._replace(verb="decode"))
 
 
+def _fewer_pauses(script: Script) -> Iterator[Script]:
+    for number, step in enumerate(script.steps):
+        if step and step[0].pauses:
+            for pauses in ((), ("reload",), ("sleep1", "wake")):
+                yield _with_step(script, number, [a._replace(pauses=pauses) for a in step])
+
+
 def _less_shared(script: Script) -> Iterator[Script]:
     for share in script.shares:
         others = [other for other in script.shares if other is not share]
@@ -130,6 +137,7 @@ def _less_shared(script: Script) -> Iterator[Script]:
 
 MOVES: Sequence[Callable[[Script], Iterable[Script]]] = (
     _nothing,
+    _fewer_pauses,
     _fewer_steps,
     _sooner_end,
     _fewer_requests,

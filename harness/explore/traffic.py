@@ -22,6 +22,8 @@ class Request:
     shares: bool = False
 
     def can(self, verb: Verb) -> bool:
+        if verb == "pad":
+            return not (self.running or self.lost)
         if verb == "prompt":
             return not self.decoded
         return self.running and self.length > self.lost
@@ -93,7 +95,7 @@ class Traffic:
         self.tokens += action.tokens
         self._hold(request, request.length + action.tokens)
         request.length = action.length_after(request.length)
-        request.running, request.decoded = True, action.verb == "decode"
+        request.running, request.decoded = True, action.verb != "prompt"
 
     def preempt(self, request: Request) -> None:
         self._acts[request.number] = Action(request.number, "preempt")

@@ -40,7 +40,7 @@ class Variant:
         return next((each for each in scenarios if each and self.takes(each)), None)
 
     def _endings(self, script: Script) -> Iterator[Script]:
-        tokens, new = 1 + self.spec.setup.drafts, max(script.contexts, default=-1) + 1
+        tokens, new = 1 + self.spec.setup.drafts_for(1), max(script.contexts, default=-1) + 1
 
         def ended(context: int, *actions: Action) -> Script:
             steps = [*script.steps, *([action] for action in actions)]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import changed_setup
 from harness.core.errors import BadInput, choose
-from harness.core.spec import Setup
+from harness.core.spec import DRAFTS_BY_BATCH, Setup
 from harness.planning.matrix import MatrixEntry
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.schedule import beyond_limits
@@ -54,6 +54,14 @@ def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEnt
 def _lacking(setup: Setup, scenario: Scenario) -> str | None:
     if scenario.drafts > setup.drafts:
         return f"it has {scenario.drafts} drafts, and `engine.drafts` is {setup.drafts}"
+    padded = {q.drafts for step in scenario.steps for q in step.queries if q.placeholders}
+    if padded and (padded != {setup.drafts} or DRAFTS_BY_BATCH in setup.speculation):
+        return "vLLM pads a prompt with all of `engine.drafts`, and only if their number is fixed"
+    if any(step.pauses for step in scenario.steps) and not setup.takes_pauses:
+        return (
+            "a sleep or a reload needs the option `enable_sleep_mode`, the scenario's own batches "
+            "and a model that Transformers builds"
+        )
     if setup.vllm_scheduler:
         preempts = any(step.preempted for step in scenario.steps)
         if setup.drafts or preempts or scenario.steps[-1].kind != "decode":

@@ -55,7 +55,7 @@ def cases_of(
     support = least_support(support, engine.setup.most_support)
     for scenario in scenarios:
         last = scenario.steps[-1]
-        uniform = last.uniform == 1 + engine.setup.drafts
+        uniform = engine.setup.is_full_decode(last)
         # Engines with decode graphs have a say about decodes. FULL has one about the rest, and
         # about decodes too where one graph serves both.
         elsewhere = engine.setup.has_piecewise_engine or last.kind in ("decode", "speculative")

@@ -5,10 +5,18 @@ It is worked out from the configuration alone, so that a faulty dispatcher canno
 
 import math
 
-from harness.core.spec import EngineSpec, GraphConfig, GraphSupport, Mode, ReleaseRules, Setup
+from harness.core.spec import (
+    DrafterShape,
+    EngineSpec,
+    GraphConfig,
+    GraphSupport,
+    Mode,
+    ReleaseRules,
+    Setup,
+)
 from harness.core.step import Role, Step
 
-_NEWEST = ReleaseRules()
+_NEWEST, _DRAFT_MODEL = ReleaseRules(), DrafterShape()
 
 
 def promised_mode(
@@ -17,19 +25,25 @@ def promised_mode(
     step: Step,
     role: Role = "target",
     rules: ReleaseRules = _NEWEST,
+    drafter: DrafterShape = _DRAFT_MODEL,
 ) -> Mode:
     graphs, setup = _lowered(engine, support), engine.setup
     largest, widest = max(setup.limits.capture_sizes), _widest_decode(setup, rules)
     if role == "later drafts":
         # Whatever the captured sizes, these have graphs up to max_num_seqs, or none at all.
         return "full" if "FULL" in graphs and widest else "eager"
-    length = 1 + setup.drafts + (role == "first draft")
-    # An idle step is one uniform decode.
-    requests, tokens = len(step.queries) or 1, step.tokens or length
-    uniform = step.uniform == length or not step.queries
+    # An idle step is one uniform decode with all drafts.
+    requests, most = len(step.queries) or 1, _most_decoded(setup, widest, drafter)
+    if role == "parallel drafts":
+        able = "FULL" in graphs and drafter.graph_support in ("UNIFORM_BATCH", "ALWAYS")
+        fits = requests <= widest and requests * drafter.parallel_tokens <= most
+        return "full" if able and fits else "eager"
+    extra = drafter.extra_tokens * (role == "first draft")
+    tokens = step.tokens or 1 + setup.drafts + extra
+    length = (step.uniform or 0) if step.queries else tokens
+    uniform = requests <= min(widest, setup.decode_widths.get(length - extra, 0))
     uniform &= rules.decodes_prompt_tokens or all(query.decode for query in step.queries)
-    decode_graphs = graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
-    if decode_graphs and uniform and requests <= widest and tokens <= _most_decoded(setup):
+    if graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and uniform and tokens <= most:
         return "full"
     if graphs in ("NONE", "FULL_DECODE_ONLY") or tokens > largest:
         return "eager"
@@ -68,13 +82,15 @@ def _lowered(engine: EngineSpec, support: GraphSupport) -> GraphConfig:
 
 def _widest_decode(setup: Setup, rules: ReleaseRules) -> int:
     """Each captured size is rounded up to whole requests, and dropped if it outgrows the rest."""
-    length, sizes = 1 + setup.drafts, setup.limits.capture_sizes
-    widths = (math.ceil(size / length) for size in sizes)
+    sizes = setup.limits.capture_sizes
+    shapes = ((math.ceil(size / q), q) for size in sizes for q in setup.decode_widths)
     seats = math.inf if rules.narrows_wide_graphs else setup.limits.max_num_seqs
-    return max((n for n in widths if n * length <= max(sizes) and n <= seats), default=0)
+    return max((n for n, q in shapes if n * q <= max(sizes) and n <= seats), default=0)
 
 
-def _most_decoded(setup: Setup) -> int:
+def _most_decoded(setup: Setup, widest: int, drafter: DrafterShape) -> int:
     """The tokens of a decode graph. Those of the later drafts raise the bound for the first."""
-    has_later_drafts = setup.drafter and setup.drafts > 1
-    return max(*setup.limits.capture_sizes, setup.limits.max_num_seqs if has_later_drafts else 0)
+    limits = setup.limits
+    has_later_drafts = setup.drafter and setup.drafts > 1 and "later drafts" in drafter.roles
+    decodes = (min(widest, width) * length for length, width in setup.decode_widths.items())
+    return max(*limits.capture_sizes, *decodes, limits.max_num_seqs if has_later_drafts else 0)

@@ -90,5 +90,7 @@ def _add(evidence: Evidence, message: Any) -> None:
                 step.against_eager = errors
             case messages.Compared(_, "solo", errors):
                 step.against_solo = errors
+            case messages.Compared(_, "alone", errors):
+                step.against_alone = errors
             case messages.Compared(_, "reference", errors):
                 step.against_reference = errors

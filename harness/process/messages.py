@@ -28,7 +28,7 @@ Activity = Literal[
     "eager repeat",
     "solo",
 ]
-Truth = Literal["eager", "solo", "reference"]
+Truth = Literal["eager", "solo", "alone", "reference"]
 
 
 class EngineTask(Struct):

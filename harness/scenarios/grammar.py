@@ -8,7 +8,7 @@ from harness.core.text import abridged
 MAX_REQUESTS = 4096
 GRAMMAR = (
     "a batch is [count]q<query>[s<sequence>], joined by _, with k for 1024, "
-    "as in 3q1s200 or 2q1s1k_q30; a step is a batch or idle"
+    "as in 3q1s200 or 2q1s1k_q30; a step is a batch, idle, sleep1, sleep2, wake or reload"
 )
 _GROUP = re.compile(r"(\d{1,9})?q(\d{1,9}k?)(?:s(\d{1,9}k?))?", re.ASCII)
 

@@ -5,15 +5,17 @@ import re
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.core.errors import BadInput, choose
 from harness.core.step import IDLE, Query, Step
 from harness.scenarios.grammar import MAX_REQUESTS
+from harness.scenarios.pauses import check_pauses, with_pauses
 from harness.scenarios.scenario import Scenario, Share, check_last_step, check_step_count
 
-ACTIONS = "decode, prompt N, draft K, draft K accept A [B ...], preempt and resume"
+ACTIONS = "decode, prompt N, prompt 1 pad K, draft K, draft K accept A [B ...], preempt and resume"
 _ACTION = re.compile(
-    r"decode|preempt|resume|prompt (?P<prompt>\d{1,9})"
+    r"decode|preempt|resume|prompt (?P<prompt>\d{1,9})|prompt 1 pad (?P<pad>[1-9]\d{0,8})"
     r"|draft (?P<drafts>\d{1,9})(?: accept(?P<accepted>(?: \d{1,9})+))?",
     re.ASCII,
 )
@@ -48,9 +50,9 @@ def long_form(name: str, requests: Requests, steps: Sequence[str | Mapping[str, 
     groups = _declare(requests)
     made = []
     queries = 0
-    for number, step in enumerate(steps, 1):
+    for number, (pauses, step) in enumerate(with_pauses(steps), 1):
         try:
-            made.append(_step(step, groups))
+            made.append(replace(_step(step, groups), pauses=pauses))
         except BadInput as error:
             raise BadInput(f"step {number}: {error}") from None
         if (queries := queries + len(made[-1].queries)) > _MOST_QUERIES:
@@ -61,6 +63,7 @@ def long_form(name: str, requests: Requests, steps: Sequence[str | Mapping[str, 
             raise BadInput(f"no step names the request {group!r}")
     everyone = [request for members in groups.values() for request in members]
     shares = tuple(Share(r.number, r.source.number, r.shared) for r in everyone if r.source)
+    check_pauses(made, ((share.request, share.source) for share in shares))
     return Scenario(name, tuple(made), shares=shares)
 
 
@@ -111,7 +114,9 @@ def _check_prefix(request: _Request, name: str) -> None:
 def _step(step: str | Mapping[str, str], groups: dict[str, list[_Request]]) -> Step:
     if isinstance(step, str):
         if _key(step) != IDLE:
-            raise BadInput(f'with `requests`, a step is a table or "idle", not {step[:80]!r}')
+            raise BadInput(
+                f'with `requests`, a step is a table, "idle" or a pause, not {step[:80]!r}'
+            )
         return Step(())
     actions: dict[str, re.Match[str]] = {}
     for given, text in step.items():
@@ -145,6 +150,10 @@ def _act(request: _Request, name: str, action: re.Match[str], index: int) -> Que
         if request.lost is None:
             raise BadInput(f"{name!r} can resume only after it was preempted")
         query = Query(request.number, 0, request.lost + 1, decode=False)
+    elif pad := int(action["pad"] or 0):
+        if request.running:
+            raise BadInput(f"{name!r} is running, and vLLM pads only a request that arrives")
+        query = Query(request.number, start, 1 + pad, True, rejected=pad, placeholders=True)
     elif action["prompt"]:
         if int(action["prompt"]) == 0:
             raise BadInput("a prompt chunk has at least 1 token")

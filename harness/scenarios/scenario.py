@@ -12,6 +12,7 @@ from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
 from harness.core.step import IDLE, Query, Step
 from harness.scenarios.grammar import MAX_REQUESTS, parse_batch
+from harness.scenarios.pauses import check_pauses, with_pauses
 
 MAX_STEPS = 1000
 
@@ -83,7 +84,9 @@ def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scena
     by_length: defaultdict[int, list[int]] = defaultdict(list)
     requests = 0
     steps = []
-    for text in texts:
+    for pauses, text in with_pauses(texts):
+        if pauses:
+            by_length.clear()
         queries = []
         for count, end in [] if text.strip().lower() == IDLE else parse_batch(text):
             start = end - count
@@ -98,8 +101,9 @@ def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scena
             by_length[end].sort(reverse=True)
         if requests > MAX_REQUESTS:
             raise BadInput(f"a scenario has at most {MAX_REQUESTS} requests")
-        steps.append(Step(tuple(queries)))
+        steps.append(Step(tuple(queries), pauses=pauses))
     check_last_step(steps[-1])
+    check_pauses(steps)
     return Scenario(name or ",".join(step.text for step in steps), tuple(steps), about)
 
 

@@ -1,11 +1,14 @@
 """Lays a scenario out for one engine: the contexts first, and requests leaving when done."""
 
+import itertools
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.core.limits import Limits
 from harness.core.step import Query, Step, StepId
+from harness.scenarios.pauses import stretches
 from harness.scenarios.scenario import Scenario
 
 
@@ -20,16 +23,15 @@ class ScheduledStep(Struct, frozen=True):
 
 
 def schedule(scenario: Scenario, limits: Limits) -> list[ScheduledStep]:
-    contexts = _context_steps(scenario, limits.max_num_batched_tokens)
-    ids = [StepId(n + 1, len(contexts), context=True) for n in range(len(contexts))]
-    ids += [StepId(n + 1, len(scenario.steps)) for n in range(len(scenario.steps))]
     laid_out = []
     prompt_ends: dict[int, int] = {}
     later: set[int] = set()
-    for step_id, step in reversed(list(zip(ids, [*contexts, *scenario.steps], strict=True))):
+    for step_id, step in reversed(list(_numbered(scenario, limits.max_num_batched_tokens))):
         prompts = {}
         for query in step.queries:
-            if query.decode:
+            if query.placeholders:
+                prompts[query.request] = prompt_ends[query.request] = query.kept
+            elif query.decode:
                 prompt_ends.pop(query.request, None)
             else:
                 prompts[query.request] = prompt_ends.setdefault(query.request, query.end)
@@ -65,6 +67,21 @@ def _demands(scenario: Scenario, limits: Limits) -> Iterator[tuple[int, str, str
         yield sum(live.values()), "tokens in the cache", "cache_tokens", scheduled.id.label
         for request in scheduled.leaving:
             del live[request]
+
+
+def _numbered(scenario: Scenario, budget: int) -> Iterator[tuple[StepId, Step]]:
+    """A pause empties the cache, so the contexts of later requests are prefilled after it."""
+    parts = stretches(scenario.steps)
+    contexts = [_context_steps(replace(scenario, steps=tuple(part)), budget) for part in parts]
+    counts = {True: sum(map(len, contexts)), False: len(scenario.steps)}
+    numbers = {True: itertools.count(1), False: itertools.count(1)}
+    for prefills, part in zip(contexts, parts, strict=True):
+        for index, step in enumerate([*prefills, *part]):
+            context, pauses = index < len(prefills), () if index else part[0].pauses
+            yield (
+                StepId(next(numbers[context]), counts[context], context),
+                replace(step, pauses=pauses),
+            )
 
 
 def _context_steps(scenario: Scenario, budget: int) -> list[Step]:

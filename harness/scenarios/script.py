@@ -5,12 +5,12 @@ from typing import Literal, NamedTuple
 
 from harness.core.errors import BadInput
 from harness.core.limits import Limits
-from harness.core.step import IDLE, Query, Step
+from harness.core.step import IDLE, Pause, Query, Step
 from harness.scenarios.long_form import Requests, RequestTable, long_form
 from harness.scenarios.scenario import Scenario, Share
 from harness.scenarios.schedule import schedule
 
-Verb = Literal["decode", "prompt", "preempt"]
+Verb = Literal["decode", "prompt", "pad", "preempt"]
 
 
 class Action(NamedTuple):
@@ -19,11 +19,15 @@ class Action(NamedTuple):
     tokens: int = 0
     """A decode's include its drafts."""
     rejected: int = 0
+    pauses: tuple[Pause, ...] = ()
+    """Those before its step. Each of the step's actions has them, so an edit may drop any."""
 
     @property
     def text(self) -> str:
         if self.verb == "prompt":
             return f"prompt {self.tokens}"
+        if self.verb == "pad":
+            return f"prompt 1 pad {self.tokens - 1}"
         if self.tokens > 1:
             return f"draft {self.tokens - 1} accept {self.tokens - 1 - self.rejected}"
         return self.verb
@@ -82,7 +86,17 @@ class Script(NamedTuple):
         for share in self.shares:
             context = self.contexts[share.request]
             requests[f"r{share.request}"] = RequestTable(f"r{share.source}", share.tokens, context)
-        return requests, [{f"r{a.request}": a.text for a in step} or IDLE for step in self.steps]
+        steps: list[str | dict[str, str]] = []
+        for step in self.steps:
+            steps += [*step[0].pauses, {f"r{a.request}": a.text for a in step}] if step else [IDLE]
+        return requests, steps
+
+    def followed_by(self, other: "Script", pauses: tuple[Pause, ...]) -> "Script":
+        """`other` begins with a batch."""
+        later = other.renumbered(max(self.contexts, default=-1) + 1)
+        first = [action._replace(pauses=pauses) for action in later.steps[0]]
+        steps = [*self.steps, first, *later.steps[1:]]
+        return Script({**self.contexts, **later.contexts}, steps, [*self.shares, *later.shares])
 
     def scenario(self) -> Scenario | None:
         """Goes through the long form, so that a file can hold whatever this gives."""
@@ -117,13 +131,10 @@ def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
 
 
 def _actions(step: Step) -> Actions:
-    return [
-        *(Action(request, "preempt") for request in step.preempted),
-        *map(_action, step.queries),
-    ]
+    preemptions = (Action(request, "preempt") for request in step.preempted)
+    return [a._replace(pauses=step.pauses) for a in (*preemptions, *map(_action, step.queries))]
 
 
 def _action(query: Query) -> Action:
-    return Action(
-        query.request, "decode" if query.decode else "prompt", query.count, query.rejected
-    )
+    verb: Verb = "pad" if query.placeholders else "decode" if query.decode else "prompt"
+    return Action(query.request, verb, query.count, query.rejected)

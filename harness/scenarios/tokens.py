@@ -1,11 +1,22 @@
-"""The tokens of a scenario's requests. All engines of a setup get the same."""
+"""The tokens and weights of a scenario's requests. All engines of a setup get the same."""
 
 import random
+from typing import NamedTuple
 
 from harness.core.spec import Setup
 from harness.core.step import Query
+from harness.scenarios.adapters import NO_ADAPTER, assign_adapters
 from harness.scenarios.images import image_spans
+from harness.scenarios.pauses import reloads_before
 from harness.scenarios.scenario import Scenario
+
+
+class Weights(NamedTuple):
+    """What a request is computed with."""
+
+    adapter: int = NO_ADAPTER
+    checkpoint: int = 0
+    """Each reload swaps the model's two checkpoints, so that a copy which it misses shows."""
 
 
 class Tokens:
@@ -36,12 +47,18 @@ class Tokens:
             # The next token is its own, so that it finds no longer prefix in the cache.
             own = self._other(source[share.tokens], share.request)
             self.of[share.request][: share.tokens + 1] = [*source[: share.tokens], own]
+        adapters = assign_adapters(scenario, setup) if setup.adapters else {}
+        self.weights = {
+            request: Weights(adapters.get(request, NO_ADAPTER), reloads % 2)
+            for request, reloads in reloads_before(scenario.steps).items()
+        }
 
     def through(self, query: Query) -> list[int]:
         """All that the request has seen by the end of the query, with the drafts to be rejected."""
         row = self.of[query.request]
         wrong = [self._other(token, 0) for token in row[query.kept : query.end]]
-        return row[: query.kept] + wrong
+        # The runner gives a new request drafts of token 0.
+        return row[: query.kept] + ([0] * len(wrong) if query.placeholders else wrong)
 
     def _other(self, token: int, salt: int) -> int:
         return (token + 1 + salt % (self._vocabulary - 1)) % self._vocabulary

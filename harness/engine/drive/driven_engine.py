@@ -12,6 +12,7 @@ from harness.core.evidence import StepEvidence
 from harness.core.spec import Setup
 from harness.core.step import Query, Step, StepId
 from harness.engine.drive import patches
+from harness.engine.drive.checkpoints import Checkpoints, Pauses
 from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.kv_scales import set_kv_scales
 from harness.engine.drive.waiting import Downloads, sleep_while_waiting
@@ -33,12 +34,14 @@ class Output(NamedTuple):
 
 
 class DrivenEngine:
-    def __init__(self, setup: Setup, config: Any, channel: Channel, emulated: bool) -> None:
-        self.setup, self.channel = setup, channel
+    def __init__(
+        self, setup: Setup, config: Any, checkpoints: Checkpoints, channel: Channel, emulated: bool
+    ) -> None:
+        self.setup, self.checkpoints, self.channel = setup, checkpoints, channel
         self.downloads = Downloads()
         self.recorder = observe(emulated)
         self.drafter: Drafter | None = None
-        self._purpose: Purpose = "step"
+        self.purpose: Purpose = "step"
         self._stalls = not emulated
         patches.install(setup, channel, self._take_over)
         if not emulated:
@@ -46,24 +49,27 @@ class DrivenEngine:
         with patches.imports_stay_frozen():
             self.core: Any = EngineCore(config, Executor.get_class(config), False)
         self.runner: Any = self.recorder.runner
+        self.pauses = Pauses(self.core, checkpoints)
         torch.accelerator.synchronize()
 
     @property
     def eager_only(self) -> bool:
-        return self._purpose != "step"
+        return self.purpose != "step"
 
     def begin(self, purpose: Purpose) -> None:
         """Comes before each pass through a scenario."""
-        self._purpose = purpose
+        self.purpose = purpose
         self.recorder.follows_addresses = not self.eager_only
+        if purpose != "solo":  # It repeats the last step's requests, with that step's weights.
+            self.pauses.start_over()
 
     def enter(self, step_id: StepId, step: Step | None = None) -> None:
         text = f": {step.text[:100]}" if step else ""
-        if self._purpose == "solo":  # Its steps are not the case's.
+        if self.purpose == "solo":  # Its steps are not the case's.
             self.channel.enter("solo", f"an eager step of the solo truth{text}")
         else:
             again = ", repeated eagerly" if self.eager_only else ""
-            self.channel.enter(self._purpose, f"{step_id.label}{text}{again}", step_id)
+            self.channel.enter(self.purpose, f"{step_id.label}{text}{again}", step_id)
 
     def stall(self) -> None:
         """Keeps this step's uploads pending while the host goes on to prepare the next."""
@@ -72,9 +78,9 @@ class DrivenEngine:
 
     def send_evidence(self, evidence: StepEvidence) -> None:
         """Of an eager step, all that matters is whether it was one."""
-        if self._purpose == "step":
+        if self.purpose == "step":
             self.channel.send(evidence)
-        elif self._purpose == "eager repeat":
+        elif self.purpose == "eager repeat":
             self.channel.send(Repeated(evidence.id, evidence.replayed))
         elif evidence.replayed:
             raise BrokenRun("it replayed a graph, so it is no truth")
@@ -84,4 +90,4 @@ class DrivenEngine:
         patches.force_eager_steps(runner, lambda: self.eager_only)
         set_kv_scales(runner)
         if self.setup.drafter:
-            self.drafter = Drafter(runner.speculator)
+            self.drafter = Drafter(runner)

@@ -1,10 +1,12 @@
 """Runs a scenario's own steps, and waits for the GPU after each."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
 from msgspec.structs import replace
 
+from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.driven_engine import DrivenEngine, Output
 from harness.engine.drive.scheduler import ExactScheduler
 from harness.engine.inspect.inspector import Inspector
@@ -17,12 +19,17 @@ def run_exact_steps(
     engine: DrivenEngine, scenario: Scenario, tokens: Tokens, inspector: Inspector | None
 ) -> Iterator[Output]:
     executor = engine.core.model_executor
-    scheduler = ExactScheduler(engine.core, engine.runner, tokens)
+    scheduler = ExactScheduler(engine, tokens)
     engine.runner.sample = scheduler.sample
     if inspector:
         inspector.begin(scenario.seed)
     for scheduled in schedule(scenario, engine.setup.limits):
         engine.enter(scheduled.id, scheduled.step)
+        if scheduled.step.pauses:
+            executor.execute_model(scheduler.release_step())
+            engine.pauses.go_through(scheduled.step.pauses)
+            if inspector:
+                inspector.after_pause()
         output = (
             scheduler.schedule(scheduled) if scheduled.step.queries else scheduler.release_step()
         )
@@ -35,19 +42,28 @@ def run_exact_steps(
             if inspector:
                 inspector.after_forward()
                 engine.enter(scheduled.id, scheduled.step)
-            yield from _finish(engine, scheduler, scheduled, tokens)
+            yield _finish(engine, scheduler, scheduled, tokens)
         else:
+            if engine.drafter:
+                engine.drafter.prepare((), tokens, set(), engine.setup.drafts)
             executor.execute_dummy_batch()
             engine.send_evidence(engine.recorder.evidence(scheduled.id, scheduled.step))
+        drafted = list(_drafted(engine, scheduled))
         if inspector:
             inspector.after_step()
+            if engine.drafter and drafted:
+                spans = [span for output in drafted for span in output.spans]
+                inspector.after_drafts(
+                    drafted[0].step, spans, functools.partial(_take_rows, engine.drafter)
+                )
+        yield from drafted
         engine.downloads.finish()
     executor.execute_model(scheduler.last_release_step())
 
 
 def _finish(
     engine: DrivenEngine, scheduler: ExactScheduler, scheduled: ScheduledStep, tokens: Tokens
-) -> Iterator[Output]:
+) -> Output:
     state = engine.runner.execute_model_state
     by_name = {str(query.request): query for query in scheduled.step.queries}
     batch = [by_name[name] for name in state.input_batch.req_ids]
@@ -57,17 +73,26 @@ def _finish(
         scheduled.id, scheduled.step.queries, torch.cat([rows[q] for q in scheduled.step.queries])
     )
     if engine.drafter:
-        engine.drafter.prepare(batch, tokens)
+        sampling = {int(name) for name, row in scheduler.sampled.items() if row}
+        engine.drafter.prepare(batch, tokens, sampling, scheduler.drafts)
     sampling_done = engine.core.model_executor.sample_tokens(None, non_block=True)
     if sampling_done.done():
         sampling_done.result()  # Raises now, before the drafter's passes are looked for.
     engine.downloads.afterwards(sampling_done.result)
     scheduler.finish(scheduled)
-    yield output
-    if engine.drafter:
-        sampling = {int(name) for name, row in scheduler.sampled.items() if row}
-        for role, step, spans, drafted in engine.drafter.passes(sampling):
-            step_id = replace(scheduled.id, role=role)
-            engine.send_evidence(engine.recorder.evidence(step_id, step))
-            if spans:
-                yield Output(step_id, spans, drafted)
+    return output
+
+
+def _drafted(engine: DrivenEngine, scheduled: ScheduledStep) -> Iterator[Output]:
+    """Sends the evidence of each of the drafter's passes, and gives the rows that count."""
+    for role, step, spans, rows in engine.drafter.passes() if engine.drafter else ():
+        step_id = replace(scheduled.id, role=role)
+        engine.send_evidence(engine.recorder.evidence(step_id, step))
+        if spans:
+            yield Output(step_id, spans, rows)
+
+
+def _take_rows(drafter: Drafter) -> torch.Tensor:
+    rows = torch.cat([each.rows for each in drafter.passes()])
+    drafter.forget()
+    return rows

@@ -9,16 +9,28 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
+from harness.engine.drive.driven_engine import DrivenEngine
 from harness.engine.drive.images import image_features
+from harness.scenarios.tokens import Tokens
 
 
-def new_request(core: Any, name: str, prompt: list[int], max_tokens: int, images: bool) -> Any:
+def new_request(
+    engine: DrivenEngine, tokens: Tokens, number: int, prompt_length: int | None, max_tokens: int
+) -> Any:
+    core, prompt = engine.core, tokens.of[number][:prompt_length]
     parameters = SamplingParams(
         temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
     )
-    features = image_features(core.vllm_config.model_config, prompt) if images else []
-    hasher = core.request_block_hasher
-    return Request(name, prompt, parameters, None, mm_features=features, block_hasher=hasher)
+    features = image_features(core.vllm_config.model_config, prompt) if tokens.has_images else []
+    return Request(
+        str(number),
+        prompt,
+        parameters,
+        None,
+        mm_features=features,
+        lora_request=engine.checkpoints.lora_request(tokens.weights[number].adapter),
+        block_hasher=core.request_block_hasher,
+    )
 
 
 def forced_samples(rows: Sequence[list[int]], rejected: list[int], device: torch.device) -> Any:

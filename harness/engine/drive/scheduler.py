@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 from harness.core.errors import BrokenRun
 from harness.core.step import Query
 from harness.engine import older_vllm
+from harness.engine.drive.driven_engine import DrivenEngine
 from harness.engine.drive.sampler import forced_samples, new_request
 from harness.scenarios.schedule import ScheduledStep
 from harness.scenarios.tokens import Tokens
@@ -17,11 +18,10 @@ from harness.scenarios.tokens import Tokens
 class ExactScheduler:
     """Serves one pass through one scenario."""
 
-    def __init__(self, core: Any, runner: Any, tokens: Tokens) -> None:
-        self._core = core
-        self._vllm = core.scheduler
-        self._cache = core.scheduler.kv_cache_manager
-        self._runner = runner
+    def __init__(self, engine: DrivenEngine, tokens: Tokens) -> None:
+        self._engine = engine
+        self._vllm = engine.core.scheduler
+        self._cache = self._vllm.kv_cache_manager
         self._tokens = tokens
         self._requests: dict[int, Any] = {}
         self._finished: set[str] = set()
@@ -29,6 +29,8 @@ class ExactScheduler:
         """The requests that were preempted and have not come back."""
         self.sampled: dict[str, list[int]] = {}
         """What each request of the step samples: nothing, in the middle of its prompt."""
+        self.drafts = 0
+        """How many the drafter is to propose after the step."""
         self._rejected: dict[str, int] = {}
         self._encoded: set[str] = set()
 
@@ -44,9 +46,8 @@ class ExactScheduler:
         # vLLM's scheduler lists running requests first, and the runner's sort keeps that order.
         for new in output.scheduled_new_reqs:
             output.num_scheduled_tokens[new.req_id] = output.num_scheduled_tokens.pop(new.req_id)
-        self._plant_drafts(output.scheduled_spec_decode_tokens)
         output.total_num_scheduled_tokens = scheduled.step.tokens
-        output.num_spec_tokens_to_schedule = self._vllm.num_spec_tokens
+        self._ask_for_drafts(output, scheduled)
         output.new_block_ids_to_zero = self._vllm._get_new_block_ids_to_zero()
         copies, held = self._cache.take_kv_cache_block_copies()
         output.kv_cache_block_copies = copies or None
@@ -83,6 +84,20 @@ class ExactScheduler:
         self._finished |= self._waiting
         return self.release_step()
 
+    def _ask_for_drafts(self, output: Any, scheduled: ScheduledStep) -> None:
+        """vLLM skips them if each request is within its prompt, or reaches its max_tokens.
+
+        One that leaves after the last step counts as aborted, so that the case has drafts.
+        """
+        queries, count = scheduled.step.queries, self._vllm.num_spec_tokens
+        if self._engine.purpose != "solo":
+            count = older_vllm.drafts_to_schedule(self._vllm, len(queries))
+            ending = set() if scheduled.id.is_last else set(scheduled.leaving)
+            unused = (q.request in ending or not self.sampled[str(q.request)] for q in queries)
+            output.skip_drafts = older_vllm.skips_drafts(self._vllm) and all(unused)
+        output.num_spec_tokens_to_schedule = count
+        self.drafts = 0 if getattr(output, "skip_drafts", False) else count
+
     def _free(self, number: int) -> str:
         self._cache.free(self._requests.pop(number))
         return str(number)
@@ -93,8 +108,9 @@ class ExactScheduler:
         # A prompt that goes on after decodes is sent again, as vLLM does for streaming input.
         is_new = earlier is None or prompt_length not in (None, earlier.num_prompt_tokens)
         if is_new:
-            prompt = tokens[:prompt_length]
-            request = new_request(self._core, name, prompt, len(tokens), self._tokens.has_images)
+            request = new_request(
+                self._engine, self._tokens, query.request, prompt_length, len(tokens)
+            )
             request.num_computed_tokens = query.start if earlier else 0
             self._requests[query.request] = request
         assert request is not None
@@ -117,8 +133,12 @@ class ExactScheduler:
         if images := [number for number, start in starts if query.start <= start < query.end]:
             output.scheduled_encoder_inputs[name] = images
             self._encoded.update(request.mm_features[number].identifier for number in images)
-        if query.drafts:
-            output.scheduled_spec_decode_tokens[name] = self._tokens.through(query)[-query.drafts :]
+        if query.placeholders:
+            output.scheduled_spec_decode_tokens[name] = [-1] * query.drafts
+        elif query.drafts:
+            drafts = self._tokens.through(query)[-query.drafts :]
+            output.scheduled_spec_decode_tokens[name] = drafts
+            self._plant_drafts(name, drafts)
         samples = query.end >= request.num_tokens
         self.sampled[name] = tokens[query.end - query.drafts : query.kept + 1] if samples else []
         self._rejected[name] = query.rejected
@@ -138,9 +158,8 @@ class ExactScheduler:
         return blocks
 
     @torch.inference_mode()
-    def _plant_drafts(self, drafts: dict[str, list[int]]) -> None:
+    def _plant_drafts(self, name: str, drafts: list[int]) -> None:
         """The runner reads them where its drafter left its own."""
-        states = self._runner.req_states
-        for name, tokens in drafts.items():
-            row = states.draft_tokens[states.req_id_to_index[name]]
-            row[: len(tokens)].copy_(torch.tensor(tokens), non_blocking=True)
+        states = self._engine.runner.req_states
+        row = states.draft_tokens[states.req_id_to_index[name]]
+        row[: len(drafts)].copy_(torch.tensor(drafts), non_blocking=True)

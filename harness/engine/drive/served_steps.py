@@ -47,8 +47,7 @@ def run_served_steps(engine: DrivenEngine, scenario: Scenario, tokens: Tokens) -
                 raise BrokenRun("vLLM's scheduler keeps requests that it does not run")
             engine.enter(StepId(len(seen) + 1))
             for request, prompt, output in arrivals.pop(turn, ()):
-                given = tokens.of[request][:prompt]
-                core.add_request(new_request(core, str(request), given, output, tokens.has_images))
+                core.add_request(new_request(engine, tokens, request, prompt, output))
             if core.scheduler.has_requests() or core.batch_queue:
                 engine.stall()
                 core.post_step(core.step_fn()[1])

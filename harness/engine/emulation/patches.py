@@ -30,7 +30,8 @@ def install() -> None:
     _use_tapes_as_graphs()
     _refuse_copies_to_the_host()
     _skip_gpu_warm_up()
-    importlib.import_module("harness.engine.emulation.experts").install()
+    for stand_ins in ("experts", "kernels"):
+        importlib.import_module(f"harness.engine.emulation.{stand_ins}").install()
 
 
 def _index_with_scalars() -> None:

@@ -31,6 +31,8 @@ class Forward:
         self._manager = runner.cudagraph_manager
         self.batch = self._state.input_batch
         self.output: torch.Tensor = self._state.hidden_states
+        self.outputs: list[torch.Tensor] = [self.output, *(self._state.aux_hidden_states or ())]
+        """With those of inner layers, which a drafter may read."""
         self.graphs = recorder.replayed
         self.eager_replayed = False
         self._full = self._descriptor.cg_mode == CUDAGraphMode.FULL
@@ -85,20 +87,25 @@ class Forward:
 
     def _run_pieces(self, descriptor: type) -> None:
         with self._context(CUDAGraphMode.PIECEWISE, descriptor):
-            self.output.copy_(self._manager.run_pw_graph(self._runner.model, self.inputs.arguments))
+            self._keep(self._manager.run_pw_graph(self._runner.model, self.inputs.arguments))
 
     def _call_model(self, mode: Any) -> None:
         with self._context(mode):
-            self.output.copy_(self._runner.model(**self.inputs.arguments))
+            self._keep(self._runner.model(**self.inputs.arguments))
+
+    def _keep(self, result: Any) -> None:
+        self.output.copy_(result[0] if isinstance(result, tuple) else result)
 
     def _context(self, mode: Any, descriptor: type = BatchDescriptor) -> Any:
-        tokens = self.batch.num_tokens_after_padding
+        tokens, adapters = self.batch.num_tokens_after_padding, {}
+        if self._runner.lora_config:
+            adapters["num_active_loras"] = self._descriptor.num_active_loras
         return set_forward_context(
             self._state.attn_metadata,
             self._runner.vllm_config,
             num_tokens=tokens,
             cudagraph_runtime_mode=mode,
-            batch_descriptor=descriptor(num_tokens=tokens),
+            batch_descriptor=descriptor(num_tokens=tokens, **adapters),
             slot_mapping=self._state.slot_mappings_by_layer,
             is_padding=self.batch.is_padding,
         )

@@ -1,19 +1,23 @@
 """Follows a scenario's steps, and sends what the audits and reruns of each have shown."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from harness.core.errors import BrokenRun
 from harness.core.evidence import Inspection
+from harness.core.step import Query, StepId
 from harness.engine.inspect import patches
 from harness.engine.inspect.allowed_writes import AllowedWrites, Blocks
 from harness.engine.inspect.audit import Audit
 from harness.engine.inspect.cache_layers import Layouts, cache_layers
+from harness.engine.inspect.drafts import DraftRepeater
 from harness.engine.inspect.forward import Forward
 from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.inspect.repeater import Repeater
 from harness.engine.inspect.reruns import rerun
+from harness.engine.observe.patches import drafter_modules
 from harness.engine.observe.recorder import Recorder
 from harness.process.channel import Channel
 from harness.process.messages import Inspected
@@ -34,10 +38,18 @@ class Inspector:
         self._seeded = torch.Generator(self._before.device)
         self._awaits_forward = False
         patches.before_forward(recorder.runner, self._before_forward)
+        self._drafts: DraftRepeater | None = None
+        if drafter_modules(recorder.runner.speculator):
+            self._drafts = DraftRepeater(recorder, self._layers, self._before, self._seeded)
 
     @torch.inference_mode()
     def begin(self, seed: int) -> None:
         self._seeded.manual_seed(seed)
+        self._audit.settle()
+
+    @torch.inference_mode()
+    def after_pause(self) -> None:
+        """A sleep has discarded the cache."""
         self._audit.settle()
 
     @torch.inference_mode()
@@ -76,6 +88,8 @@ class Inspector:
             rerun(repeater, seen)
         repeater.reset()
         self._audit.restore()
+        if self._drafts:
+            self._drafts.due = True
 
     @torch.inference_mode()
     def after_step(self) -> None:
@@ -86,6 +100,18 @@ class Inspector:
             self._audit.look(self._allowed, self._seen)
         self._seen.audited = True
         self._report()
+
+    @torch.inference_mode()
+    def after_drafts(
+        self, first: StepId, spans: Sequence[Query], take_rows: Callable[[], torch.Tensor]
+    ) -> None:
+        """Follows `after_step`. What it sees counts for the drafter's `first` pass."""
+        if self._drafts and not first.context:
+            self._channel.enter("rerun", f"{first.label}, run again", first)
+            with patches.beyond_the_recompile_limit(self._recorder):
+                seen = self._drafts.inspect(self._allowed, spans, take_rows)
+            self._audit.restore()
+            self._channel.send(Inspected(first, seen))
 
     def _report(self) -> None:
         self._channel.send(Inspected(self._scheduled.id, self._seen))

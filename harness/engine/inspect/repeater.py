@@ -66,7 +66,7 @@ class Repeater:
         self.forward, self.recorder = forward, forward.recorder
         self._layers, self._allowed = layers, allowed
         self._before, self._seeded = before, seeded
-        self._output = self.forward.output.clone()
+        self._outputs = [output.clone() for output in forward.outputs]
         self._parts, self._found = self._own_slots(before)
         self.first = self._outcome(self._found)
 
@@ -92,7 +92,8 @@ class Repeater:
         if self.forward.graphs:
             free = self.recorder.allocator.free_pool()
             poison.fill_free_pool(free, pool_byte, self.recorder.runner.device)
-        self.forward.output.copy_(self._output)
+        for output, values in zip(self.forward.outputs, self._outputs, strict=True):
+            output.copy_(values)
         self.forward.inputs.restore()
 
     def repeatable(self, run_step: RunStep, expected: Outcome) -> bool:

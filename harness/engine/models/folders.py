@@ -14,22 +14,42 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from harness.core.files import cache_folder
+from harness.core.spec import Setup
 from harness.core.user_model import CODE
-from harness.engine.models.weights import draw, routing, sharpen
+from harness.engine.drive.checkpoints import Checkpoints
+from harness.engine.models.weights import adapters, draw, routing, sharpen
+from harness.scenarios.adapters import adapter_count
+
+_ADAPTER_RANK = 8
 
 
-def model_folder(config: dict[str, Any]) -> Path:
+def checkpoints_of(setup: Setup) -> Checkpoints:
+    """Empty where vLLM's own layers get the weights."""
+    if setup.no_reference:
+        return Checkpoints(())
+    models = [model_folder(setup.model, seed) for seed in range(1 + setup.takes_pauses)]
+    rank = min(_ADAPTER_RANK, setup.options.get("max_lora_rank", _ADAPTER_RANK))
+    return Checkpoints(models, [_adapter(models[0], n, rank) for n in range(adapter_count(setup))])
+
+
+def model_folder(config: dict[str, Any], seed: int = 0) -> Path:
     """Transformers' model, written on first use. Its weights are exact in bfloat16."""
     sources = [Path(str(module.__file__)).read_text() for module in (draw, sharpen, routing)]
-    recipe = json.dumps([config, transformers.__version__, sources])
+    recipe = json.dumps([config, transformers.__version__, sources, *filter(None, [seed])])
 
     def write(draft: Path) -> None:
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         draw.draw_for_transformers(model := _build_model(config))
         model.to(torch.bfloat16).save_pretrained(draft)
         _write_code(config, draft)
 
     return _cached(_name(config), recipe, write)
+
+
+def _adapter(model: Path, number: int, rank: int) -> Path:
+    """A LoRA adapter for the model in that folder."""
+    recipe = json.dumps([model.name, number, rank, Path(adapters.__file__).read_text()])
+    return _cached("adapter", recipe, lambda draft: adapters.write(model, number, rank, draft))
 
 
 def config_folder(config: dict[str, Any]) -> Path:

@@ -17,7 +17,7 @@ from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from harness.engine.models.folders import has_code
 from harness.engine.models.weights.draw import draw_for_vllm
 
-_DRAWN = "cgcheck"
+DRAWN = "cgcheck"
 _IMAGES = {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
 
 
@@ -41,7 +41,7 @@ def model_arguments(folder: Path, images: bool = False) -> dict[str, Any]:
         return arguments
     return (
         arguments
-        | {"load_format": _DRAWN, "language_model_only": True}
+        | {"load_format": DRAWN, "language_model_only": True}
         | (_IMAGES if images else {})
     )
 
@@ -55,7 +55,7 @@ def embedding_tables(model: Any) -> list[torch.Tensor]:
     return [module.weight for module in embeds if not isinstance(module, ParallelLMHead)]
 
 
-@register_model_loader(_DRAWN)
+@register_model_loader(DRAWN)
 class _DrawingLoader(BaseModelLoader):  # type: ignore[misc]
     """vLLM's dummy weights are near zero, which hides every attention error."""
 

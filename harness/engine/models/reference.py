@@ -1,5 +1,6 @@
 """The same model in Transformers: the truth in float32, and how far rounding strays from it."""
 
+import contextlib
 import copy
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +9,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.folders import has_code
 from harness.engine.models.reference_slices import run_in_slices
+from harness.engine.models.weights.adapters import applied
 from harness.engine.tensors import rounding_type, row_errors
+from harness.scenarios.tokens import Weights
 
 _TOKENS_AT_ONCE = 4096
 _SHORTEST_COUNTED = 64
@@ -27,33 +31,39 @@ class Noise(NamedTuple):
 
 
 class Reference:
-    def __init__(self, folder: Path, device: torch.device, max_length: int) -> None:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            use_kernels=False,  # The default takes kernels from the Hub in place of plain PyTorch.
-            trust_remote_code=has_code(folder),
-        )
-        run_in_slices(model)
-        # Llama 4 is its own base model.
-        decoder = model.model if model.base_model is model else model.base_model
-        self._model = decoder.to(device).eval()
+    def __init__(self, checkpoints: Checkpoints, device: torch.device, max_length: int) -> None:
+        self._whole = [_load(folder).to(device).eval() for folder in checkpoints.models]
+        self._model, self._adapters = _decoder(self._whole[0]), checkpoints.adapters
         self.device, self._max_length = device, max_length
-        self.recipe = folder.name, max_length
+        self.recipe = [f.name for f in (*checkpoints.models, *checkpoints.adapters)], max_length
 
-    def hidden_states(self, sequences: Sequence[list[int]]) -> torch.Tensor:
-        """One sequence after another. Batches are padded on the right, where no token looks."""
-        waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    def hidden_states(
+        self, sequences: Sequence[list[int]], weights: Sequence[Weights]
+    ) -> torch.Tensor:
+        """One sequence after another, each with its weights."""
+        done: dict[int, torch.Tensor] = {}
+        for each in dict.fromkeys(weights):
+            # A drafter has one checkpoint and no adapters, whatever its target has.
+            model = self._whole[each.checkpoint % len(self._whole)]
+            alike = {n: sequence for n, sequence in enumerate(sequences) if weights[n] == each}
+            with contextlib.ExitStack() as undo:
+                if each.adapter and self._adapters:
+                    undo.enter_context(applied(self._adapters[each.adapter - 1], model))
+                done |= self._in_batches(_decoder(model), alike)
+        return torch.cat([done[n][: len(sequence)] for n, sequence in enumerate(sequences)])
+
+    def _in_batches(self, model: Any, sequences: dict[int, list[int]]) -> dict[int, torch.Tensor]:
+        """They are padded on the right, where no token looks."""
+        waiting = sorted(sequences, key=lambda index: -len(sequences[index]))
         done: dict[int, torch.Tensor] = {}
         while waiting:
             longest = len(sequences[waiting[0]])
             count = max(1, _TOKENS_AT_ONCE // max(longest, _SHORTEST_COUNTED))
             batch, waiting = waiting[:count], waiting[count:]
             padded = [sequences[i] + [0] * (longest - len(sequences[i])) for i in batch]
-            hidden = _forward(self._model, torch.tensor(padded).to(self.device, non_blocking=True))
+            hidden = _forward(model, torch.tensor(padded).to(self.device, non_blocking=True))
             done.update(zip(batch, hidden, strict=True))
-        return torch.cat([done[n][: len(sequence)] for n, sequence in enumerate(sequences)])
+        return done
 
     def noise(self, dtype: torch.dtype, cache_dtype: torch.dtype | None) -> Noise:
         """Of this model in these types. No code of vLLM has a say in it."""
@@ -71,6 +81,23 @@ class Reference:
         rows = _forward(rounded, tokens)
         noise, between = (float(row_errors(rows, truth).max()) for truth in (exact, cached))
         return Noise(noise, min(noise, between))
+
+
+def _load(folder: Path) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        use_kernels=False,  # The default takes kernels from the Hub in place of plain PyTorch.
+        trust_remote_code=has_code(folder),
+    )
+    run_in_slices(model)
+    return model
+
+
+def _decoder(model: Any) -> Any:
+    """Llama 4 is its own base model."""
+    return model.model if model.base_model is model else model.base_model
 
 
 @torch.inference_mode()

@@ -1,7 +1,9 @@
 """The solo truth: each request alone, in one eager prefill on an empty cache."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,16 +11,17 @@ import torch
 from harness.core.evidence import NOT_FINITE
 from harness.core.step import Query, Step
 from harness.engine.drive.cache_reset import CacheReset
-from harness.engine.drive.driven_engine import DrivenEngine
+from harness.engine.drive.driven_engine import DrivenEngine, Output
 from harness.engine.drive.exact_steps import run_exact_steps
 from harness.engine.inspect.patches import beyond_the_recompile_limit
 from harness.engine.models.loading import embedding_tables
 from harness.engine.tensors import rounding_type, row_errors
 from harness.scenarios.scenario import Scenario
-from harness.scenarios.tokens import Tokens
+from harness.scenarios.tokens import Tokens, Weights
 
-_CALIBRATION_SHAPE = (8, 128)
-_CALIBRATION_DECODES = 4
+_CALIBRATION_REQUESTS, _CALIBRATION_DECODES = 8, 4
+_CALIBRATION_LENGTH, _DRAFTER_S_LENGTH = 128, 24
+"""A drafter has rows only after each step, so a longer prompt would add none."""
 
 
 class SoloNoise(NamedTuple):
@@ -34,33 +37,51 @@ class Solo:
     def __init__(self, engine: DrivenEngine, cache: CacheReset) -> None:
         self._engine, self._cache, self._limits = engine, cache, engine.setup.limits
 
-    def hidden_states(self, sequences: Sequence[list[int]]) -> torch.Tensor:
-        """One sequence after another. Only one that a step cannot hold is prefilled in chunks."""
-        budget, steps = self._limits.max_num_batched_tokens, []
-        for request, length in enumerate(map(len, sequences)):
-            chunks = ((start, min(budget, length - start)) for start in range(0, length, budget))
-            steps += [Step((Query(request, *chunk, decode=False),)) for chunk in chunks]
-        scenario = Scenario("solo", tuple(steps))
+    def hidden_states(
+        self, sequences: Sequence[list[int]], weights: Sequence[Weights] = ()
+    ) -> torch.Tensor:
+        """One sequence after another."""
+        scenario = self._prefills(dict(enumerate(map(len, sequences))))
         tokens = self._tokens(scenario)
         for request, sequence in enumerate(sequences):
             tokens.of[request][: len(sequence)] = sequence
+        tokens.weights |= enumerate(weights)
         return self._run(scenario, tokens)
 
+    def drafts(self, tokens: Tokens, lengths: Mapping[int, int]) -> dict[int, torch.Tensor]:
+        """By request, the rows of the drafts that follow a prefill of this many of its tokens."""
+        return _by_request(self._outputs(self._prefills(lengths), tokens), of_target=False)
+
+    def same_queries(self, tokens: Tokens, queries: Iterable[Query]) -> torch.Tensor:
+        """The rows of one request's queries, each in a step of its own."""
+        steps = [Step((q,), (q.request,) * (n > 0 == q.start)) for n, q in enumerate(queries)]
+        outputs = self._outputs(Scenario("alone", tuple(steps)), tokens)
+        return torch.cat([output.rows for output in outputs if output.step.is_scenario_step])
+
     def noise(self, lossy_cache: bool) -> SoloNoise:
-        limits = self._limits
-        count = min(_CALIBRATION_SHAPE[0], limits.max_num_seqs, limits.max_num_batched_tokens)
-        length = min(_CALIBRATION_SHAPE[1], limits.max_model_len, limits.cache_tokens // count)
-        starts = range(max(0, length - _CALIBRATION_DECODES), max(1, length))
-        steps = (Step(tuple(Query(n, at, 1, at > 0) for n in range(count))) for at in starts)
-        scenario = Scenario("calibration", tuple(steps))
-        tokens = self._tokens(scenario)
+        scenario, tokens = self._calibration(_CALIBRATION_LENGTH)
         rows = self._run(scenario, tokens)
         with _embeddings_rounded_anew(self._engine.runner) as least:
             rounding = max(least, _largest_error(self._run(scenario, tokens), rows))
         if not lossy_cache:
             return SoloNoise(rounding, rounding)
-        alone = self.hidden_states([row[: starts.stop] for row in tokens.of.values()])
+        length = scenario.steps[-1].queries[0].end
+        alone = self.hidden_states(
+            [row[:length] for row in tokens.of.values()], [*tokens.weights.values()]
+        )
         return SoloNoise(rounding, max(rounding, _largest_error(rows, alone)))
+
+    def drafter_noise(self, lossy_cache: bool) -> float:
+        scenario, tokens = self._calibration(_DRAFTER_S_LENGTH)
+        rows = _by_request(self._outputs(scenario, tokens), of_target=False)
+        with _embeddings_rounded_anew(self._engine.runner) as least:
+            others = [_by_request(self._outputs(scenario, tokens), of_target=False)]
+        if lossy_cache:
+            others.append(
+                self.drafts(tokens, {q.request: q.end for q in scenario.steps[-1].queries})
+            )
+        pairs = ((rows[n][-len(part) :], part) for each in others for n, part in each.items())
+        return max([least, *itertools.starmap(_largest_error, pairs)])
 
     def selection_noise(self) -> float:
         """Only a long context has more keys than are selected, and rounding swaps some of them."""
@@ -71,26 +92,55 @@ class Solo:
         with _embeddings_rounded_anew(self._engine.runner):
             return _largest_error(self.hidden_states([tokens.tolist()]), rows)
 
+    def _calibration(self, length: int) -> tuple[Scenario, Tokens]:
+        """A few decodes, with room for drafts behind them."""
+        limits = self._limits
+        count = min(_CALIBRATION_REQUESTS, limits.max_num_seqs, limits.max_num_batched_tokens)
+        room = limits.max_model_len - (1 + self._engine.setup.drafts) * bool(self._engine.drafter)
+        length = min(length, room, limits.cache_tokens // count)
+        starts = range(max(0, length - _CALIBRATION_DECODES), max(1, length))
+        steps = (Step(tuple(Query(n, at, 1, at > 0) for n in range(count))) for at in starts)
+        scenario = Scenario("calibration", tuple(steps))
+        return scenario, self._tokens(scenario)
+
+    def _prefills(self, lengths: Mapping[int, int]) -> Scenario:
+        """Only a request that a step cannot hold is prefilled in chunks."""
+        budget, steps = self._limits.max_num_batched_tokens, []
+        for request, length in lengths.items():
+            chunks = ((start, min(budget, length - start)) for start in range(0, length, budget))
+            steps += [Step((Query(request, *chunk, decode=False),)) for chunk in chunks]
+        return Scenario("solo", tuple(steps))
+
     def _tokens(self, scenario: Scenario) -> Tokens:
         return Tokens(scenario, self._engine.runner.vocab_size, self._engine.setup)
 
     def _run(self, scenario: Scenario, tokens: Tokens) -> torch.Tensor:
         """The rows of one request after another."""
+        rows = _by_request(self._outputs(scenario, tokens), of_target=True)
+        return torch.cat([rows[request] for request in tokens.of])
+
+    def _outputs(self, scenario: Scenario, tokens: Tokens) -> list[Output]:
         self._engine.begin("solo")
         self._cache.reset(scenario.seed)
-        parts: dict[int, list[torch.Tensor]] = {request: [] for request in tokens.of}
         with beyond_the_recompile_limit(self._engine.recorder):
-            for step, spans, rows in run_exact_steps(self._engine, scenario, tokens, None):
-                if step.role == "target":
-                    for span, part in zip(spans, rows.split([q.count for q in spans]), strict=True):
-                        parts[span.request].append(part)
-        return torch.cat([part for of_request in parts.values() for part in of_request])
+            return list(run_exact_steps(self._engine, scenario, tokens, None))
+
+
+def _by_request(outputs: Iterable[Output], of_target: bool) -> dict[int, torch.Tensor]:
+    parts = defaultdict(list)
+    for step, spans, rows in outputs:
+        if (step.role == "target") == of_target:
+            for span, part in zip(spans, rows.split([q.count for q in spans]), strict=True):
+                parts[span.request].append(part)
+    return {request: torch.cat(of_request) for request, of_request in parts.items()}
 
 
 @contextlib.contextmanager
 def _embeddings_rounded_anew(runner: Any) -> Iterator[float]:
     """After that, all that follows rounds differently too. Gives the largest relative change."""
-    tables = [(table, table.clone()) for table in embedding_tables(runner.model)]
+    models = filter(None, (runner.model, getattr(runner.speculator, "model", None)))
+    distinct = {id(table): table for model in models for table in embedding_tables(model)}
+    tables = [(table, table.clone()) for table in distinct.values()]
     most = torch.finfo(rounding_type(runner.model_config.dtype)).eps / 2
     seeded = torch.Generator().manual_seed(0)
     with torch.inference_mode():

@@ -3,22 +3,24 @@
 from collections.abc import Callable, Iterable
 
 import torch
+from vllm import envs
 
 from harness.core.errors import BrokenRun
 from harness.core.step import Query, Step
 from harness.engine import older_vllm
 from harness.engine.drive.cache_reset import CacheReset
+from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.drive.driven_engine import DrivenEngine
 from harness.engine.models.cache_precision import CachePrecision, cache_precision
 from harness.engine.models.folders import model_folder
 from harness.engine.models.reference import Reference
 from harness.engine.models.solo import Solo
-from harness.scenarios.tokens import Tokens
+from harness.scenarios.tokens import Tokens, Weights
 
 _MOST_NOISE = 0.2
 """With more, a wrong key could hide within the tolerance."""
 _LEAST_CACHE_BITS = 8
-_Compute = Callable[[list[list[int]]], torch.Tensor]
+_Compute = Callable[[list[list[int]], list[Weights]], torch.Tensor]
 
 
 class Truths:
@@ -27,8 +29,9 @@ class Truths:
     def __init__(self, engine: DrivenEngine, cache: CacheReset) -> None:
         self.references: list[Reference] = []
         """Of the model, and then of its drafters."""
-        self.solo: Solo | None = None
+        self.solo = solo = Solo(engine, cache)
         self.noise = self.eager_noise = self.solo_noise = self.selection_noise = 0.0
+        self.drafter_noise = 0.0
         runner = engine.runner
         groups = runner.kv_cache_config.kv_cache_groups
         specs = (spec for group in groups for spec in older_vllm.layer_specs(group).values())
@@ -36,19 +39,24 @@ class Truths:
             specs, runner.cache_config.cache_dtype, runner.model_config.dtype
         )
         self.no_reference = engine.setup.no_reference or self._load_references(engine, precision)
+        lossy_cache = precision.rounded_to is not None
         if self.no_reference or precision.packed:
-            solo = Solo(engine, cache)
-            self._add_solo(solo, lossy_cache=precision.rounded_to is not None)
+            self._add_solo(solo, lossy_cache)
             if engine.setup.sparse:
                 self.selection_noise = _bearable(solo.selection_noise())
+        if engine.drafter and len(self.references) < 2:
+            self.drafter_noise = _bearable(solo.drafter_noise(lossy_cache))
 
     def _load_references(self, engine: DrivenEngine, precision: CachePrecision) -> str:
         """Says why if they cannot judge."""
         if precision.bits < _LEAST_CACHE_BITS:
             return f"the cache keeps only {precision.bits:.2g} bits of a value"
-        setup, runner = engine.setup, engine.runner
-        folders = map(model_folder, filter(None, (setup.model, setup.drafter)))
-        references = [Reference(f, runner.device, setup.limits.max_model_len) for f in folders]
+        if envs.VLLM_BATCH_INVARIANT:
+            return "VLLM_BATCH_INVARIANT would give it vLLM's kernels"
+        setup, runner, models = engine.setup, engine.runner, [engine.checkpoints]
+        if setup.drafter and setup.has_draft_model:
+            models.append(Checkpoints([model_folder(setup.drafter)]))
+        references = [Reference(m, runner.device, setup.limits.max_model_len) for m in models]
         noises = [r.noise(runner.model_config.dtype, precision.rounded_to) for r in references]
         if (noise := max(each.against_float32 for each in noises)) > _MOST_NOISE:
             return f"rounding alone moves its rows by more than {_MOST_NOISE}"
@@ -58,7 +66,6 @@ class Truths:
 
     def _add_solo(self, solo: Solo, lossy_cache: bool) -> None:
         noise = solo.noise(lossy_cache)
-        self.solo = solo
         # The engine has measured these itself, so it must not have the last word.
         self.solo_noise = min(noise.through_the_cache, self.noise or _MOST_NOISE)
         self.eager_noise = min(_bearable(noise.rounding), self.eager_noise or _MOST_NOISE)
@@ -81,7 +88,8 @@ class TrueRows:
         uncut = (*tokens.of.values(), *map(tokens.through, astray))
         # The tokens that are sampled last may lie beyond a table of positions.
         self.sequences = [sequence[:max_length] for sequence in uncut]
-        self.all = compute(self.sequences)
+        self.weights = [tokens.weights[n] for n in (*tokens.of, *(q.request for q in astray))]
+        self.all = compute(self.sequences, self.weights)
         keys: list[int | Query] = [*tokens.of, *astray]
         self._rows = dict(zip(keys, self.all.split(list(map(len, self.sequences))), strict=True))
 

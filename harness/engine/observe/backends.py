@@ -27,6 +27,8 @@ def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
         )
         backend = next(filter(None, bases), _path(group.backend))
         for layer in group.layer_names:
+            if backend == _backend_of_the_drafter(layer, runner) != name:
+                continue
             if backend != name and not recurrent and _has_no_choice(modules[layer], wanted, runner):
                 continue
             stranger = _stranger(group, modules[layer]) if backend == name else None
@@ -46,6 +48,13 @@ def declared_support(backend: Any, config: Any) -> GraphSupport:
     with set_current_vllm_config(config):
         support: GraphSupport = backend.get_builder_cls().get_cudagraph_support(config, spec).name
     return support
+
+
+def _backend_of_the_drafter(layer: str, runner: Any) -> str | None:
+    """The one that it was given, if the layer is the drafter's."""
+    if layer not in getattr(runner.speculator, "draft_attn_layer_names", ()):
+        return None
+    return getattr(runner.speculative_config.attention_backend, "name", None)
 
 
 def _has_no_choice(layer: Any, wanted: Any, runner: Any) -> bool:

@@ -18,6 +18,7 @@ from harness.graphs.memory import cuda_allocator
 from harness.graphs.tape_memory import tape_allocator
 
 DISPATCH = "dispatch_cg_and_sync_dp"
+_DRAFTERS = "vllm.v1.worker.gpu.spec_decode."
 
 
 def observe(emulated: bool) -> Recorder:
@@ -88,6 +89,8 @@ def _watch_metadata(recorder: Recorder, runner: Any, emulated: bool) -> None:
         )
         if groups is getattr(runner.speculator, "attn_groups", None):
             inputs = _drafter_inputs(runner)
+        elif runner.lora_config:
+            vars(inputs)["lora"] = runner.lora_manager._adapter_manager.punica_wrapper_mapping
         recorder.metadata_built(inputs, groups, by_layer)
         if not emulated:
             from harness.graphs.cuda import scrub_stack
@@ -101,27 +104,39 @@ def _watch_drafter(recorder: Recorder, runner: Any) -> None:
     """One with a model has dispatches and metadata of its own."""
     if not (modules := drafter_modules(speculator := runner.speculator)):
         return
-    for module in modules:
-        later = ".autoregressive." in module.__name__
-        _watch_dispatch(recorder, module, "later drafts" if later else "first draft")
-        if hasattr(module, "build_slot_mappings_by_layer"):
-            _watch_slot_mappings(recorder, module)
+    for module, role in modules.items():
+        _watch_dispatch(recorder, module, role)
 
     def built(by_layer: Any, *_: Any) -> None:
         recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
 
     after(speculator, "_build_attn_metadata", built)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_DRAFTERS) and hasattr(module, "build_slot_mappings_by_layer"):
+            _watch_slot_mappings(recorder, module)
+        # Some build the metadata of their captures apart from that of their steps.
+        own = name.startswith(_DRAFTERS) and name != f"{_DRAFTERS}speculator"
+        if own and hasattr(module, "build_attn_metadata"):
+            after(module, "build_attn_metadata", built)
 
 
-def drafter_modules(speculator: Any) -> list[Any]:
-    """The modules in which it dispatches."""
+def drafter_modules(speculator: Any) -> dict[Any, Role]:
+    """The modules in which it dispatches, in the order of their passes."""
     modules = dict.fromkeys(sys.modules[cls.__module__] for cls in type(speculator).__mro__)
-    return [module for module in modules if hasattr(module, DISPATCH)]
+    if not (dispatching := [module for module in modules if hasattr(module, DISPATCH)]):
+        return {}
+    method = getattr(speculator.speculative_config, "speculator_config", None)
+    parallel = getattr(method, "parallel_drafting", False)
+    first: Role = "parallel drafts" if parallel else "first draft"
+    return {m: "later drafts" if ".autoregressive." in m.__name__ else first for m in dispatching}
 
 
 def _drafter_inputs(runner: Any) -> object:
-    buffers, tables = runner.speculator.input_buffers, runner.block_tables.input_block_tables
-    return SimpleNamespace(drafter=buffers, drafter_block_tables=tables)
+    return SimpleNamespace(
+        drafter=runner.speculator.input_buffers,
+        drafter_block_tables=runner.block_tables.input_block_tables,
+        drafter_slot_mappings=runner.block_tables.slot_mappings,
+    )
 
 
 def _watch_compilation(recorder: Recorder) -> None:

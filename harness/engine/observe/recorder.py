@@ -70,7 +70,11 @@ class Recorder:
         if role == "target":
             self._passes = {}
         self._untold.add(role)
-        self._current = self._passes[role] = _Pass(manager, descriptor)
+        # A drafter's first pass runs on the target's metadata, unless it builds its own.
+        shared = self._passes.get("target", _Pass()) if role == "first draft" else _Pass()
+        self._current = self._passes[role] = dataclasses.replace(
+            shared, manager=manager, descriptor=descriptor, replayed=[]
+        )
 
     def slots_mapped(self, by_layer: dict[str, Any]) -> None:
         self._current.slot_mappings = by_layer

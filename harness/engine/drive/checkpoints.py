@@ -1,0 +1,51 @@
+"""The weights that an engine can load, and how it sleeps, wakes and reloads between steps."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from vllm.lora.request import LoRARequest
+
+from harness.core.step import Pause
+
+_SLEEP_LEVELS = {"sleep1": 1, "sleep2": 2}
+
+
+class Checkpoints(NamedTuple):
+    models: Sequence[Path]
+    """The engine starts with the first, and each reload takes the other."""
+    adapters: Sequence[Path] = ()
+
+    def lora_request(self, adapter: int) -> Any:
+        """Adapters count from 1."""
+        if not adapter:
+            return None
+        return LoRARequest(f"adapter-{adapter}", adapter, str(self.adapters[adapter - 1]))
+
+
+class Pauses:
+    def __init__(self, core: Any, checkpoints: Checkpoints) -> None:
+        self._core, self._models, self._loaded = core, checkpoints.models, 0
+
+    def go_through(self, pauses: Iterable[Pause]) -> None:
+        for pause in pauses:
+            if pause == "wake":
+                self._core.wake_up()
+            elif pause == "reload":
+                self._load(1 - self._loaded)
+            else:
+                # vLLM asserts that free memory grows, which the engines beside this one upset.
+                with mock.patch.object(torch.accelerator, "get_memory_info", return_value=(0, 0)):
+                    self._core.sleep(_SLEEP_LEVELS[pause])
+
+    def start_over(self) -> None:
+        if self._loaded:
+            self._load(0)
+
+    def _load(self, checkpoint: int) -> None:
+        path = str(self._models[checkpoint])
+        self._core.collective_rpc("reload_weights", kwargs={"weights_path": path})
+        self._core.reset_prefix_cache()
+        self._loaded = checkpoint
