@@ -48,9 +48,10 @@ def start(launcher):
         length=256,
         seats=4,
         backend="TRITON_ATTN",
+        **changes,
     ):
         choice.write_text(fault)
-        small = replace(SETUPS[setup], limits=Limits(seats, 64, length, 1024, sizes))
+        small = replace(SETUPS[setup], limits=Limits(seats, 64, length, 1024, sizes), **changes)
         spec = EngineSpec(small.recurrent or backend, small, graphs)
         engine = EngineSlot(folder, None, patience)
         engines.append(engine)

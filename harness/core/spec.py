@@ -65,6 +65,11 @@ class Setup(Struct, frozen=True):
         return bool(self.drafter) and self.speculation.get("method", DRAFT_MODEL) == DRAFT_MODEL
 
     @property
+    def verifies_adaptively(self) -> bool:
+        """The runner cuts each request's drafts short on the GPU, to those of the scenario."""
+        return bool(self.speculation.get("enable_adaptive_verification"))
+
+    @property
     def adapters(self) -> int:
         """How many LoRA adapters a step may have."""
         most = self.options.get("max_loras", 1) if self.options.get("enable_lora") else 0
@@ -91,7 +96,9 @@ class Setup(Struct, frozen=True):
         return min(self.drafts, next(counts, self.drafts))
 
     def is_full_decode(self, step: Step) -> bool:
-        """Whether it is a uniform decode with as many drafts as vLLM has graphs for."""
+        """Whether it is a decode with as many drafts as vLLM has graphs for."""
+        if self.verifies_adaptively:
+            return bool(step.queries) and all(query.runs_as_decode for query in step.queries)
         return 0 < len(step.queries) <= self.decode_widths.get(step.uniform or 0, 0)
 
 

@@ -39,7 +39,9 @@ class Query(Struct, frozen=True, omit_defaults=True):
     @property
     def runs_as_decode(self) -> bool:
         """So does one prompt token on a context."""
-        return self.start > 0 and (self.decode or self.count == 1)
+        if self.placeholders or not self.decode:
+            return self.start > 0 and self.count - self.drafts == 1
+        return True
 
 
 class Step(Struct, frozen=True, omit_defaults=True):

@@ -71,6 +71,15 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
     return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
 
 
+def require_fusions(setup: Setup) -> None:
+    """Of a started engine. vLLM goes on in silence if a fusion's pattern matches nothing."""
+    if setup.compilation.get("pass_config", {}).get("fuse_attn_quant"):
+        from vllm.compilation.passes.vllm_inductor_pass import get_match_table
+
+        if not get_match_table().get("attn_quant_fusion"):
+            raise BrokenRun("vLLM has fused no attention layer with its output's quantization")
+
+
 def _set_batch_invariance(invariant: bool) -> None:
     """Some kernels' modules have read the variable at their import, before the fork."""
     os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))

@@ -14,7 +14,7 @@ from harness.core.evidence import EngineFacts, RowError
 from harness.core.spec import DrafterShape, EngineSpec
 from harness.core.step import Query, StepId
 from harness.engine import older_vllm
-from harness.engine.config import vllm_config
+from harness.engine.config import require_fusions, vllm_config
 from harness.engine.drive.cache_reset import CacheReset
 from harness.engine.drive.driven_engine import DrivenEngine, Output, Purpose
 from harness.engine.drive.exact_steps import run_exact_steps
@@ -53,6 +53,7 @@ class ScenarioRunner:
             spec.setup, config, checkpoints_of(spec.setup), channel, emulated
         )
         runner = engine.runner
+        require_fusions(spec.setup)
         with set_current_vllm_config(config):
             support = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
         channel.enter("reference", "loading the reference model")
@@ -79,7 +80,9 @@ class ScenarioRunner:
             block_sizes=tuple(sorted(set(map(older_vllm.block_size, groups)))),
             drafter=engine.drafter.shape if engine.drafter else DrafterShape(),
             drafter_noise=truths.drafter_noise,
-            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            # The CPU's own kernels are not invariant.
+            batch_invariant=spec.setup.batch_invariant
+            or (envs.VLLM_BATCH_INVARIANT and not emulated),
         )
 
     def run(self, scenario: Scenario) -> None:

@@ -17,7 +17,7 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import harness
 from harness.core.errors import BrokenRun
-from harness.core.spec import GraphSupport, Setup
+from harness.core.spec import GraphConfig, GraphSupport, Setup
 from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey, SurveyTask
 from harness.engine.config import vllm_config
 from harness.engine.not_offered import why_not_offered
@@ -35,7 +35,8 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     attending = [s for s in task.setups if not s.recurrent and s.name not in too_new]
     for setup in attending or task.setups:
         try:
-            questions.append(_Question(setup, vllm_config(setup, None, "NONE", emulated)))
+            graphs: GraphConfig = "FULL_DECODE_ONLY" if setup.verifies_adaptively else "NONE"
+            questions.append(_Question(setup, vllm_config(setup, None, graphs, emulated)))
         except Exception as error:
             traceback.print_exc()
             kind = "" if isinstance(error, BrokenRun) else f"{type(error).__name__}: "

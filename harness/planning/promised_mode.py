@@ -43,6 +43,9 @@ def promised_mode(
     length = (step.uniform or 0) if step.queries else tokens
     uniform = requests <= min(widest, setup.decode_widths.get(length - extra, 0))
     uniform &= rules.decodes_prompt_tokens or all(query.decode for query in step.queries)
+    if setup.verifies_adaptively:  # Its decode graphs go by tokens, however they are shared out.
+        uniform = all(query.runs_as_decode for query in step.queries)
+        most = min(widest * (1 + setup.drafts), setup.limits.max_num_batched_tokens)
     if graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and uniform and tokens <= most:
         return "full"
     if graphs in ("NONE", "FULL_DECODE_ONLY") or tokens > largest:
@@ -73,6 +76,8 @@ def _lowered(engine: EngineSpec, support: GraphSupport) -> GraphConfig:
     compiled = engine.setup.compiler != "none"
     if "FULL" not in engine.graphs:
         return engine.graphs
+    if engine.setup.verifies_adaptively and engine.graphs == "FULL":
+        return "FULL_AND_PIECEWISE" if compiled else "FULL_DECODE_ONLY"
     if support == "NEVER" or (support == "UNIFORM_SINGLE_TOKEN_DECODE" and engine.setup.drafts):
         return "PIECEWISE" if compiled else "NONE"
     if engine.graphs == "FULL" and support != "ALWAYS":

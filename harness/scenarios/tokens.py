@@ -44,9 +44,11 @@ class Tokens:
                 self.of[request][span.start : span.stop] = [vocabulary] * len(span)
         for share in scenario.shares:
             source = self.of[share.source]
-            # The next token is its own, so that it finds no longer prefix in the cache.
-            own = self._other(source[share.tokens], share.request)
-            self.of[share.request][: share.tokens + 1] = [*source[: share.tokens], own]
+            # What a drafter caches for a target's hidden state depends on the next token, too.
+            alike = share.tokens + bool(setup.drafter and not setup.has_draft_model)
+            # The one after is its own, so that it finds no longer prefix in the cache.
+            own = self._other(source[alike], share.request)
+            self.of[share.request][: alike + 1] = [*source[:alike], own]
         adapters = assign_adapters(scenario, setup) if setup.adapters else {}
         self.weights = {
             request: Weights(adapters.get(request, NO_ADAPTER), reloads % 2)

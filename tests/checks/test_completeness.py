@@ -19,7 +19,9 @@ def rerun(worst=CLOSE, **changes):
 
 
 def test_a_healthy_graph_step_has_had_every_check():
-    seen = Evidence(replace(FACTS, solo_noise=0.01), [step(against_solo=(CLOSE,))])
+    facts = replace(FACTS, solo_noise=0.01, batch_invariant=True)
+    equal = (replace(CLOSE, error=0),)
+    seen = Evidence(facts, [step(against_solo=(CLOSE,), against_eager=equal, against_alone=equal)])
     case = decide(planned(), seen)
     assert (case.verdict, case.checks) == ("pass", CHECKS)
 
@@ -52,7 +54,11 @@ def test_one_step_without_a_check_is_enough():
 
 def test_other_launches_waive_equal_bits_and_the_case_says_so():
     case = decide(planned(), rerun(launch_changes=(LaunchChange("missing", "plan"),)))
-    assert case.verdict == "pass" and set(CHECKS) - set(case.checks) == {"bits", "solo"}
+    assert case.verdict == "pass" and set(CHECKS) - set(case.checks) == {
+        "bits",
+        "solo",
+        "invariance",
+    }
 
 
 def test_wrong_rows_fail_whatever_else_did_not_run():

@@ -60,7 +60,7 @@ def test_a_story_stays_within_the_limits_and_does_only_what_vllm_s_scheduler_wou
         for query in step.queries:
             assert query.end < limits.max_model_len and query.drafts <= target.spec.setup.drafts
             if query.decode:
-                assert query.start > lost.get(query.request, 0)
+                assert query.start + query.placeholders > lost.get(query.request, 0)
                 decoding.add(query.request)
             assert query.decode == (query.request in decoding)
             lengths[query.request] = query.kept
@@ -126,7 +126,7 @@ def test_a_few_hundred_scenarios_reach_every_edge(matrix):
     coverage = Coverage()
     for seed in range(400):
         coverage.add(covered(*drawn(seed, matrix=matrix)[2:]))
-    assert len(+coverage.edges) == len(coverage.edges) == 19
+    assert len(+coverage.edges) == len(coverage.edges) == 21
 
 
 def test_coverage_counts_only_what_a_scenario_has():

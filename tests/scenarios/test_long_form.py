@@ -55,7 +55,7 @@ def test_a_shared_prefix_is_computed_once_and_before_it_is_needed(read):
     [
         ("a = 4", '{ b = "decode" }', "step 1: unknown request 'b'"),
         ("a = 4", '{ a = "decod" }', "unknown action 'decod'. The actions are"),
-        ("a = 4", '"3q1s5"', 'a table or "idle"'),
+        ("a = 4", '"3q1s5"', 'a table, "idle" or a pause'),
         ("a = 4", "{}", "no request computes"),
         ("a = 0", '{ a = "decode" }', "cannot decode before"),
         ("a = -1", '{ a = "decode" }', "at least 0 tokens"),

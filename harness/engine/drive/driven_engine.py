@@ -15,6 +15,7 @@ from harness.engine.drive import patches
 from harness.engine.drive.checkpoints import Checkpoints, Pauses
 from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.kv_scales import set_kv_scales
+from harness.engine.drive.verification import AdmittedDrafts
 from harness.engine.drive.waiting import Downloads, sleep_while_waiting
 from harness.engine.observe.patches import observe
 from harness.process.channel import Channel
@@ -41,6 +42,7 @@ class DrivenEngine:
         self.downloads = Downloads()
         self.recorder = observe(emulated)
         self.drafter: Drafter | None = None
+        self.admitted: AdmittedDrafts | None = None
         self.purpose: Purpose = "step"
         self._stalls = not emulated
         patches.install(setup, channel, self._take_over)
@@ -91,3 +93,5 @@ class DrivenEngine:
         set_kv_scales(runner)
         if self.setup.drafter:
             self.drafter = Drafter(runner)
+        if self.setup.verifies_adaptively:
+            self.admitted = AdmittedDrafts(runner)

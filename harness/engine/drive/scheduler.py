@@ -7,7 +7,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.request import RequestStatus
 
 from harness.core.errors import BrokenRun
-from harness.core.step import Query
+from harness.core.step import Query, Step
 from harness.engine import older_vllm
 from harness.engine.drive.driven_engine import DrivenEngine
 from harness.engine.drive.sampler import forced_samples, new_request
@@ -41,12 +41,14 @@ class ExactScheduler:
         self._waiting |= output.preempted_req_ids
         self._waiting -= {str(query.request) for query in scheduled.step.queries}
         self.sampled, self._rejected = {}, {}
+        unverified = self._unverified(scheduled.step)
         for query in scheduled.step.queries:
-            self._add(output, query, scheduled.prompt_lengths.get(query.request))
+            prompt_length = scheduled.prompt_lengths.get(query.request)
+            self._add(output, query, prompt_length, unverified.get(query.request, 0))
         # vLLM's scheduler lists running requests first, and the runner's sort keeps that order.
         for new in output.scheduled_new_reqs:
             output.num_scheduled_tokens[new.req_id] = output.num_scheduled_tokens.pop(new.req_id)
-        output.total_num_scheduled_tokens = scheduled.step.tokens
+        output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
         self._ask_for_drafts(output, scheduled)
         output.new_block_ids_to_zero = self._vllm._get_new_block_ids_to_zero()
         copies, held = self._cache.take_kv_cache_block_copies()
@@ -84,6 +86,19 @@ class ExactScheduler:
         self._finished |= self._waiting
         return self.release_step()
 
+    def _unverified(self, step: Step) -> dict[int, int]:
+        """By request, the drafts that are scheduled and that adaptive verification then cuts."""
+        if not (admitted := self._engine.admitted):
+            return {}
+        admitted.by_request = {str(query.request): query.drafts for query in step.queries}
+        setup, cut = self._engine.setup, {}
+        room = setup.limits.max_num_batched_tokens - step.tokens
+        for query in (query for query in step.queries if query.decode):
+            to_the_end = max(0, setup.limits.max_model_len - 1 - query.end)
+            cut[query.request] = min(setup.drafts - query.drafts, to_the_end, room)
+            room -= cut[query.request]
+        return cut
+
     def _ask_for_drafts(self, output: Any, scheduled: ScheduledStep) -> None:
         """vLLM skips them if each request is within its prompt, or reaches its max_tokens.
 
@@ -102,7 +117,7 @@ class ExactScheduler:
         self._cache.free(self._requests.pop(number))
         return str(number)
 
-    def _add(self, output: Any, query: Query, prompt_length: int | None) -> None:
+    def _add(self, output: Any, query: Query, prompt_length: int | None, unverified: int) -> None:
         name, tokens = str(query.request), self._tokens.of[query.request]
         earlier = request = self._requests.get(query.request)
         # A prompt that goes on after decodes is sent again, as vLLM does for streaming input.
@@ -114,7 +129,7 @@ class ExactScheduler:
             request.num_computed_tokens = query.start if earlier else 0
             self._requests[query.request] = request
         assert request is not None
-        blocks = self._allocate(request, query)
+        blocks = self._allocate(request, query, query.count + unverified)
         request.status = RequestStatus.RUNNING
         request.num_computed_tokens = query.start
         if is_new:
@@ -128,22 +143,22 @@ class ExactScheduler:
             running.new_block_ids.append(blocks.get_block_ids(allow_none=True))
             running.num_computed_tokens.append(query.start)
             running.num_output_tokens.append(request.num_output_tokens)
-        output.num_scheduled_tokens[name] = query.count
+        output.num_scheduled_tokens[name] = query.count + unverified
         starts = enumerate(image.mm_position.offset for image in request.mm_features)
         if images := [number for number, start in starts if query.start <= start < query.end]:
             output.scheduled_encoder_inputs[name] = images
             self._encoded.update(request.mm_features[number].identifier for number in images)
         if query.placeholders:
             output.scheduled_spec_decode_tokens[name] = [-1] * query.drafts
-        elif query.drafts:
-            drafts = self._tokens.through(query)[-query.drafts :]
+        elif query.drafts or unverified:
+            drafts = self._tokens.through(query)[query.start + 1 :] + [0] * unverified
             output.scheduled_spec_decode_tokens[name] = drafts
             self._plant_drafts(name, drafts)
         samples = query.end >= request.num_tokens
         self.sampled[name] = tokens[query.end - query.drafts : query.kept + 1] if samples else []
         self._rejected[name] = query.rejected
 
-    def _allocate(self, request: Any, query: Query) -> Any:
+    def _allocate(self, request: Any, query: Query, count: int) -> Any:
         """What a new request has not computed by itself comes from the prefix cache."""
         shared, cached = query.start - request.num_computed_tokens, None
         if shared:
@@ -151,7 +166,7 @@ class ExactScheduler:
             if found != shared:
                 raise BrokenRun(f"vLLM's prefix cache has {found} of the {shared} shared tokens")
         blocks = self._cache.allocate_slots(
-            request, query.count, shared, cached, self._vllm.num_lookahead_tokens
+            request, count, shared, cached, self._vllm.num_lookahead_tokens
         )
         if blocks is None:
             raise BrokenRun("the cache has no free block for this scenario")

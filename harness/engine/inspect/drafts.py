@@ -11,6 +11,7 @@ from harness.core.step import Query
 from harness.engine import older_vllm
 from harness.engine.inspect import patches, poison
 from harness.engine.inspect.allowed_writes import AllowedWrites
+from harness.engine.inspect.audit import Audit
 from harness.engine.inspect.cache_layers import Layer
 from harness.engine.observe.recorder import Recorder
 from harness.engine.patching import around
@@ -38,6 +39,7 @@ class DraftRepeater:
         self._recorder, self._runner = recorder, recorder.runner
         self._layers = [layer for layer in layers if layer.of_drafter]
         self._memory, self._before, self._seeded = layers[0].memory, before, seeded
+        self._audit = Audit(self._layers) if self._layers else None
         self._propose: Callable[[], object] | None = None
         self.due = False
         """The next proposal is to be repeated."""
@@ -49,7 +51,7 @@ class DraftRepeater:
         """`take_rows` gives the rows of `spans`. The cache is left as the last run has it."""
 
         def run(*poisons: Poison) -> torch.Tensor:
-            self._run(allowed, poisons)
+            self._run(allowed, poisons, seen)
             return take_rows()
 
         first, seen = take_rows(), Inspection(poisoned=True)
@@ -84,18 +86,22 @@ class DraftRepeater:
             self._propose = propose
         return original(*args, **kwargs)
 
-    def _run(self, allowed: AllowedWrites, poisons: Sequence[Poison]) -> None:
+    def _run(self, allowed: AllowedWrites, poisons: Sequence[Poison], seen: Inspection) -> None:
         assert self._propose is not None
         Channel.progress += 1
         byte = poison.ALL_BITS if "the graph pool" in poisons else 0
         poison.fill_free_pool(self._recorder.allocator.free_pool(), byte, self._memory.device)
         self._memory.copy_(self._before)
-        if "unused cache" in poisons and self._layers:
+        if audit := "unused cache" in poisons and self._audit:
             poison.poison_cache(self._layers, allowed, self._before, self._seeded)
+            audit.settle()
         if "padding rows" in poisons:
             self._poison_inputs()
         with patches.new_tensors_hold(torch.nan if "unwritten memory" in poisons else 0):
             self._propose()
+        if audit:  # Only now does it show if a padding row writes what its old slot held anyway.
+            audit.look(allowed, writes := Inspection())
+            seen.stray = seen.stray or writes.stray
 
     def _poison_inputs(self) -> None:
         """It fills in those of its real rows, and the rest keep what an earlier step left."""

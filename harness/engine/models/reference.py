@@ -46,11 +46,14 @@ class Reference:
             # A drafter has one checkpoint and no adapters, whatever its target has.
             model = self._whole[each.checkpoint % len(self._whole)]
             alike = {n: sequence for n, sequence in enumerate(sequences) if weights[n] == each}
-            with contextlib.ExitStack() as undo:
-                if each.adapter and self._adapters:
-                    undo.enter_context(applied(self._adapters[each.adapter - 1], model))
+            with self._adapted(model, each.adapter):
                 done |= self._in_batches(_decoder(model), alike)
         return torch.cat([done[n][: len(sequence)] for n, sequence in enumerate(sequences)])
+
+    def _adapted(self, model: Any, adapter: int) -> Any:
+        if adapter and self._adapters:
+            return applied(self._adapters[adapter - 1], model)
+        return contextlib.nullcontext()
 
     def _in_batches(self, model: Any, sequences: dict[int, list[int]]) -> dict[int, torch.Tensor]:
         """They are padded on the right, where no token looks."""
@@ -67,6 +70,10 @@ class Reference:
 
     def noise(self, dtype: torch.dtype, cache_dtype: torch.dtype | None) -> Noise:
         """Of this model in these types. No code of vLLM has a say in it."""
+        with self._adapted(self._whole[0], adapter=1):  # It adds roundings of its own.
+            return self._noise(dtype, cache_dtype)
+
+    def _noise(self, dtype: torch.dtype, cache_dtype: torch.dtype | None) -> Noise:
         rounded = copy.deepcopy(self._model)
         for module in rounded.modules():
             module.cgcheck_cache_dtype = cache_dtype

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.user_model import CODE, ShrunkModel, UserModel
+from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.folders import model_folder, write_config
 from harness.engine.models.language_model import language_model, text_key
 from harness.engine.models.reference import Reference
@@ -20,6 +21,7 @@ from harness.engine.models.skeleton import Serving, Skeleton
 from harness.engine.models.weights.routing import ACTIVE_COUNTS, EXPERT_COUNTS
 from harness.engine.models.with_images import multimodal_class, with_images
 from harness.engine.models.with_quantization import quantization_of, with_quantization
+from harness.scenarios.tokens import Weights
 
 _MOST_PARAMETERS, _MOST_REFERENCE_PARAMETERS = 2_000_000_000, 400_000_000
 _VOCABULARY, _WIDTH, _EXPERTS, _ACTIVE_EXPERTS = 512, 256, 8, 2
@@ -164,7 +166,9 @@ def _why_no_reference(model: _Candidate) -> str:
         stage = "vLLM cannot load its weights"
         loaded = Skeleton(folder, model.serving, with_weights=True)
         stage = "its model does not run"
-        Reference(folder, torch.device("cpu"), 2).hidden_states([[0, 1]])
+        Reference(Checkpoints([folder]), torch.device("cpu"), 2).hidden_states(
+            [[0, 1]], [Weights()]
+        )
     except (OSError, MemoryError):  # The machine's trouble must not weaken the check.
         raise
     except Exception as error:

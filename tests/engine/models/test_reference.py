@@ -7,11 +7,13 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.folders import model_folder
 from harness.engine.models.patches import ignore_kernel_packages
 from harness.engine.models.reference import Reference
 from harness.engine.tensors import row_errors
 from harness.planning.matrix import read_matrix
+from harness.scenarios.tokens import Weights
 
 MODELS = {row.setup.name: row.setup.model for row in read_matrix(emulated=False).entries}
 
@@ -41,9 +43,9 @@ def test_slices_give_the_rows_of_the_whole_in_less_memory(folder):
     )
     with torch.no_grad(), Largest() as whole:
         expected = model.base_model(tokens, use_cache=False).last_hidden_state[0]
-    reference = Reference(folder, torch.device("cpu"), 8192)
+    reference = Reference(Checkpoints([folder]), torch.device("cpu"), 8192)
     with Largest() as sliced:
-        rows = reference.hidden_states(tokens.tolist())
+        rows = reference.hidden_states(tokens.tolist(), [Weights()] * len(tokens))
     assert row_errors(rows, expected).max() < 1e-4
     assert sliced.size < whole.size / 2
 
@@ -54,7 +56,7 @@ def test_it_is_plain_pytorch_whatever_transformers_would_take_from_the_hub(folde
     monkeypatch.setattr(
         transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *more: asked.append(use)
     )
-    Reference(folder, torch.device("cpu"), 64)
+    Reference(Checkpoints([folder]), torch.device("cpu"), 64)
     assert asked == [False]
 
 

@@ -7,7 +7,19 @@ import functools
 import os
 from pathlib import Path
 
-from . import builders, families, harmless, images, launches, memory, rare, runner, special  # noqa: F401
+from . import (  # noqa: F401
+    builders,
+    drafters,
+    families,
+    harmless,
+    images,
+    launches,
+    memory,
+    rare,
+    runner,
+    serving,
+    special,
+)
 from .catalogue import PATCHES
 
 

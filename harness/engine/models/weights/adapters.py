@@ -52,4 +52,4 @@ def applied(folder: Path, model: Any) -> Iterator[None]:
 
 
 def _add(down: torch.Tensor, up: torch.Tensor, _: Any, inputs: Any, output: Any) -> Any:
-    return output + inputs[0] @ down.T @ up.T
+    return output + inputs[0] @ down.T.to(output) @ up.T.to(output)

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from harness.engine.models.weights.indexers import select_own_keys
 from harness.engine.models.weights.quantized import quantized_afterwards
-from harness.engine.models.weights.routing import route_by_token
+from harness.engine.models.weights.routing import pass_channels_on, route_by_token
 from harness.engine.models.weights.sharpen import is_sparse, sharpen
 
 _EMBEDDING = 0.5
@@ -54,6 +54,7 @@ def draw_for_vllm(model: Any, config: Any, embeddings: list[torch.Tensor]) -> No
         torch.manual_seed(0)
         select_own_keys(model, embeddings[0])
         _finish(model, config, embeddings[0])
+        pass_channels_on(model)
 
 
 def _draw_layers(model: Any, undrawn: set[str]) -> None:

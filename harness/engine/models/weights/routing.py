@@ -15,6 +15,7 @@ ACTIVE_COUNTS = (
     *("moe_topk", "moe_top_k", "moe_k"),
 )
 _ROUTER = re.compile(r"\b(gate|router)\b")
+_MIXER = re.compile(r"\b(fc|eh_proj|input_proj)\.weight$")
 _CHOSEN = (2.0, 1.0)
 """In deviations of the embeddings. The chosen experts differ, so that mixed-up weights show."""
 _PASSED_OVER = -2.0
@@ -50,6 +51,13 @@ def reserve_channels(model: Any, embeddings: torch.Tensor, first: int, count: in
             for axis, size in enumerate(weight.shape):
                 if size == embeddings.shape[1]:
                     weight.narrow(axis, first, count).zero_()
+
+
+def pass_channels_on(drafter: Any) -> None:
+    """A drafter mixes a token's embedding with a hidden state, and must keep those channels."""
+    for name, weight in drafter.named_parameters():
+        if _MIXER.search(name) and weight.shape[1] == 2 * len(weight):
+            weight.diagonal()[~weight.any(dim=1)] = 1
 
 
 def _count(config: Any, keys: tuple[str, ...]) -> int:

@@ -1,0 +1,72 @@
+"""Drafters that read their target, and what the scheduler does with drafts, under emulation."""
+
+import pytest
+
+from tests.engines import kinds
+from tests.faults.planted_faults.catalogue import EXPECTED
+
+GRAPHS = "FULL_DECODE_ONLY"
+
+
+def passes(run, number):
+    """By role, the evidence of that step of the scenario."""
+    steps = (step for step in run.evidence.steps if not step.id.context)
+    return {step.id.role: step for step in steps if step.id.number == number}
+
+
+@pytest.mark.parametrize(
+    ("setup", "roles"),
+    [("eagle3", ["first draft", "later drafts"]), ("dflash", ["parallel drafts"])],
+)
+def test_each_pass_of_a_drafter_is_checked_and_so_is_its_dummy_run(start, setup, roles):
+    run = start("", GRAPHS, setup=setup, sizes=(12,), seats=3)
+    case = run("drafts around an idle step")
+    assert (case.verdict, case.findings) == ("pass", ())
+    assert {"poison", "eager", "solo", "reference"} <= set(case.checks)
+    idle, last = passes(run, 2), passes(run, 3)
+    assert list(idle) == list(last) == ["target", *roles]
+    assert all(step.replayed == ("full",) for step in (*idle.values(), *last.values()))
+    assert all(last[role].against_eager and last[role].against_solo for role in roles)
+    assert last[roles[0]].inspection.poisoned
+
+
+def test_drafts_are_skipped_and_prompts_padded_as_vllm_s_scheduler_does_it(start):
+    run = start("", GRAPHS, setup="eagle3", sizes=(8,), seats=3)
+    assert run("skipped drafts").verdict == "pass"
+    assert ["later drafts" in passes(run, n) for n in (1, 2, 3, 4)] == [True, False, True, True]
+    assert run("placeholder drafts on a cached prompt").verdict == "pass"
+    padded = passes(run, 1)
+    assert padded["target"].replayed == padded["first draft"].replayed == ("full",)
+    assert any(field.read_by for field in padded["first draft"].fields)
+
+
+def test_each_number_of_drafts_that_a_batch_size_brings_has_its_graph(start):
+    run = start("", GRAPHS, setup="eagle", sizes=(8,))
+    for scenario, drafted in (("one draft", 1), ("decode 4", 0)):
+        assert run(scenario).verdict == "pass"
+        last = passes(run, 2)
+        assert [step.replayed for step in last.values()] == [("full",)] * 2
+        assert bool(last["first draft"].against_solo) == bool(drafted)
+
+
+@pytest.mark.parametrize(
+    ("fault", "scenario", "size"),
+    [
+        ("drafter-goes-on-from-rejected-drafts", "drafts 3", 12),
+        ("graph-keeps-one-inner-hidden-state", "drafts 3", 12),
+        ("idle-drafter-keeps-its-slots", "drafts around an idle step", 8),
+        ("drafter-scales-over-padding-rows", "drafts around an idle step", 8),
+        ("skipped-drafts-skip-the-cache-too", "skipped drafts", 8),
+        ("placeholder-drafts-count-as-a-prompt", "placeholder drafts on a cached prompt", 8),
+        ("longest-drafts-hide-the-other-graphs", "one draft", 8),
+        ("dflash-captures-with-a-copy-of-seq-lens", "drafts 3", 12),
+        ("dflash-keeps-the-context-slots-of-padding", "drafts around an idle step", 8),
+    ],
+)
+def test_a_fault_that_leaves_the_target_s_rows_right_is_found(start, fault, scenario, size):
+    setup = EXPECTED[fault].engine.partition("/")[0]
+    run = start(fault, GRAPHS, setup=setup, sizes=(size,), seats=3)
+    case = run(scenario)
+    assert case.verdict == "fail" and EXPECTED[fault].kind in kinds(case)
+    of_target = (step for step in run.evidence.steps if step.id.role == "target")
+    assert max(row.error for step in of_target for row in step.against_reference) < 1e-4

@@ -1,0 +1,130 @@
+"""Faults that leave the target's rows right. A user would see only fewer accepted drafts."""
+
+import dataclasses
+
+from .catalogue import fault
+from .tools import after, model_runner
+
+
+def speculators():
+    from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator
+
+    return speculator
+
+
+def dflash():
+    from vllm.v1.worker.gpu.spec_decode.dflash import speculator
+
+    return speculator.DFlashSpeculator
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="eagle3/FULL_AND_PIECEWISE")
+def drafter_goes_on_from_rejected_drafts():
+    """In every mode."""
+    module = speculators()
+    original = module.prepare_prefill_inputs
+    module.prepare_prefill_inputs = lambda *args: original(*args[:5], args[5] * 0, *args[6:])
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="eagle3/FULL_AND_PIECEWISE")
+def graph_keeps_one_inner_hidden_state():
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+    def overwrite(_, output):
+        output[1][1] = output[1][0]
+
+    after(ModelCudaGraphManager, "run_fullgraph", overwrite)
+
+
+@fault("TRITON_ATTN", "stray-write", engine="eagle3/FULL_AND_PIECEWISE")
+def idle_drafter_keeps_its_slots():
+    """Like vllm#49757, in a drafter."""
+    speculator = speculators().TargetDependentARSpeculator
+    original, last = speculator.propose, []
+
+    def propose(self, *args, **kwargs):
+        slots = self.block_tables.slot_mappings if hasattr(self, "block_tables") else None
+        if not kwargs.get("dummy_run"):
+            last[:] = [slots.clone()]
+        elif last:
+            slots.copy_(last[0])
+        return original(self, *args, **kwargs)
+
+    speculator.propose = propose
+
+
+@fault("TRITON_ATTN", "padding-leak", engine="eagle3/FULL_AND_PIECEWISE")
+def drafter_scales_over_padding_rows():
+    """Too slightly for a tolerance."""
+    speculator = speculators().TargetDependentARSpeculator
+
+    def scale(_, outputs):
+        outputs[0].mul_(1 + 4e-3 * outputs[0].float().sum().cos())
+
+    after(speculator, "_run_model", scale)
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="eagle3/FULL_AND_PIECEWISE")
+def skipped_drafts_skip_the_cache_too():
+    speculator = speculators().TargetDependentARSpeculator
+    original = speculator._prefill
+
+    def prefill(self, count, tokens, metadata, slots, *args, **kwargs):
+        if kwargs.get("skip_sample"):
+            self.block_tables.slot_mappings.fill_(-1)
+        return original(self, count, tokens, metadata, slots, *args, **kwargs)
+
+    speculator._prefill = prefill
+
+
+@fault("TRITON_ATTN", "wrong-mode", engine="eagle3/FULL_AND_PIECEWISE")
+def placeholder_drafts_count_as_a_prompt():
+    runner = model_runner().GPUModelRunner
+    original = runner.gather_batch_req_state
+
+    def gather(self, *args):
+        state, uniform = original(self, *args)
+        padded = state and state.has_prefill and state.num_draft_tokens_np is not None
+        return state, None if padded else uniform
+
+    runner.gather_batch_req_state = gather
+
+
+@fault("TRITON_ATTN", "wrong-mode", engine="eagle/FULL_AND_PIECEWISE")
+def longest_drafts_hide_the_other_graphs():
+    """vllm#56136."""
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    def hide(manager, _):
+        graphs = manager._decode_descs
+        manager._decode_descs = {k: v for k, v in graphs.items() if k[0] == max(graphs)[0]}
+
+    after(CudaGraphManager, "_init_candidates", hide)
+
+
+@fault("TRITON_ATTN", "dangling-pointer", engine="dflash/FULL_AND_PIECEWISE")
+def dflash_captures_with_a_copy_of_seq_lens():
+    from vllm.v1.worker.gpu.spec_decode.dflash import cudagraph
+
+    original = cudagraph._prepare_dflash_inputs_to_capture
+
+    def prepare(*args, **kwargs):
+        state = original(*args, **kwargs)
+        for layer, built in state[0].items():
+            state[0][layer] = dataclasses.replace(built, seq_lens=built.seq_lens.clone())
+        return state
+
+    cudagraph._prepare_dflash_inputs_to_capture = prepare
+
+
+@fault("TRITON_ATTN", "stray-write", engine="dflash/FULL_AND_PIECEWISE")
+def dflash_keeps_the_context_slots_of_padding():
+    original = dflash()._prepare_graph_replay
+
+    def prepare(self, batch, *args):
+        slots = self._context_slot_mappings[:, batch.num_tokens :]
+        kept = slots.clone()
+        original(self, batch, *args)
+        slots.copy_(kept)
+
+    dflash()._prepare_graph_replay = prepare

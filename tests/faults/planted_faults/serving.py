@@ -1,0 +1,85 @@
+"""Faults in adapters, sleep, reloads, batch invariance and the caching of recurrent state."""
+
+from .catalogue import fault
+from .tools import after, change_triton_launch, model_runner
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="lora/FULL_AND_PIECEWISE")
+def graphs_have_room_for_one_adapter_less():
+    """Requests without an adapter take a place too."""
+    module = model_runner()
+    original = module.get_num_active_loras_for_dispatch
+    module.get_num_active_loras_for_dispatch = lambda *args: max(0, original(*args) - 1)
+
+
+@fault("TRITON_ATTN", "moved-pointer", engine="lora/FULL_AND_PIECEWISE")
+def adapter_ids_in_a_fresh_tensor():
+    from vllm.lora.ops.triton_ops import LoRAKernelMeta
+
+    def clone(meta, _):
+        meta.active_lora_ids = meta.active_lora_ids.clone()
+
+    after(LoRAKernelMeta, "prepare_tensors", clone)
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="lora/FULL_AND_PIECEWISE")
+def attention_s_output_skips_its_adapter():
+    """In every mode, and in one of a layer's seven projections."""
+    from vllm.lora.model_manager import LoRAModelManager
+
+    def clear(manager, _):
+        for name, module in manager.modules.items():
+            for weight in module.lora_b_stacked if name.endswith("o_proj") else ():
+                weight.zero_()
+
+    after(LoRAModelManager, "activate_adapter", clear)
+
+
+def worker():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    return Worker
+
+
+@fault("TRITON_ATTN", "moved-pointer", engine="sleep/FULL_AND_PIECEWISE")
+def waking_makes_new_input_buffers():
+    """Like vllm#55013, a graph goes wrong at its first replay after a sleep."""
+
+    def renew(woken, _):
+        buffers = woken.model_runner.input_buffers
+        buffers.seq_lens = buffers.seq_lens.clone()
+
+    after(worker(), "wake_up", renew)
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="sleep/FULL_AND_PIECEWISE")
+def reload_leaves_graphs_an_old_weight():
+    """The old one stays alive, so no address gives it away."""
+    runner, old = model_runner().GPUModelRunner, []
+    original = runner.reload_weights
+
+    def reload(self, *args, **kwargs):
+        weight = next(w for name, w in self.model.named_parameters() if "down_proj" in name)
+        old.append(weight.data)
+        weight.data = weight.data.clone()
+        original(self, *args, **kwargs)
+
+    runner.reload_weights = reload
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="invariant/FULL_AND_PIECEWISE")
+def scale_follows_the_batch():
+    """By less than any tolerance."""
+
+    def nudge(arguments):
+        wide = len(arguments["seqused_k"]) > 1
+        return {"softmax_scale": arguments["softmax_scale"] * (1 + 1e-3 * wide)}
+
+    change_triton_launch(nudge)
+
+
+@fault("MAMBA2", "reference-mismatch", engine="mamba-served/FULL_AND_PIECEWISE")
+def state_stays_behind_in_its_cached_block():
+    from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+
+    MambaHybridModelState.preprocess_state = lambda *args, **kwargs: None
