@@ -8,13 +8,15 @@ from typing import Any
 
 _GPU = "vllm.v1.worker.gpu"
 ASSUMED: Mapping[str, str] = {
-    "vllm.envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_BREAKABLE_CUDAGRAPH VLLM_PLUGINS",
+    "vllm.envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_BREAKABLE_CUDAGRAPH VLLM_PLUGINS "
+    "VLLM_BATCH_INVARIANT",
     "vllm.config": "set_current_vllm_config CUDAGraphMode.PIECEWISE CUDAGraphMode.FULL",
     "vllm.config.cache": "CacheDType",
     "vllm.engine.arg_utils:EngineArgs": "create_engine_config kv_cache_memory_bytes kernel_config "
     "attention_backend compilation_config speculative_config async_scheduling",
     "vllm.forward_context": "BatchDescriptor.num_tokens "
     "set_forward_context(num_tokens,cudagraph_runtime_mode,batch_descriptor,slot_mapping,is_padding)",
+    "vllm.lora.request": "LoRARequest",
     "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead VocabParallelEmbedding",
     "vllm.model_executor.model_loader": "BaseModelLoader register_model_loader get_model_loader",
     "vllm.model_executor.models.interfaces": "requires_raw_input_tokens",
@@ -36,7 +38,7 @@ ASSUMED: Mapping[str, str] = {
     "MambaAttentionBackendEnum.is_overridden",
     "vllm.v1.attention.selector": "_cached_get_attn_backend",
     "vllm.v1.attention.selector:AttentionSelectorConfig": "use_mla has_sink has_sliding_window "
-    "use_sparse use_mm_prefix",
+    "use_sparse use_mm_prefix use_batch_invariant",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "allocate_slots get_block_ids block_pool "
     "get_computed_blocks new_step_starts take_kv_cache_block_copies cache_blocks",
     "vllm.v1.core.sched.output": "NewRequestData.from_request SchedulerOutput.make_empty "
@@ -60,10 +62,10 @@ ASSUMED: Mapping[str, str] = {
     f"{_GPU}.model_runner": "build_slot_mappings_by_layer init_kv_cache "
     "dispatch_cg_and_sync_dp(need_eager)",
     f"{_GPU}.model_runner:ExecuteModelState": "input_batch attn_metadata hidden_states "
-    "slot_mappings_by_layer",
+    "aux_hidden_states slot_mappings_by_layer",
     f"{_GPU}.model_runner:GPUModelRunner": "initialize_kv_cache capture_model sample speculator "
     "_dummy_sampler_run attn_groups cudagraph_manager execute_model_state kv_cache_config "
-    "kv_caches model_state req_states uses_inputs_embeds vocab_size",
+    "kv_caches lora_config model_state req_states uses_inputs_embeds vocab_size",
     f"{_GPU}.model_states.interface:ModelState": "prepare_inputs prepare_inputs_embeds "
     "prepare_attn(input_batch,cudagraph_mode,block_tables,slot_mappings,attn_groups)",
     f"{_GPU}.sample.output": "SamplerOutput",

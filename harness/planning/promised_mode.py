@@ -42,7 +42,9 @@ def promised_mode(
     tokens = step.tokens or 1 + setup.drafts + extra
     length = (step.uniform or 0) if step.queries else tokens
     uniform = requests <= min(widest, setup.decode_widths.get(length - extra, 0))
-    uniform &= rules.decodes_prompt_tokens or all(query.decode for query in step.queries)
+    uniform &= rules.decodes_prompt_tokens or all(
+        q.decode and not q.placeholders for q in step.queries
+    )
     if setup.verifies_adaptively:  # Its decode graphs go by tokens, however they are shared out.
         uniform = all(query.runs_as_decode for query in step.queries)
         most = min(widest * (1 + setup.drafts), setup.limits.max_num_batched_tokens)

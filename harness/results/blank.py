@@ -10,7 +10,7 @@ from harness.results.run import FORMAT, Run
 
 _NOT_CHECKED = (
     "tensor, pipeline, data and context parallelism",
-    "LoRA, encoders, audio and video",
+    "encoders, audio and video",
     "sampling",
 )
 _NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"
@@ -48,6 +48,7 @@ def _not_checked(plan: Plan) -> tuple[str, ...]:
     idle = ", ".join(s.name for s in plan.options.scenarios if s.slug not in selected)
     return (
         *([f"the scenarios that no selected engine takes ({abridged(idle, 400)})"] if idle else []),
+        *([] if any(case.engine.setup.adapters for case in plan.cases) else ["LoRA"]),
         *_NOT_CHECKED,
         *([] if plan.host.gpus else [_NOT_EMULATED]),
         *(f"the setup {name}, since {why}" for name, why in plan.host.survey.too_new.items()),

@@ -188,3 +188,33 @@ def test_a_drafter_s_decode_graphs_go_by_max_num_seqs(role, drafts, size, seats,
     contexts, action = ([5], f"draft {drafts + 1}") if first else ([5] * seats, "decode")
     step = long_form("any", {"a": contexts}, [{"a": action}]).steps[0]
     assert promised_mode(spec, "ALWAYS", step, role) == promised
+
+
+def test_a_padded_prompt_ends_at_its_one_token_and_is_a_decode_only_on_a_context():
+    requests = {"old": 17, "cached": RequestTable("old", 16), "new": 0}
+    steps = [{"old": "draft 3", "cached": "prompt 1 pad 3"}, {"new": "prompt 1 pad 3"}]
+    *_, cached, new = schedule(long_form("any", requests, steps), LIMITS)
+    assert (cached.prompt_lengths, cached.step.uniform) == ({1: 17}, 4)
+    assert (new.prompt_lengths, new.step.uniform) == ({2: 1}, None)
+    with pytest.raises(BadInput, match="pads only a request that arrives"):
+        long_form("any", {"a": 5}, [{"a": "prompt 1 pad 3"}])
+
+
+@pytest.mark.parametrize(
+    ("requests", "action", "promised"),
+    [
+        (2, "draft 3", "full"),
+        (3, "draft 3", "piecewise"),
+        (3, "draft 1", "full"),
+        (2, "draft 2", "piecewise"),
+        (4, "draft 1", "piecewise"),
+        (4, "decode", "full"),
+    ],
+)
+def test_each_number_of_drafts_has_graphs_up_to_its_widest_batch(requests, action, promised):
+    spec = engine("FULL_AND_PIECEWISE")
+    by_batch = {"num_speculative_tokens_per_batch_size": [[3, 3, 1], [1, 2, 5], [4, 9, 0]]}
+    limits = replace(spec.setup.limits, capture_sizes=(16,))
+    spec = replace(spec, setup=replace(spec.setup, drafts=3, speculation=by_batch, limits=limits))
+    step = long_form("any", {"a": [5] * requests}, [{"a": action}]).steps[0]
+    assert promised_mode(spec, "ALWAYS", step) == spec.mode_of(step) == promised

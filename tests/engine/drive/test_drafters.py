@@ -49,6 +49,21 @@ def test_each_number_of_drafts_that_a_batch_size_brings_has_its_graph(start):
         assert bool(last["first draft"].against_solo) == bool(drafted)
 
 
+def test_adaptive_verification_puts_uneven_drafts_into_one_decode_graph(start):
+    run = start("", GRAPHS, setup="adaptive", sizes=(12,), seats=3)
+    assert run("uneven drafts").verdict == "pass"
+    uneven = passes(run, 1)["target"]
+    assert (uneven.step.uniform, uneven.replayed, uneven.padded_tokens) == (None, ("full",), 8)
+
+
+def test_a_builder_that_takes_the_host_s_even_lengths_for_true_is_found(start):
+    run = start(
+        "builder-trusts-the-host-s-query-lengths", GRAPHS, setup="adaptive", sizes=(12,), seats=3
+    )
+    case = run("uneven drafts")
+    assert "reference-mismatch" in kinds(case) and case.findings[0].at.is_scenario_step
+
+
 @pytest.mark.parametrize(
     ("fault", "scenario", "size"),
     [
@@ -60,12 +75,12 @@ def test_each_number_of_drafts_that_a_batch_size_brings_has_its_graph(start):
         ("placeholder-drafts-count-as-a-prompt", "placeholder drafts on a cached prompt", 8),
         ("longest-drafts-hide-the-other-graphs", "one draft", 8),
         ("dflash-captures-with-a-copy-of-seq-lens", "drafts 3", 12),
-        ("dflash-keeps-the-context-slots-of-padding", "drafts around an idle step", 8),
+        ("dflash-keeps-the-context-slots-of-padding", "the last of four with drafts leaves", 16),
     ],
 )
 def test_a_fault_that_leaves_the_target_s_rows_right_is_found(start, fault, scenario, size):
     setup = EXPECTED[fault].engine.partition("/")[0]
-    run = start(fault, GRAPHS, setup=setup, sizes=(size,), seats=3)
+    run = start(fault, GRAPHS, setup=setup, sizes=(size,), seats=max(3, size // 4))
     case = run(scenario)
     assert case.verdict == "fail" and EXPECTED[fault].kind in kinds(case)
     of_target = (step for step in run.evidence.steps if step.id.role == "target")

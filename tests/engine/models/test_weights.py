@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from harness.engine.models.weights.draw import draw_for_transformers
+from harness.engine.models.weights.routing import pass_channels_on, reserve_channels
 from harness.engine.tensors import row_errors
 
 SMALL = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 512}
@@ -73,3 +74,12 @@ def test_fused_experts_matter_to_the_rows():
     rows = model.model(TOKENS).last_hidden_state
     model.model.layers[-1].mlp.experts.down_proj.zero_()
     assert row_errors(model.model(TOKENS).last_hidden_state, rows).min() > 0.02
+
+
+def test_a_drafter_keeps_the_channels_that_its_embedding_reserves():
+    drafter = torch.nn.ModuleDict({"eh_proj": torch.nn.Linear(8, 4, bias=False)})
+    with torch.no_grad():
+        reserve_channels(drafter, torch.ones(5, 4), 3, 1)
+        pass_channels_on(drafter)
+        mixed = drafter["eh_proj"](both := torch.randn(8))
+    assert mixed[3] == both[3] and mixed[0] != both[0]

@@ -119,12 +119,15 @@ def dflash_captures_with_a_copy_of_seq_lens():
 
 @fault("TRITON_ATTN", "stray-write", engine="dflash/FULL_AND_PIECEWISE")
 def dflash_keeps_the_context_slots_of_padding():
-    original = dflash()._prepare_graph_replay
+    """Their rows are stale too, so they write what those slots hold anyway."""
+    original, kept = dflash()._prepare_graph_replay, {}
 
     def prepare(self, batch, *args):
-        slots = self._context_slot_mappings[:, batch.num_tokens :]
-        kept = slots.clone()
         original(self, batch, *args)
-        slots.copy_(kept)
+        if not args[-1]:
+            slots, real = self._context_slot_mappings, batch.num_tokens
+            stale = kept.setdefault("slots", slots.new_full(slots.shape, -1))
+            stale[:, :real] = slots[:, :real]
+            slots.copy_(stale)
 
     dflash()._prepare_graph_replay = prepare

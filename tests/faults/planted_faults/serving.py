@@ -1,7 +1,7 @@
-"""Faults in adapters, sleep, reloads, batch invariance and the caching of recurrent state."""
+"""Faults in adapters, adaptive verification, pauses, batch invariance and cached state."""
 
 from .catalogue import fault
-from .tools import after, change_triton_launch, model_runner
+from .tools import after, change_triton_launch, model_runner, triton_attn
 
 
 @fault("TRITON_ATTN", "output-mismatch", engine="lora/FULL_AND_PIECEWISE")
@@ -33,6 +33,24 @@ def attention_s_output_skips_its_adapter():
                 weight.zero_()
 
     after(LoRAModelManager, "activate_adapter", clear)
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="adaptive/FULL_AND_PIECEWISE")
+def builder_trusts_the_host_s_query_lengths():
+    """Under adaptive verification, only their sum is right."""
+    builder = triton_attn().TritonAttentionMetadataBuilder
+    original = builder.build
+
+    def build(self, *args, **kwargs):
+        common = kwargs.get("common_attn_metadata") or args[-1]
+        built, offsets = original(self, *args, **kwargs), common.query_start_loc_cpu
+        room = common.query_start_loc.new_zeros(1 + self.vllm_config.scheduler_config.max_num_seqs)
+        built.query_start_loc = (
+            vars(self).setdefault("offsets", room)[: len(offsets)].copy_(offsets)
+        )
+        return built
+
+    builder.build = build
 
 
 def worker():
