@@ -31,6 +31,8 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     """The tokens of some prompt chunk."""
     one_token: Range | None = None
     """The length of some request that has one new token."""
+    padded_prompt: Range | None = None
+    """The length of some prompt that vLLM pads with placeholder drafts."""
     uniform: bool = False
     drafts_end: bool = False
     """A decode has no drafts, and its request had one accepted in its last step."""

@@ -37,6 +37,11 @@ class Query(Struct, frozen=True, omit_defaults=True):
         return self.count - 1 if self.decode else 0
 
     @property
+    def without_placeholders(self) -> "Query":
+        """Their rows are padding, for which vLLM need not even set positions."""
+        return Query(self.request, self.start, 1, decode=False) if self.placeholders else self
+
+    @property
     def runs_as_decode(self) -> bool:
         """So does one prompt token on a context."""
         if self.placeholders or not self.decode:

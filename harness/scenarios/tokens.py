@@ -59,8 +59,7 @@ class Tokens:
         """All that the request has seen by the end of the query, with the drafts to be rejected."""
         row = self.of[query.request]
         wrong = [self._other(token, 0) for token in row[query.kept : query.end]]
-        # The runner gives a new request drafts of token 0.
-        return row[: query.kept] + ([0] * len(wrong) if query.placeholders else wrong)
+        return row[: query.kept] + wrong
 
     def _other(self, token: int, salt: int) -> int:
         return (token + 1 + salt % (self._vocabulary - 1)) % self._vocabulary

@@ -69,9 +69,9 @@ def _finish(
     batch = [by_name[name] for name in state.input_batch.req_ids]
     parts = state.hidden_states[: scheduled.step.tokens].split([query.count for query in batch])
     rows = dict(zip(batch, parts, strict=True))
-    output = Output(
-        scheduled.id, scheduled.step.queries, torch.cat([rows[q] for q in scheduled.step.queries])
-    )
+    used = {query: query.without_placeholders for query in scheduled.step.queries}
+    real_rows = torch.cat([rows[query][: span.count] for query, span in used.items()])
+    output = Output(scheduled.id, list(used.values()), real_rows)
     if engine.drafter:
         sampling = {int(name) for name, row in scheduler.sampled.items() if row}
         engine.drafter.prepare(batch, tokens, sampling, scheduler.drafts)

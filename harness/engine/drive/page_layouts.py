@@ -29,8 +29,9 @@ def page_layouts(engine: DrivenEngine) -> Layouts:
 
 
 def _probe(engine: DrivenEngine, layers: list[Layer], count: int) -> Layouts:
-    # The second step keeps the request, and so its blocks, beyond the first.
-    queries = Query(0, 0, count, decode=False), Query(0, count, 1, decode=True)
+    # The second step keeps the request, and so its blocks, beyond the first. As the prompt goes on,
+    # a drafter writes no drafts.
+    queries = Query(0, 0, count, decode=False), Query(0, count, 1, decode=False)
     scenario = Scenario("layout", tuple(Step((query,)) for query in queries))
     tokens = Tokens(scenario, engine.runner.vocab_size, engine.setup)
     engine.begin("solo")

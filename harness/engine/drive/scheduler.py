@@ -102,16 +102,16 @@ class ExactScheduler:
     def _ask_for_drafts(self, output: Any, scheduled: ScheduledStep) -> None:
         """vLLM skips them if each request is within its prompt, or reaches its max_tokens.
 
-        One that leaves after the last step counts as aborted, so that the case has drafts.
+        One that leaves after the last step counts as aborted, so that the case has drafts. The solo
+        truth has all drafts after each request.
         """
-        queries, count = scheduled.step.queries, self._vllm.num_spec_tokens
-        if self._engine.purpose != "solo":
-            count = older_vllm.drafts_to_schedule(self._vllm, len(queries))
-            ending = set() if scheduled.id.is_last else set(scheduled.leaving)
-            unused = (q.request in ending or not self.sampled[str(q.request)] for q in queries)
-            output.skip_drafts = older_vllm.skips_drafts(self._vllm) and all(unused)
-        output.num_spec_tokens_to_schedule = count
-        self.drafts = 0 if getattr(output, "skip_drafts", False) else count
+        queries, solo = scheduled.step.queries, self._engine.purpose == "solo"
+        ending = set() if solo or scheduled.id.is_last else set(scheduled.leaving)
+        unused = (q.request in ending or not self.sampled[str(q.request)] for q in queries)
+        output.skip_drafts = older_vllm.skips_drafts(self._vllm) and all(unused)
+        by_batch = older_vllm.drafts_to_schedule(self._vllm, len(queries))
+        output.num_spec_tokens_to_schedule = self._vllm.num_spec_tokens if solo else by_batch
+        self.drafts = 0 if output.skip_drafts else output.num_spec_tokens_to_schedule
 
     def _free(self, number: int) -> str:
         self._cache.free(self._requests.pop(number))

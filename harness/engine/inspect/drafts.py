@@ -13,6 +13,7 @@ from harness.engine.inspect import patches, poison
 from harness.engine.inspect.allowed_writes import AllowedWrites
 from harness.engine.inspect.audit import Audit
 from harness.engine.inspect.cache_layers import Layer
+from harness.engine.inspect.repeater import CONTROLS
 from harness.engine.observe.recorder import Recorder
 from harness.engine.patching import around
 from harness.engine.tensors import row_errors
@@ -24,7 +25,6 @@ _POISONS: tuple[Poison, ...] = (
     "the graph pool",
     "unwritten memory",
 )
-_CONTROLS = 5
 _HIDDEN_STATES = slice(3, 5)
 """Among the arguments of `propose`. They may lie in the graphs' pool, which gets poison."""
 
@@ -51,21 +51,23 @@ class DraftRepeater:
         """`take_rows` gives the rows of `spans`. The cache is left as the last run has it."""
 
         def run(*poisons: Poison) -> torch.Tensor:
+            self._seeded.set_state(draws)
             self._run(allowed, poisons, seen)
             return take_rows()
 
-        first, seen = take_rows(), Inspection(poisoned=True)
+        first, seen, draws = take_rows(), Inspection(poisoned=True), self._seeded.get_state()
         if torch.equal(run(*_POISONS), first):
             return seen
         clean = run()
         outcomes: dict[tuple[Poison, ...], torch.Tensor] = {(p,): run(p) for p in _POISONS}
         if all(_same(rows, clean) for rows in outcomes.values()):
             outcomes = {_POISONS: run(*_POISONS)}
-        seen.repeatable = all(_same(run(), clean) for _ in range(_CONTROLS))
+        changed = [(used, rows) for used, rows in outcomes.items() if not _same(rows, clean)]
+        controls = [((), clean), *changed[:1]] * CONTROLS
+        seen.repeatable = all(_same(run(*used), rows) for used, rows in controls)
         seen.leaks = tuple(
             Leak(used, _worst(spans, row_errors(rows, clean)), seen.repeatable)
-            for used, rows in outcomes.items()
-            if not _same(rows, clean)
+            for used, rows in changed
         )
         return seen
 

@@ -14,7 +14,7 @@ from harness.engine.tensors import row_errors
 from harness.process.channel import Channel
 
 RunStep = Callable[[], object]
-_CONTROLS = 5
+CONTROLS = 5
 """A kernel that selects or adds with atomics may give the same bits a few times in a row."""
 
 
@@ -66,6 +66,7 @@ class Repeater:
         self.forward, self.recorder = forward, forward.recorder
         self._layers, self._allowed = layers, allowed
         self._before, self._seeded = before, seeded
+        self._draws = seeded.get_state()
         self._outputs = [output.clone() for output in forward.outputs]
         self._parts, self._found = self._own_slots(before)
         self.first = self._outcome(self._found)
@@ -73,6 +74,7 @@ class Repeater:
     def run(self, run_step: RunStep, poisons: Sequence[Poison] = ()) -> Outcome:
         # A forward that often waits for a shared GPU takes seconds, and a leak needs twenty.
         Channel.progress += 1
+        self._seeded.set_state(self._draws)  # The same poison must give the same bits again.
         memory = self._layers[0].memory
         self.reset(poison.ALL_BITS if "the graph pool" in poisons else 0)
         if "unused cache" in poisons:
@@ -96,9 +98,11 @@ class Repeater:
             output.copy_(values)
         self.forward.inputs.restore()
 
-    def repeatable(self, run_step: RunStep, expected: Outcome) -> bool:
+    def repeatable(
+        self, run_step: RunStep, expected: Outcome, poisons: Sequence[Poison] = ()
+    ) -> bool:
         """A kernel that adds with atomics is not."""
-        return all(self.run(run_step).same(expected) for _ in range(_CONTROLS))
+        return all(self.run(run_step, poisons).same(expected) for _ in range(CONTROLS))
 
     def worst_row(self, one: Outcome, other: Outcome) -> RowError:
         by_name = {str(query.request): query for query in self._allowed.queries}

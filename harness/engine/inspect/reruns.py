@@ -64,8 +64,14 @@ def _find_leaks(
     }
     if all(outcome.same(clean) for outcome in outcomes.values()):
         outcomes = {poisons: repeater.run(run_step, poisons)}
+    changed = {used: outcome for used, outcome in outcomes.items() if not outcome.same(clean)}
     repeatable = repeater.repeatable(run_step, clean)
-    seen.repeatable &= repeatable
+    # Other bits may be a rare chance that the poison had no part in, so they have to recur.
+    for used, outcome in list(changed.items())[:1]:
+        repeatable = repeatable and repeater.repeatable(run_step, outcome, used)
+    # Or that chance has met the step itself.
+    again = run_step == repeater.forward.replay
+    seen.repeatable &= repeatable and not (again and not changed and not clean.same(repeater.first))
     seen.leaks += tuple(
         Leak(
             used,
@@ -73,8 +79,7 @@ def _find_leaks(
             repeatable,
             *repeater.worst_slot(outcome, clean),
         )
-        for used, outcome in outcomes.items()
-        if not outcome.same(clean)
+        for used, outcome in changed.items()
     )
 
 
@@ -100,7 +105,7 @@ def _eager_rerun(repeater: Repeater, eager: Outcome, seen: Inspection) -> EagerR
     # A backend may launch other kernels whenever it is captured, so graph is set against graph.
     afresh = repeater.run(fresh.replay)
     same = afresh.same(first)
-    if same or not repeater.repeatable(fresh.replay, afresh):
+    if same or not (seen.repeatable and repeater.repeatable(fresh.replay, afresh)):
         seen.bits_compared, seen.repeatable = same, seen.repeatable and same
         return EagerRerun(*worst, (), scalars)
     changes = tuple(dict.fromkeys(_hidden_scalars(repeater, fresh, afresh, is_address)))

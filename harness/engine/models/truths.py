@@ -84,7 +84,12 @@ class TrueRows:
         self, tokens: Tokens, steps: Iterable[Step], max_length: int, compute: _Compute
     ) -> None:
         # Rejected drafts lead off the request's own sequence, and need one of theirs.
-        astray = [query for step in steps for query in step.queries if query.rejected]
+        astray = [
+            query
+            for step in steps
+            for query in step.queries
+            if query.rejected and not query.placeholders
+        ]
         uncut = (*tokens.of.values(), *map(tokens.through, astray))
         # The tokens that are sampled last may lie beyond a table of positions.
         self.sequences = [sequence[:max_length] for sequence in uncut]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines import kinds
+from tests.engines import kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 
 GRAPHS = "FULL_DECODE_ONLY"
@@ -47,6 +47,24 @@ def test_each_number_of_drafts_that_a_batch_size_brings_has_its_graph(start):
         last = passes(run, 2)
         assert [step.replayed for step in last.values()] == [("full",)] * 2
         assert bool(last["first draft"].against_solo) == bool(drafted)
+
+
+def test_the_rows_of_placeholders_are_not_compared_as_m_rope_gives_them_no_positions(start):
+    run = start("", GRAPHS, setup="mrope", sizes=(8,))
+    assert run("placeholder drafts on a cached prompt").verdict == "pass"
+    assert passes(run, 1)["target"].against_solo[1].token == 16
+
+
+def test_a_recurrent_state_keeps_the_placeholders_of_a_new_prompt(start):
+    run = start("", "NONE", setup="lfm-drafts")
+    assert kinds(run("placeholder drafts on a new prompt")) == ["reference-mismatch"]
+    assert with_known_failures(run).verdict == "known"
+
+
+def test_the_layout_of_a_drafter_s_packed_cache_is_found_too(start):
+    packed = {"kv_cache_dtype": "int8_per_token_head"}
+    case = start("", "NONE", setup="eagle3", seats=1, length=16, options=packed)("q3")
+    assert (case.verdict, case.findings) == ("pass", ())
 
 
 def test_adaptive_verification_puts_uneven_drafts_into_one_decode_graph(start):

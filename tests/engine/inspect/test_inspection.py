@@ -135,6 +135,14 @@ def test_a_kernel_that_does_not_repeat_is_a_hazard_and_forfeits_equal_bits(start
     assert case.verdict == "pass" and "bits" not in case.checks
 
 
+@pytest.mark.parametrize(
+    "patch", ["rare-bits-in-the-step-itself", "rare-bits-in-two-poisoned-reruns"]
+)
+def test_so_is_one_that_seldom_does_not_wherever_its_chance_falls(planted, patch):
+    case = planted(patch)("q1s6")
+    assert (case.verdict, kinds(case)) == ("pass", ["unrepeatable"])
+
+
 def test_each_rerun_shows_progress_so_that_many_slow_ones_are_no_hang(start):
     case = start("silent-rerun-raises", "NONE")("q1s6")
     assert (case.verdict, kinds(case)) == ("pass", ["unrepeatable"])

@@ -161,6 +161,32 @@ def kernel_that_does_not_repeat():
     after_triton_launch(jitter)
 
 
+def other_bits_in_runs(chosen):
+    """As with atomics that seldom land in another order. Runs count from each step."""
+    import torch
+
+    runs, table = torch.zeros(1, dtype=torch.int64), torch.zeros(1000)
+    for run in chosen:
+        table[2 * run : 2 * run + 2] = 1e-5  # One for each layer.
+
+    def jitter(arguments):
+        arguments["out"].mul_(1 + table.index_select(0, runs))
+        runs.add_(1)
+
+    after_triton_launch(jitter)
+    after(model_runner().GPUModelRunner, "add_requests", lambda *_: runs.zero_())
+
+
+@patch
+def rare_bits_in_the_step_itself():
+    other_bits_in_runs([0])
+
+
+@patch
+def rare_bits_in_two_poisoned_reruns():
+    other_bits_in_runs([1, 3])
+
+
 @patch
 def silent_rerun_raises():
     """Interpreted programs are not counted here, as a GPU has none."""
