@@ -45,6 +45,8 @@ def judge(name, run):
     plain = {finding.kind for finding in faults if finding.field != EQUAL_BITS}
     if expected in kinds:
         outcome = "caught" + " by --strict" * hazard + ", stopped early" * bool(run.incomplete)
+    elif expected and failed and run.incomplete:
+        outcome = f"STOPPED BEFORE {expected}"
     elif run.incomplete or (run.count()["error"] and not failed):
         outcome = "BROKEN RUN"
     elif expected is None:
@@ -62,14 +64,17 @@ def planted(name):
     return os.environ | {"PLANTED_FAULT": name, "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def has_its_setup(name, emulated):
-    setups = {entry.setup.name for entry in read_matrix(emulated, "nightly").entries}
+def has_its_setup(name, emulated, profile="nightly"):
+    entries = read_matrix(emulated, profile).entries
+    setups = {entry.setup.name for entry in entries if entry.takes(EXPECTED[name].backend)}
     return EXPECTED[name].engine.partition("/")[0] in setups
 
 
 def try_fault(name, options, one_engine, emulated):
     if not has_its_setup(name, emulated):
         return Line(name, EXPECTED[name].backend, "not run")
+    if not (emulated or has_its_setup(name, emulated, "gate")):
+        one_engine, options = True, ["--profile=nightly", *options]
     if one_engine:
         options = ["-n", "0", f"--engine={EXPECTED[name].engine}", *options]
     else:
@@ -105,8 +110,7 @@ def main(arguments):
     print("|", " | ".join(header), "|\n|" + "---|" * len(header))
     good = True
     gpus = () if "--emulate" in arguments else visible_gpus()
-    # Emulation is slow, and its gate lacks most setups.
-    one_engine = ONE_ENGINE in arguments[:split] or not gpus
+    one_engine = ONE_ENGINE in arguments[:split] or not gpus  # Emulation is slow.
     options = [*([] if gpus else ["--profile=nightly"]), *arguments[split + 1 :]]
     side_by_side = engines_that_fit(gpus) // (1 if one_engine else WORKERS_ON_A_GPU)
     with ThreadPoolExecutor(max(1, side_by_side)) as pool:

@@ -43,6 +43,11 @@ def test_a_harmless_change_passes(start, change):
         ("cloned-seq-lens", run(case("a", "known")), "MISSED"),
         ("cloned-seq-lens", run(case("a", "error")), "BROKEN RUN"),
         ("plan-made-once", run(case("a", "fail")), "NOT AS output-mismatch"),
+        (
+            "plan-made-once",
+            run(case("a", "fail"), incomplete="-x"),
+            "STOPPED BEFORE output-mismatch",
+        ),
         ("harmless-new-view", run(case("a", "fail")), "FALSE ALARM"),
         ("harmless-new-view", run(case(), incomplete="interrupted"), "BROKEN RUN"),
         ("harmless-new-view", run(case()), "passes"),

@@ -55,6 +55,10 @@ def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
         assert case.verdict != "pass" or judged, case.id
 
 
+def test_both_profiles_have_a_baseline_of_a_gpu():
+    assert {RUNS[name].selection.profile for name in OF_A_GPU} == {"gate", "nightly"}
+
+
 def test_every_setup_of_the_gate_and_20_backends_have_passed_on_a_gpu():
     gates = [RUNS[name] for name in OF_A_GPU if RUNS[name].selection.profile == "gate"]
     passed = [case for gate in gates for case in gate.cases if case.verdict == "pass"]
