@@ -57,7 +57,8 @@ def _checks_of(
         if engine.graphs != "NONE":
             ran = bool(step.against_eager) and step.repeat_replayed == ()
             yield "eager", ran, "the step was not repeated without graphs"
-        if step.id.role == facts.drafter.roles[0] and not step.id.context:
+        repeated = not (step.id.context or engine.setup.vllm_scheduler)
+        if step.id.role == facts.drafter.roles[0] and repeated:
             yield "poison", seen.poisoned, "the drafter did not run again"
     if engine.setup.vllm_scheduler or not of_target:
         return

@@ -64,8 +64,10 @@ def _lacking(setup: Setup, scenario: Scenario) -> str | None:
         )
     if setup.vllm_scheduler:
         preempts = any(step.preempted for step in scenario.steps)
-        if setup.drafts or preempts or scenario.steps[-1].kind != "decode":
-            return "vLLM's scheduler runs those that end in a decode, with no drafts or preemption"
+        if preempts or scenario.steps[-1].kind not in ("decode", "speculative"):
+            return "vLLM's scheduler runs those that end in a decode, with no preemption"
+        if setup.verifies_adaptively:
+            return "adaptive verification needs the scenario's own batches"
         return None
     block = setup.options.get("enable_prefix_caching") and setup.options.get("block_size")
     if any(not isinstance(block, int) or not block or s.tokens % block for s in scenario.shares):

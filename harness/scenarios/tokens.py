@@ -10,6 +10,8 @@ from harness.scenarios.images import image_spans
 from harness.scenarios.pauses import reloads_before
 from harness.scenarios.scenario import Scenario
 
+_OVERSHOT_STEPS = 4
+
 
 class Weights(NamedTuple):
     """What a request is computed with."""
@@ -37,8 +39,10 @@ class Tokens:
             request: [firsts[request % vocabulary], *seeded.choices(range(vocabulary), k=length)]
             for request, length in lengths.items()
         }
+        # vLLM's scheduler may overshoot a request's end by the drafts of each step in flight.
+        beyond = 1 + setup.drafts * (1 + _OVERSHOT_STEPS * setup.vllm_scheduler)
         for row in self.of.values():
-            row += seeded.choices(range(vocabulary), k=1 + setup.drafts)
+            row += seeded.choices(range(vocabulary), k=beyond)
         for request, spans in (image_spans(scenario, setup.limits) if setup.images else {}).items():
             for span in spans:
                 self.of[request][span.start : span.stop] = [vocabulary] * len(span)

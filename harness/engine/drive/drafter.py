@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
+from vllm.utils.torch_utils import async_tensor_h2d
 
 from harness.core.spec import DrafterShape
 from harness.core.step import Query, Role, Step
@@ -63,7 +64,7 @@ class Drafter:
         ]
         if batch:
             ahead = [tokens.of[q.request][q.kept + 1 : q.kept + 1 + self._drafts] for q in batch]
-            self._tokens[:, : len(batch)] = torch.tensor(ahead).T
+            self._tokens[:, : len(batch)] = self._upload(ahead).T
         self.forget()
 
     @torch.inference_mode()
@@ -96,8 +97,12 @@ class Drafter:
             Query(query.request, query.kept + drafts.start, len(drafts), decode=False)
             for query in map(self._batch.__getitem__, slots)
         ]
-        rows = self._rows[drafts.start : drafts.stop, slots, : self._width]
+        rows = self._rows[drafts.start : drafts.stop, self._upload(slots), : self._width]
         return DraftPass(role, Step(tuple(queries)), spans, rows.transpose(0, 1).flatten(0, 1))
+
+    def _upload(self, values: list[Any]) -> Any:
+        """Does not wait for the GPU, as steps may be in flight."""
+        return async_tensor_h2d(values, self._rows.device, torch.int64)
 
     def _sample(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         _positions, _slots, _temperature, _seeds, draft_step, *_ = args

@@ -1,18 +1,23 @@
 """Lets vLLM's own scheduler pick the batches, with steps in flight as on a server."""
 
+import contextlib
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from msgspec.structs import replace
+from vllm.utils.torch_utils import async_tensor_h2d
 
 from harness.core.errors import BrokenRun
 from harness.core.evidence import StepEvidence
-from harness.core.step import StepId
+from harness.core.step import Query, Step, StepId
 from harness.engine.drive.driven_engine import DrivenEngine, Output
 from harness.engine.drive.sampler import forced_samples, new_request
+from harness.engine.patching import after
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.tokens import Tokens
 
@@ -23,40 +28,98 @@ _MOST_EMPTY_TURNS = 100
 
 def run_served_steps(engine: DrivenEngine, scenario: Scenario, tokens: Tokens) -> Iterator[Output]:
     """Only the end says how many steps there were, so the evidence waits until then."""
-    core, states = engine.core, engine.runner.req_states
-    seen: list[StepEvidence] = []
-    rows: list[torch.Tensor] = []
-
-    def sample(hidden_states: torch.Tensor, batch: Any, grammar: Any) -> Any:
-        step, samples = seen[-1].step, []
-        for query in step.queries:
-            prompt = states.prefill_len.np[states.req_id_to_index[str(query.request)]]
-            samples.append([tokens.of[query.request][query.end]] if query.end >= prompt else [])
-        rows.append(hidden_states[: step.tokens].clone())
-        return forced_samples(samples, [0] * len(samples), hidden_states.device)
-
-    engine.runner.sample = sample
+    core, follower = engine.core, _Follower(engine, tokens)
     if engine.setup.images:  # The solo truth frees embeddings that the scheduler counts on.
         core.reset_encoder_cache()
     arrivals = _arrivals(scenario, engine.setup.limits.max_model_len)
-    with engine.recorder.following(seen.append, int):
+    with follower.following():
         for turn in itertools.count():
             if not (arrivals or core.scheduler.has_requests() or core.batch_queue):
                 break
-            if turn > len(seen) + 2 * len(scenario.steps) + _MOST_EMPTY_TURNS:
+            if turn > follower.steps + 2 * len(scenario.steps) + _MOST_EMPTY_TURNS:
                 raise BrokenRun("vLLM's scheduler keeps requests that it does not run")
-            engine.enter(StepId(len(seen) + 1))
+            engine.enter(StepId(follower.steps + 1))
             for request, prompt, output in arrivals.pop(turn, ()):
                 core.add_request(new_request(engine, tokens, request, prompt, output))
             if core.scheduler.has_requests() or core.batch_queue:
                 engine.stall()
                 core.post_step(core.step_fn()[1])
     torch.accelerator.synchronize()
-    for evidence, hidden_states in zip(seen, rows, strict=True):
-        evidence.id = replace(evidence.id, count=len(seen))
+    for evidence, spans, rows in follower.passes:
+        evidence.id = replace(evidence.id, count=follower.steps)
         engine.send_evidence(evidence)
-        yield Output(evidence.id, evidence.step.queries, hidden_states)
+        if spans:
+            yield Output(evidence.id, spans, rows)
     engine.downloads.finish()
+
+
+class _Follower:
+    """Samples and drafts the true tokens in each step, and never waits for the GPU."""
+
+    def __init__(self, engine: DrivenEngine, tokens: Tokens) -> None:
+        self._engine, self._tokens, self._states = engine, tokens, engine.runner.req_states
+        self.passes: list[tuple[StepEvidence, Sequence[Query], torch.Tensor]] = []
+        self.steps = self._drafts = 0
+        self._lengths: dict[int, int] = {}
+        self._latest: StepEvidence
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        runner = self._engine.runner
+        runner.sample = self._sample
+        with mock.patch.object(runner, "sample_tokens", runner.sample_tokens):
+            after(runner, "sample_tokens", lambda *_: self._drafted())
+            with self._engine.recorder.following(self._launched, int):
+                yield
+
+    def _launched(self, evidence: StepEvidence) -> None:
+        evidence.step = Step(tuple(map(self._decided, evidence.step.queries)))
+        self._lengths |= {query.request: query.kept for query in evidence.step.queries}
+        self._latest, self.steps = evidence, self.steps + 1
+        if self._engine.drafter:
+            self._drafts = self._engine.runner.execute_model_state.num_spec_tokens_to_schedule
+
+    def _decided(self, query: Query) -> Query:
+        """With steps in flight, the host's lengths still count drafts that have been rejected."""
+        if query.decode:
+            rejected = (query.request + self.steps) % query.count
+            return replace(query, start=self._lengths[query.request], rejected=rejected)
+        if (padding := query.end - self._prompt_length(query)) > 0:
+            return replace(query, decode=True, rejected=padding, placeholders=True)
+        return query
+
+    def _prompt_length(self, query: Query) -> int:
+        return int(self._states.prefill_len.np[self._states.req_id_to_index[str(query.request)]])
+
+    def _sample(self, hidden_states: torch.Tensor, batch: Any, grammar: Any) -> Any:
+        queries, tokens = self._latest.step.queries, self._tokens
+        # Even the drafts that are rejected are true, so their rows have a truth.
+        spans = [replace(query.without_placeholders, rejected=0) for query in queries]
+        parts = hidden_states[: self._latest.step.tokens].split([query.count for query in queries])
+        rows = torch.cat([part[: span.count] for part, span in zip(parts, spans, strict=True)])
+        self.passes.append((self._latest, spans, rows))
+        sampling = {query.request for query in queries if query.end >= self._prompt_length(query)}
+        if self._engine.drafter:
+            self._engine.drafter.prepare(queries, tokens, sampling, self._drafts)
+        samples = [
+            tokens.of[q.request][q.end - q.drafts : q.kept + 1] if q.request in sampling else []
+            for q in queries
+        ]
+        return forced_samples(samples, [query.rejected for query in queries], hidden_states.device)
+
+    @torch.inference_mode()
+    def _drafted(self) -> None:
+        engine, queries = self._engine, self._latest.step.queries
+        for role, step, spans, rows in engine.drafter.passes() if engine.drafter else ():
+            evidence = engine.recorder.evidence(replace(self._latest.id, role=role), step)
+            self.passes.append((evidence, spans, rows))
+        if count := engine.setup.drafts:
+            drafts = [self._tokens.of[q.request][q.kept + 1 :][:count] for q in queries]
+            slots = [self._states.req_id_to_index[str(query.request)] for query in queries]
+            upload = functools.partial(
+                async_tensor_h2d, device=engine.runner.device, dtype=torch.int64
+            )
+            self._states.draft_tokens[upload(slots)] = upload(drafts)
 
 
 def _arrivals(scenario: Scenario, max_length: int) -> dict[int, list[tuple[int, int, int]]]:
@@ -69,7 +132,7 @@ def _arrivals(scenario: Scenario, max_length: int) -> dict[int, list[tuple[int, 
             first.setdefault(query.request, number)
             lengths[query.request] = query.end
             if query.decode:
-                prompts.setdefault(query.request, query.start)
+                prompts.setdefault(query.request, query.start + query.placeholders)
     arrivals = defaultdict(list)
     for request, length in lengths.items():
         prompt = min(prompts.get(request, length), max_length - _LEAST_OUTPUT)

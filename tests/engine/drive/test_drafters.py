@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.scenarios.long_form import long_form
 from tests.engines import kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 
@@ -65,6 +66,23 @@ def test_the_layout_of_a_drafter_s_packed_cache_is_found_too(start):
     packed = {"kv_cache_dtype": "int8_per_token_head"}
     case = start("", "NONE", setup="eagle3", seats=1, length=16, options=packed)("q3")
     assert (case.verdict, case.findings) == ("pass", ())
+
+
+def test_vllm_s_scheduler_pads_and_drafts_with_steps_in_flight(start):
+    run = start("", GRAPHS, setup="eagle3-served", sizes=(8,), seats=2)
+    steps = [{"old": "draft 3"}, {"old": "draft 3 accept 0", "new": "prompt 1 pad 3"}]
+    assert run(long_form("late", {"old": 5, "new": 0}, steps)).verdict == "pass"
+    queries = [query for step in run.evidence.steps for query in step.step.queries]
+    assert any(query.placeholders for query in queries)
+    assert any(query.rejected and not query.placeholders for query in queries)
+    later = [step for step in run.evidence.steps if step.id.role == "later drafts"]
+    assert later and all(step.replayed == ("full",) and step.against_eager for step in later)
+
+
+def test_lengths_that_are_right_only_without_steps_in_flight_are_found(start):
+    fault, scenario = "builder-trusts-the-host-s-sequence-lengths", "drafts 3"
+    assert start(fault, "NONE", setup="drafts")(scenario).verdict == "pass"
+    assert kinds(start(fault, "NONE", setup="served", drafts=3)(scenario)) == ["reference-mismatch"]
 
 
 def test_adaptive_verification_puts_uneven_drafts_into_one_decode_graph(start):

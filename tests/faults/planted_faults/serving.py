@@ -35,22 +35,32 @@ def attention_s_output_skips_its_adapter():
     after(LoRAModelManager, "activate_adapter", clear)
 
 
-@fault("TRITON_ATTN", "reference-mismatch", engine="adaptive/FULL_AND_PIECEWISE")
-def builder_trusts_the_host_s_query_lengths():
-    """Under adaptive verification, only their sum is right."""
+def build_from_the_host(field, source):
+    """Into a fixed buffer, as a careful author would."""
     builder = triton_attn().TritonAttentionMetadataBuilder
     original = builder.build
 
     def build(self, *args, **kwargs):
-        common = kwargs.get("common_attn_metadata") or args[-1]
-        built, offsets = original(self, *args, **kwargs), common.query_start_loc_cpu
-        room = common.query_start_loc.new_zeros(1 + self.vllm_config.scheduler_config.max_num_seqs)
-        built.query_start_loc = (
-            vars(self).setdefault("offsets", room)[: len(offsets)].copy_(offsets)
-        )
+        built = original(self, *args, **kwargs)
+        values = getattr(kwargs.get("common_attn_metadata") or args[-1], source)
+        seats = self.vllm_config.scheduler_config.max_num_seqs
+        room = vars(self).setdefault("room", getattr(built, field).new_zeros(1 + seats))
+        setattr(built, field, room[: len(values)].copy_(values))
         return built
 
     builder.build = build
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="adaptive/FULL_AND_PIECEWISE")
+def builder_trusts_the_host_s_query_lengths():
+    """Under adaptive verification, only their sum is right."""
+    build_from_the_host("query_start_loc", "query_start_loc_cpu")
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="eagle3-served/FULL_AND_PIECEWISE")
+def builder_trusts_the_host_s_sequence_lengths():
+    """With a step in flight, they count the drafts that it rejects."""
+    build_from_the_host("seq_lens", "seq_lens_cpu_upper_bound")
 
 
 def worker():
