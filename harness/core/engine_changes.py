@@ -29,9 +29,11 @@ _UNHONOURED = {
     r"(kv|ec|weight)_transfer_config|kv_offloading_\w+": "an engine has no connector",
     r"pooler_config|diffusion_config": "only decoders that generate token by token are checked",
     r"default_mm_loras|enable_tower_connector_lora": "only the language model gets adapters",
+    r"lora_target_modules": "the adapters are drawn for all projections",
     r"kv_sharing_fast_prefill": "it leaves out rows that cgcheck compares",
 }
 """By a pattern of their names, why these would go unchecked."""
+_MOST_ADAPTERS = 64
 
 
 class EngineChanges(Limits, frozen=True):
@@ -47,6 +49,8 @@ class EngineChanges(Limits, frozen=True):
         for (pattern, why), name in itertools.product(_UNHONOURED.items(), self.options):
             if re.fullmatch(pattern, name):
                 raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}")
+        if isinstance(most := self.options.get("max_loras"), int) and most > _MOST_ADAPTERS:
+            raise ValueError(f"'max_loras' is {most}, and cgcheck takes up to {_MOST_ADAPTERS}")
 
 
 def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:

@@ -33,6 +33,7 @@ def test_limits_and_options_are_read_as_vllm_s_command_line_spells_them():
         (["enable_expert_parallel=true"], "an engine has one rank"),
         (["cudagraph_capture_sizes=[4]"], "use `capture_sizes`"),
         (["kv_transfer_config.kv_role=kv_both"], "an engine has no connector"),
+        (["max_loras=65"], "takes up to 64"),
         (["max_num_seqs=0"], "`max_num_seqs` has 0"),
         (["dtype=int8"], "`dtype`"),
     ],
