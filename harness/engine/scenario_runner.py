@@ -1,7 +1,6 @@
 """Runs scenarios on vLLM's real engine, and compares their outputs."""
 
 import functools
-import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -12,7 +11,7 @@ from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 from harness.core.errors import BrokenRun
 from harness.core.evidence import EngineFacts, RowError
 from harness.core.spec import DrafterShape, EngineSpec
-from harness.core.step import Query, StepId
+from harness.core.step import Query
 from harness.engine import older_vllm
 from harness.engine.config import require_fusions, vllm_config
 from harness.engine.drive.cache_reset import CacheReset
@@ -22,6 +21,7 @@ from harness.engine.drive.page_layouts import page_layouts
 from harness.engine.drive.served_steps import run_served_steps
 from harness.engine.inspect.inspector import Inspector
 from harness.engine.inspect.patches import beyond_the_recompile_limit
+from harness.engine.models.alone import last_drafts, same_queries
 from harness.engine.models.folders import checkpoints_of
 from harness.engine.models.reference import Reference
 from harness.engine.models.reference_cache import ReferenceCache
@@ -36,8 +36,6 @@ from harness.scenarios.tokens import Tokens, Weights
 
 _AGREEMENT = 2
 """Within this many times the rounding noise, an engine vouches for the reference's rows."""
-_REPEATED_ALONE = 4
-"""Requests of the last step. Each takes as many steps as the scenario has."""
 
 
 class ScenarioRunner:
@@ -64,6 +62,7 @@ class ScenarioRunner:
         self._inspector = Inspector(engine.recorder, channel, layouts) if inspected else None
         self._truths = truths = Truths(engine, self._cache)
         groups = runner.kv_cache_config.kv_cache_groups
+        invariant = envs.VLLM_BATCH_INVARIANT and not emulated  # The CPU's own kernels are not.
         self.facts = EngineFacts(
             graph_support=support,
             resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
@@ -80,9 +79,7 @@ class ScenarioRunner:
             block_sizes=tuple(sorted(set(map(older_vllm.block_size, groups)))),
             drafter=engine.drafter.shape if engine.drafter else DrafterShape(),
             drafter_noise=truths.drafter_noise,
-            # The CPU's own kernels are not invariant.
-            batch_invariant=spec.setup.batch_invariant
-            or (envs.VLLM_BATCH_INVARIANT and not emulated),
+            batch_invariant=spec.setup.batch_invariant or invariant,
         )
 
     def run(self, scenario: Scenario) -> None:
@@ -97,45 +94,23 @@ class ScenarioRunner:
                     if list(eager.spans) != list(output.spans):
                         raise BrokenRun("the eager repeat was given other batches")
                     self._compare(output, "eager", eager.rows)
-        of_target = [output for output in outputs if output.step.role == "target"]
+        self._check_against_solo(scenario, tokens, outputs)
+        self._engine.downloads.finish()
+
+    def _check_against_solo(
+        self, scenario: Scenario, tokens: Tokens, outputs: list[Output]
+    ) -> None:
+        solo, of_target = self._truths.solo, [o for o in outputs if o.step.role == "target"]
         if self.facts.solo_noise:
-            alone = TrueRows(
-                tokens, scenario.steps, self._max_length, self._truths.solo.hidden_states
-            )
+            alone = TrueRows(tokens, scenario.steps, self._max_length, solo.hidden_states)
             for output in of_target:
                 self._compare(output, "solo", alone.rows(output.spans))
         if self.facts.drafter_noise:
-            last = [o for o in outputs if o.step.is_last and o.step.role != "target"]
-            self._check_drafts_alone(last, tokens)
+            for output, rows in last_drafts(solo, tokens, outputs):
+                self._compare(output, "solo", rows)
         if self.facts.batch_invariant:
-            self._check_queries_alone(of_target, tokens)
-        self._engine.downloads.finish()
-
-    def _check_drafts_alone(self, passes: list[Output], tokens: Tokens) -> None:
-        """Of the last step only: its drafts read all that the earlier ones have cached."""
-        if not passes:
-            return
-        kept = {span.request: span.start for span in passes[0].spans}
-        rows = self._truths.solo.drafts(tokens, kept)
-        for output in passes:
-            parts = [rows[q.request][q.start - kept[q.request] :][: q.count] for q in output.spans]
-            self._compare(output, "solo", torch.cat(parts))
-
-    def _check_queries_alone(self, outputs: list[Output], tokens: Tokens) -> None:
-        requests = [query.request for query in outputs[-1].spans]
-        truths: dict[tuple[StepId, int], torch.Tensor] = {}
-        for request in requests[:: -math.ceil(len(requests) / _REPEATED_ALONE)]:
-            own = [(o.step, q) for o in outputs for q in o.spans if q.request == request]
-            rows = self._truths.solo.same_queries(tokens, [query for _, query in own])
-            parts = rows.split([query.count for _, query in own])
-            truths |= {(step, request): part for (step, _), part in zip(own, parts, strict=True)}
-        for step, spans, rows in outputs:
-            by_query = dict(zip(spans, rows.split([query.count for query in spans]), strict=True))
-            if repeated := [query for query in spans if (step, query.request) in truths]:
-                output = Output(step, repeated, torch.cat([by_query[q] for q in repeated]))
-                self._compare(
-                    output, "alone", torch.cat([truths[step, q.request] for q in repeated])
-                )
+            for output, rows in same_queries(solo, tokens, of_target):
+                self._compare(output, "alone", rows)
 
     def _check_against_references(self, scenario: Scenario, tokens: Tokens) -> list[Output]:
         self._channel.enter("reference", "running the reference model")
