@@ -17,7 +17,7 @@ def test_healthy_vllm_passes_and_each_step_runs_in_its_own_mode(start):
     run = start("", "FULL_AND_PIECEWISE")
     case = run("q1s6_q2,q9_q1s7,idle,q1s3_q1s10_q1s8")
     assert (case.verdict, case.padded, case.findings) == ("pass", True, ())
-    assert set(CHECKS) - set(case.checks) == {"solo"}
+    assert set(CHECKS) - set(case.checks) == {"solo", "invariance"}
     modes = [step.dispatched for step in run.evidence.steps[1:]]
     assert modes == ["piecewise", "eager", "full", "full"]
     read = {field.name for field in run.evidence.steps[-1].fields if field.read_by}

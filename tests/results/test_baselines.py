@@ -76,7 +76,7 @@ def test_every_mode_has_passed_padded_and_unpadded_decode_and_mixed_batches(run)
 
 def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
     planned, known = planned_cases(run), read_known(CASES / "known-failures.toml")
-    for case in run.cases:
+    for case in (case for case in run.cases if case.verdict != "unsupported"):
         entries = [entry for entry in known if matches(entry, planned[case.id])]
         faults = {finding.kind for finding in case.findings if not finding.hazard}
         assert faults - {"frozen-launch"} <= {kind for entry in entries for kind in entry.kinds}

@@ -70,7 +70,8 @@ def test_a_padding_row_that_changes_a_waiting_request_s_state_is_found(start, se
 def test_the_known_bug_of_recurrent_drafts_shows_at_its_trigger_and_only_in_vllm_s_order(start):
     run = start("", "FULL_DECODE_ONLY", setup="lfm-drafts", sizes=(4,))
     scenario = SCENARIOS["drafts end beside a short prompt"]
-    [entry] = [e for e in read_known(CASES / "known-failures.toml") if e.backend == "SHORT_CONV"]
+    known = read_known(CASES / "known-failures.toml")
+    [entry] = [e for e in known if e.backend == "SHORT_CONV" and e.step.drafts_end]
     [finding] = [finding for finding in run(scenario).findings if not finding.hazard]
     assert finding.kind in entry.kinds
     assert finding.at == affected(entry.step, run.planned, None)[0]
