@@ -68,6 +68,8 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
         arguments["sleep_preserve_parameter_names"] = ["draft.*"]
     if setup.adapters and setup.no_reference:
         raise BrokenRun("enable_lora needs a model that Transformers builds, to draw adapters for")
+    if setup.adapters and setup.dtype == "float32":
+        raise BrokenRun("enable_lora needs a `dtype` of 16 bits, as vLLM's LoRA kernels do")
     return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
 
 

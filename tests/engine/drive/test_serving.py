@@ -53,3 +53,8 @@ def test_under_batch_invariance_a_change_below_any_tolerance_fails(start):
     (finding,) = run("q1s5_q1s9").findings
     assert finding.field == "batch invariance" and "when it runs alone" in finding.message
     assert run.evidence.last_step.against_alone[0].error > 1e-5
+
+
+def test_adapters_in_float32_are_refused_by_name_and_not_blamed_on_the_backend(start):
+    case = start("", "NONE", options={"enable_lora": True})("q3")
+    assert case.verdict == "error" and "enable_lora needs a `dtype` of 16 bits" in case.reason
