@@ -53,7 +53,7 @@ def start(launcher):
         choice.write_text(fault)
         small = replace(SETUPS[setup], limits=Limits(seats, 64, length, 1024, sizes), **changes)
         spec = EngineSpec(small.recurrent or backend, small, graphs)
-        engine = EngineSlot(folder, None, patience)
+        engine = EngineSlot(folder, (), patience)
         engines.append(engine)
 
         def run(batch):

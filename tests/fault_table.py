@@ -38,12 +38,15 @@ class Line(NamedTuple):
 
 def judge(name, run):
     """Known failures do not count: they would fail without the fault."""
-    backend, expected, _, hazard = EXPECTED[name]
+    backend, expected, _, hazard, ranks = EXPECTED[name]
     failed = [case for case in run.cases if case.verdict == "fail"]
     faults = [f for case in failed for f in case.findings if not f.hazard or hazard]
     kinds = {finding.kind for finding in faults}
     plain = {finding.kind for finding in faults if finding.field != EQUAL_BITS}
-    if expected in kinds:
+    named = {rank for finding in faults if finding.kind == expected for rank in finding.ranks}
+    if expected in kinds and ranks and named != set(ranks):
+        outcome = f"NAMES THE RANKS {sorted(named)}"
+    elif expected in kinds:
         outcome = "caught" + " by --strict" * hazard + ", stopped early" * bool(run.incomplete)
     elif expected and failed and run.incomplete:
         outcome = f"STOPPED BEFORE {expected}"

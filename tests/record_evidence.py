@@ -45,7 +45,7 @@ def record(folder, launcher, fault, backend, setup, graphs):
     spec = EngineSpec(backend, setups[setup], graphs)
     scenario = short_form(None, STEPS)
     gpu = visible_gpus()[0]
-    engine = EngineSlot(launcher, gpu.id, patience=120)
+    engine = EngineSlot(launcher, [gpu.id], patience=120)
     evidence = engine.run(spec, scenario)
     engine.close()
     if evidence.failure:

@@ -1,15 +1,18 @@
 """Evidence in, findings out. Each module answers one question."""
 
+from collections import defaultdict
+
 from msgspec.structs import replace
 
 from harness.checks.backends import wrong_backend
 from harness.checks.failures import engine_failures
 from harness.checks.invariance import batch_dependence
 from harness.checks.launches import frozen_launches, rerun_mismatches, unrepeatable
-from harness.checks.modes import graphs_in_eager_runs, wrong_mode
+from harness.checks.modes import graphs_in_eager_runs, unequal_padding, wrong_mode
 from harness.checks.outputs import output_mismatches, reference_mismatches
 from harness.checks.padding import padding_leaks
 from harness.checks.pointers import changed_layouts, dangling_pointers, moved_pointers
+from harness.checks.ranks import first_of_all_ranks
 from harness.checks.writes import stray_writes, unknown_layouts
 from harness.core.evidence import Evidence
 from harness.core.finding import KINDS, Finding
@@ -24,6 +27,7 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
     if evidence.facts:
         found += wrong_backend(engine, evidence.facts)
         found += unknown_layouts(evidence.facts)
+        found += unequal_padding(evidence.steps)
         for step in evidence.steps:
             facts = evidence.facts.in_step(step)
             found += wrong_mode(engine, facts, step)
@@ -42,7 +46,8 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += unrepeatable(step)
     if any(finding.kind in _EFFECTS_OF_AN_ADDRESS and not finding.hazard for finding in found):
         found = [replace(f, hazard=False) if f.doubtful else f for f in found]
-    first: dict[tuple[str, str, bool], Finding] = {}
+    alike: defaultdict[tuple[str, str, bool], list[Finding]] = defaultdict(list)
     for finding in found:
-        first.setdefault((finding.kind, finding.field, finding.hazard), finding)
-    return sorted(first.values(), key=lambda finding: (finding.hazard, KINDS.index(finding.kind)))
+        alike[finding.kind, finding.field, finding.hazard].append(finding)
+    first = (first_of_all_ranks(findings, evidence) for findings in alike.values())
+    return sorted(first, key=lambda finding: (finding.hazard, KINDS.index(finding.kind)))

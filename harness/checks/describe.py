@@ -33,6 +33,8 @@ def finding_at(step: StepEvidence, kind: Kind, message: str, **more: Any) -> Fin
 
 def _describe(step: StepEvidence) -> str:
     text = f"{step.id.label}: {abridged(step.step.text, 100)}"
+    if step.batches:
+        text += f" of {abridged('|'.join(batch.text for batch in step.batches), 100)}"
     if step.id.role == "target" and any(query.drafts for query in step.step.queries):
         text += " with drafts"
     if not step.step.queries or not step.padded:

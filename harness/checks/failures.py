@@ -9,7 +9,8 @@ from harness.core.finding import Finding
 def engine_failures(evidence: Evidence) -> Iterator[Finding]:
     failure = evidence.failure
     if failure and failure.kind != "error" and failure.kind != "refusal":
-        yield Finding(failure.kind, failure.cause, failure.during, log=failure.log, at=failure.at)
+        said = failure.kind, failure.cause, failure.during
+        yield Finding(*said, log=failure.log, at=failure.at, ranks=failure.ranks)
     if line := evidence.facts and evidence.facts.compiled_in_capture:
         message = (
             f"torch.compile ran inside a capture, for {line}. That fails as soon as the compiler "

@@ -1,6 +1,9 @@
 """Did each step run in the mode that vLLM promises for it?"""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from harness.checks.describe import finding_at
 from harness.core.evidence import EngineFacts, StepEvidence
@@ -12,7 +15,9 @@ from harness.planning.promised_mode import promised_mode
 def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """The dispatcher's word is not enough: a graph of that mode must have been replayed."""
     role, support = step.id.role, facts.graph_support
-    promised = promised_mode(engine, support, step.step, role, facts.rules, facts.drafter)
+    if len(batches := step.batches or [step.step]) < engine.setup.ranks.data:
+        return  # The promise depends on the batch of a rank that has stopped.
+    promised = promised_mode(engine, support, batches, role, facts.rules, facts.drafter)
     ran = " and ".join(step.replayed) or "eager"
     if ran == step.dispatched == promised:
         return
@@ -23,6 +28,18 @@ def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> It
         f"{facts.graph_support}."
     )
     yield finding_at(step, "wrong-mode", message)
+
+
+def unequal_padding(steps: Iterable[StepEvidence]) -> Iterator[Finding]:
+    """A graph has captured its collectives for ranks that all have as many rows as its own."""
+    for _, alike in itertools.groupby(steps, lambda step: replace(step.id, rank=None)):
+        ranks = list(alike)
+        sizes = {step.id.rank: step.padded_tokens for step in ranks}
+        if len(set(sizes.values())) > 1 and any(step.replayed for step in ranks):
+            listed = ", ".join(f"rank {rank} has {size}" for rank, size in sizes.items())
+            message = f"under a graph all ranks must have as many rows, and {listed}."
+            smallest = min(ranks, key=lambda step: step.padded_tokens)
+            yield finding_at(smallest, "wrong-mode", message, field="the ranks' padding")
 
 
 def graphs_in_eager_runs(step: StepEvidence) -> Iterator[Finding]:

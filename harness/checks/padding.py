@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.checks.describe import describe_difference, finding_at
 from harness.checks.outputs import eager_tolerance
-from harness.core.evidence import EngineFacts, StepEvidence
+from harness.core.evidence import RUNNER, EngineFacts, StepEvidence
 from harness.core.finding import Finding
 
 
@@ -17,6 +17,13 @@ def padding_leaks(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
             where, what = " and ".join(leak.poisons), describe_difference(leak)
             message = f"with other values in {where}, {what}."
             yield finding_at(step, "padding-leak", message, field=where)
+    inputs = {field.name: field for field in step.fields if field.layer == RUNNER}
+    for name in seen.stale_lengths:
+        if (buffer := inputs.get(name)) and buffer.stayed:
+            message = f"a padding request has kept an earlier step's length in {name}, and not 0."
+            if buffer.read_by:
+                message += f" Kernel {buffer.read_by[0]} takes it for a request with a context."
+            yield finding_at(step, "padding-leak", message, hazard=not buffer.read_by, field=name)
     if seen.nonfinite_padding_rows:
         message = (
             f"padding rows that hold NaN or infinity: {seen.nonfinite_padding_rows}. An operation "

@@ -8,7 +8,7 @@ from harness.core.survey import SurveyTask
 from harness.planning.host import launch_vllm
 from harness.planning.machine import gpu_slots, visible_gpus
 from harness.planning.matrix import read_matrix
-from harness.process.child import ask
+from harness.process.group import ask
 from harness.report.terminal import render_backends
 
 

@@ -8,24 +8,31 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from harness.core.errors import BadInput
 from harness.core.limits import Limits
+from harness.core.ranks import ranks_of
 from harness.core.spec import Setup
 
 _RESERVED = (
     *("model", "dtype", "attention_backend", "compilation_config", "speculative_config"),
     *("enforce_eager", "async_scheduling", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("model_weights", "quantization_config", "model_class_overrides", "runner", "convert"),
     *("worker_cls", "scheduler_cls", "distributed_executor_backend"),
     *Limits.__struct_fields__,
     *("hf_overrides", "hf_config_path", "load_format", "quantization", "trust_remote_code"),
 )
 """With these changed behind its back, cgcheck would promise wrong modes, or check another model."""
+NO_PIPELINES = "vLLM does not run its stages under an external launcher"
+NO_MICRO_BATCHES = "vLLM has graphs for them only with DeepEP and its like, which link several GPUs"
 _UNHONOURED = {
     r"spec_\w+": "a setup chooses the drafter, and `engine.drafts` the number of drafts",
     r"(max_)?cudagraph_capture_sizes?": "use `engine.capture_sizes`",
-    r"(\w+_context|data)_parallel_\w+|d?cp_\w+|nnodes|node_rank|device_ids|ubatch_size|dbo_\w+"
-    r"|enable_(expert_parallel|elastic_ep|eplb|dbo|hc_sp)": "an engine has one rank",
+    r"pipeline_parallel_size": NO_PIPELINES,
+    r"enable_dbo|ubatch_size|dbo_\w+": NO_MICRO_BATCHES,
+    r"data_parallel_(?!size$)\w+|nnodes|node_rank|master_\w+|device_ids": "it starts the ranks "
+    "itself, on this machine",
+    r"enable_(elastic_ep|eplb)|eplb_config": "experts that move would change a step's reruns",
+    r"enable_hc_sp": "it leaves a rank only some of the rows that cgcheck compares",
     r"(kv|ec|weight)_transfer_config|kv_offloading_\w+": "an engine has no connector",
     r"pooler_config|diffusion_config": "only decoders that generate token by token are checked",
     r"default_mm_loras|enable_tower_connector_lora": "only the language model gets adapters",
@@ -49,6 +56,7 @@ class EngineChanges(Limits, frozen=True):
         for (pattern, why), name in itertools.product(_UNHONOURED.items(), self.options):
             if re.fullmatch(pattern, name):
                 raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}")
+        ranks_of(self.options)
         if isinstance(most := self.options.get("max_loras"), int) and most > _MOST_ADAPTERS:
             raise ValueError(f"'max_loras' is {most}, and cgcheck takes up to {_MOST_ADAPTERS}")
 
@@ -58,7 +66,11 @@ def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
     changes = replace(engine, setup=None)
     if changes == EngineChanges():
         return setup
-    limits = setup.limits.changed_by(engine)
+    limits, options = setup.limits.changed_by(engine), merged(setup.options, engine.options)
+    try:
+        ranks_of(options)
+    except ValueError as error:
+        raise BadInput(f"with those of the setup {setup.name}, {error}") from None
     # vLLM would drop the larger sizes, and refuses a cache that one request could overflow.
     most = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
     sizes = tuple(sorted({size for size in limits.capture_sizes if size <= most})) or (most,)
@@ -69,7 +81,7 @@ def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
         setup,
         name=f"{setup.name}+{digest}",
         limits=replace(limits, capture_sizes=sizes, cache_tokens=cache),
-        options=merged(setup.options, engine.options),
+        options=options,
         dtype=engine.dtype or setup.dtype,
         drafts=drafts,
         drafter=setup.drafter if drafts else None,

@@ -10,6 +10,8 @@ from harness.core.step import Step, StepId
 
 NOT_FINITE = 1e9
 """Stands for the error of a row that holds NaN or infinity, which JSON cannot spell."""
+RUNNER = "the runner"
+"""Stands for the layer of the runner's own inputs."""
 
 
 class View(Struct, frozen=True):
@@ -142,6 +144,10 @@ class Inspection(Struct, omit_defaults=True):
     nonfinite_padding_rows: int = 0
     leaks: tuple[Leak, ...] = ()
     eager_rerun: EagerRerun | None = None
+    stale_lengths: tuple[str, ...] = ()
+    """The runner's buffers in which a padding request has kept an earlier step's length."""
+    wrong_graphs: tuple[int, ...] = ()
+    """The ranks whose graph changes the rows even while all others run eagerly."""
 
 
 class StepEvidence(Struct, omit_defaults=True):
@@ -164,6 +170,8 @@ class StepEvidence(Struct, omit_defaults=True):
     against_solo: tuple[RowError, ...] = ()
     against_alone: tuple[RowError, ...] = ()
     """Against the same queries, each in a step of its own."""
+    batches: tuple[Step, ...] = ()
+    """Under data parallelism, that of each such rank, if all of them got as far."""
 
     @property
     def padded(self) -> bool:
@@ -202,6 +210,9 @@ class EngineFacts(Struct, frozen=True):
     drafter_noise: float = 0
     """That of the drafter's rows, or 0 where Transformers judges them."""
     batch_invariant: bool = False
+    ranks: int = 1
+    gpus: int = 0
+    """Those that its ranks run on. Under emulation there are none."""
 
     def in_step(self, step: StepEvidence) -> "EngineFacts":
         """With the noises that hold for this step."""
@@ -228,6 +239,8 @@ class EngineFailure(Struct, frozen=True):
     at: StepId | None = None
     exception: str = ""
     """The one that came first, if the cause is any."""
+    ranks: tuple[int, ...] = ()
+    """Those that stopped, on an engine of several."""
 
 
 class Evidence(Struct):
@@ -239,8 +252,9 @@ class Evidence(Struct):
 
     @property
     def last_step(self) -> StepEvidence | None:
-        own = (step for step in self.steps if step.id.is_scenario_step)
-        return next((step for step in own if step.id.number == step.id.count), None)
+        """Of several ranks', one that has requests, and if possible padding."""
+        last = (step for step in self.steps if step.id.is_scenario_step and step.id.is_last)
+        return max(last, key=lambda step: (bool(step.step.queries), step.padded), default=None)
 
     @property
     def padded(self) -> bool | None:

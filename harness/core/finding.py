@@ -56,6 +56,8 @@ class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     """The step that `step` describes."""
     mode: Mode | None = None
     """That step's, which need not be the case's."""
+    ranks: tuple[int, ...] = ()
+    """On an engine of several, those that have it."""
 
     @property
     def only_explains(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from harness.core.limits import Limits
+from harness.core.ranks import Ranks, ranks_of
 from harness.core.step import Role, Step
 
 Mode = Literal["eager", "piecewise", "full"]
@@ -60,6 +61,10 @@ class Setup(Struct, frozen=True):
     """Why Transformers has no part in this model. Its weights are then drawn in vLLM's own."""
 
     @property
+    def ranks(self) -> Ranks:
+        return ranks_of(self.options)
+
+    @property
     def has_draft_model(self) -> bool:
         """Its drafter is a model of its own, which reads none of the target's hidden states."""
         return bool(self.drafter) and self.speculation.get("method", DRAFT_MODEL) == DRAFT_MODEL
@@ -74,6 +79,12 @@ class Setup(Struct, frozen=True):
         """How many LoRA adapters a step may have."""
         most = self.options.get("max_loras", 1) if self.options.get("enable_lora") else 0
         return most if isinstance(most, int) else 0
+
+    @property
+    def prefix_block(self) -> int:
+        """Requests can share multiples of this many tokens. 0 if they cannot, or it is unknown."""
+        block = self.options.get("enable_prefix_caching") and self.options.get("block_size")
+        return block * self.ranks.decode_context if isinstance(block, int) else 0
 
     @property
     def takes_pauses(self) -> bool:
@@ -95,11 +106,19 @@ class Setup(Struct, frozen=True):
         counts = (count for first, _, count in ranges if first <= requests)
         return min(self.drafts, next(counts, self.drafts))
 
-    def is_full_decode(self, step: Step) -> bool:
-        """Whether it is a decode with as many drafts as vLLM has graphs for."""
+    def is_full_decode(self, *batches: Step) -> bool:
+        """Whether the data-parallel ranks all decode, with as many drafts as vLLM has graphs for.
+
+        An idle rank makes up one decode with all drafts.
+        """
+        queries = [query for batch in batches for query in batch.queries]
+        if self.ranks.prefill_context > 1 and not all(query.decode for query in queries):
+            return False
         if self.verifies_adaptively:
-            return bool(step.queries) and all(query.runs_as_decode for query in step.queries)
-        return 0 < len(step.queries) <= self.decode_widths.get(step.uniform or 0, 0)
+            return bool(queries) and all(query.runs_as_decode for query in queries)
+        length, *others = {b.uniform if b.queries else 1 + self.drafts for b in batches}
+        widest = max(len(batch.queries) for batch in batches)
+        return not others and 0 < widest <= self.decode_widths.get(length or 0, 0)
 
 
 class EngineSpec(Struct, frozen=True):
@@ -118,9 +137,9 @@ class EngineSpec(Struct, frozen=True):
             return "eager"
         return "piecewise" if self.graphs == "PIECEWISE" else "full"
 
-    def mode_of(self, last: Step) -> Mode:
-        """That of a case which ends in this step. Decode graphs leave other batches to another."""
-        if self.setup.is_full_decode(last):
+    def mode_of(self, *last: Step) -> Mode:
+        """That of a case which ends in these batches. Decode graphs leave others to another."""
+        if self.setup.is_full_decode(*last):
             return self.mode
         others: dict[str, Mode] = {"FULL_AND_PIECEWISE": "piecewise", "FULL_DECODE_ONLY": "eager"}
         return others.get(self.graphs, self.mode)

@@ -1,6 +1,7 @@
 """Steps: what each request computes in one forward, and which forward of a case that is."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -66,6 +67,17 @@ class Step(Struct, frozen=True, omit_defaults=True):
             count = len(list(alike))
             groups.append(f"{count if count > 1 else ''}q{query}" + f"s{end}" * (end > query))
         return ",".join([*self.pauses, "_".join(groups) or IDLE])
+
+    def split(self, homes: Mapping[int, int], ranks: int) -> tuple["Step", ...]:
+        """The batch of each data-parallel rank. `homes` has each request's rank."""
+        return tuple(
+            Step(
+                tuple(query for query in self.queries if homes[query.request] == rank),
+                tuple(request for request in self.preempted if homes[request] == rank),
+                self.pauses,
+            )
+            for rank in range(ranks)
+        )
 
     @property
     def tokens(self) -> int:

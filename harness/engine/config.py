@@ -14,6 +14,7 @@ from harness.core.spec import DRAFT_MODEL, GraphConfig, Setup
 from harness.engine import older_vllm
 from harness.engine.models.folders import config_folder, model_folder
 from harness.engine.models.loading import DRAWN, model_arguments
+from harness.engine.ranks import rank_arguments
 
 _VLLM_COMPILE = 3
 _INVARIANT_BY_THE_USER = envs.VLLM_BATCH_INVARIANT
@@ -59,6 +60,9 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
             "moe_backend": "triton",
         },
     }
+    arguments |= rank_arguments(setup)
+    if arguments.get("disable_custom_all_reduce"):  # The fused one is of the same kind.
+        arguments["compilation_config"].setdefault("pass_config", {"fuse_allreduce_rms": False})
     if not setup.vllm_scheduler:
         arguments |= {"enable_prefix_caching": False, "async_scheduling": False}
     if setup.drafts:

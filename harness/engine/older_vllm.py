@@ -52,6 +52,11 @@ def drafts_to_schedule(scheduler: Any, requests: int) -> int:
     return int(by_batch[requests] if by_batch else scheduler.num_spec_tokens)
 
 
+def prefill_splitter(runner: Any) -> Any:
+    """What shares each batch out, under prefill context parallelism."""
+    return getattr(runner, "pcp_manager", None)
+
+
 def skips_drafts(scheduler: Any) -> bool:
     return bool(getattr(scheduler, "can_skip_drafts", False))
 
@@ -74,7 +79,7 @@ def too_old_for(setup: Setup) -> str:
     """Why this release has nothing to check in the setup."""
     if setup.drafter and _is_before((0, 34)):
         return "a draft model has no graphs before vLLM 0.34"
-    if (setup.speculation or setup.takes_pauses) and _is_before((0, 35)):
+    if (setup.speculation or setup.takes_pauses or setup.ranks.count > 1) and _is_before((0, 35)):
         return "cgcheck drives this setup from vLLM 0.35 on"
     needs = (
         *((name, ModelRegistry.models) for name in setup.model.get("architectures", ())),

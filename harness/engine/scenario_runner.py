@@ -27,6 +27,7 @@ from harness.engine.models.reference import Reference
 from harness.engine.models.reference_cache import ReferenceCache
 from harness.engine.models.truths import TrueRows, Truths
 from harness.engine.observe.backends import layer_backends
+from harness.engine.ranks import own_gpus
 from harness.engine.tensors import row_errors
 from harness.graphs.memory import release_spare_memory
 from harness.process.channel import Channel
@@ -80,6 +81,8 @@ class ScenarioRunner:
             drafter=engine.drafter.shape if engine.drafter else DrafterShape(),
             drafter_noise=truths.drafter_noise,
             batch_invariant=spec.setup.batch_invariant or invariant,
+            ranks=channel.rank.count,
+            gpus=own_gpus(),
         )
 
     def run(self, scenario: Scenario) -> None:
@@ -128,7 +131,8 @@ class ScenarioRunner:
             if model < len(truths):
                 self._compare(output, "reference", truths[model].rows(output.spans))
         # A faulty kernel can overwrite the reference's memory, and that must fail no other engine.
-        if shared and self._worst <= _AGREEMENT * self.facts.noise:
+        worst = max(self._channel.gather("the worst row", self._worst))
+        if shared and worst <= _AGREEMENT * self.facts.noise and not self._channel.rank.number:
             for reference, truth in zip(references, truths, strict=True):
                 shared.put((reference.recipe, truth.sequences, truth.weights), truth.all)
         return outputs

@@ -90,6 +90,8 @@ class _Question:
             use_mm_prefix=model.is_mm_prefix_lm,
             has_sliding_window=bool(model.get_sliding_window()),
             use_batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            **({"use_dcp": True} if setup.ranks.decode_context > 1 else {}),
+            **({"use_pcp": True} if setup.ranks.prefill_context > 1 else {}),
         )
         self.dictated = {AttentionBackendEnum[name] for name in setup.dictated}
         self.candidates = self.dictated or self._offered()
@@ -113,6 +115,7 @@ class _Question:
             "compute capability": backend.supports_compute_capability(self._capability),
             "dtype": backend.supports_dtype(asked.dtype),
             "block_size": backend.supports_block_size(asked.block_size),
+            "DCP": not getattr(asked, "use_dcp", False) or backend.supports_dcp(),
             "kv_cache_dtype": cache == "auto" or backend.supports_kv_cache_dtype(cache),
         }
         return [f"{name} not supported" for name, supported in answers.items() if not supported]

@@ -1,5 +1,6 @@
 """What a child does: it surveys the backends, shrinks a model, or runs an engine."""
 
+import contextlib
 import traceback
 from importlib import metadata
 from pathlib import Path
@@ -11,10 +12,10 @@ from vllm.plugins import load_general_plugins
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.user_model import ShrunkModel, UserModel
 from harness.engine.build_locks import lock_builds
-from harness.engine.drive.patches import keep_the_store_in
 from harness.engine.exceptions import raised
 from harness.engine.models.patches import ignore_kernel_packages
 from harness.engine.models.reference_cache import ReferenceCache
+from harness.engine.ranks import join
 from harness.engine.scenario_runner import ScenarioRunner
 from harness.engine.survey import survey
 from harness.process import messages
@@ -40,13 +41,17 @@ def run_task(job: messages.Job, channel: Channel) -> None:
     except Exception as error:
         traceback.print_exc()
         channel.send(raised(error))
+        # Its end would make the other ranks raise too, and hide which one was first.
+        with contextlib.suppress(EOFError):
+            while channel.rank.count > 1:
+                channel.receive()
 
 
 def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, folder: Path) -> None:
     """`folder` is shared by the engines of the run."""
     channel.notify("starting")
     lock_builds(folder)
-    keep_the_store_in(folder)
+    join(channel.rank)
     cache = ReferenceCache(folder / "references") if task.shares_references else None
     runner = ScenarioRunner(task.spec, channel, emulated, cache)
     channel.send(runner.facts)

@@ -56,6 +56,7 @@ def _within(trial: Trial, seen: StepEvidence) -> dict[str, object]:
         "placeholder drafts": any(query.placeholders for query in queries),
         "a sleep or a reload": step.pauses,
         "idle": not queries,
+        "an idle rank beside a busy one": len({bool(b.queries) for b in seen.batches}) > 1,
         "preemption": step.preempted,
         "padding": queries and seen.padded,
         "a captured size exactly": step.tokens in sizes,

@@ -39,7 +39,12 @@ def draw_script(rng: Random, setup: Setup, blocks: Sequence[int], steps: int) ->
     generator = _Generator(rng, setup, blocks)
     for _ in range(steps):
         generator.go_on()
-    return generator.traffic.script
+    script = generator.traffic.script
+    if (ranks := setup.ranks.data) == 1:
+        return script
+    weights = [rng.choice((0.01, 0.2, 1)) for _ in range(ranks)]
+    homes = rng.choices(range(ranks), weights, k=len(script.contexts))
+    return script._replace(ranks=dict(zip(script.contexts, homes, strict=True)))
 
 
 class _Generator:
@@ -49,8 +54,7 @@ class _Generator:
 
         self._rng, self._setup, self._blocks = rng, setup, blocks
         self.traffic = Traffic(setup.limits)
-        block = setup.options.get("enable_prefix_caching") and setup.options.get("block_size")
-        self._prefix_block = block if isinstance(block, int) else 0
+        self._prefix_block = setup.prefix_block
         # Each scenario draws its own chances, since one with a bit of everything repeats nothing.
         self._chances = {
             "idle": rarely(0.1),

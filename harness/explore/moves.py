@@ -132,7 +132,7 @@ def _less_shared(script: Script) -> Iterator[Script]:
             cut, pair = share.tokens - tokens, (share.request, share.source)
             contexts = {n: max(0, script.contexts[n] - cut) for n in pair}
             shares = [*others, Share(share.request, share.source, tokens)]
-            yield Script({**script.contexts, **contexts}, script.steps, shares)
+            yield script._replace(contexts={**script.contexts, **contexts}, shares=shares)
 
 
 MOVES: Sequence[Callable[[Script], Iterable[Script]]] = (

@@ -12,7 +12,7 @@ from harness.explore.coverage import Coverage
 from harness.explore.investigate import Investigation
 from harness.explore.rounds import Round
 from harness.explore.trials import ERROR, Symptom, Trial, TrialRunner
-from harness.process.child import Cancelled
+from harness.process.group import Cancelled
 
 NewRunner = Callable[[Callable[[], bool]], TrialRunner]
 """It gets a way to ask whether its work is cancelled."""

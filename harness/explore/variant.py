@@ -44,7 +44,7 @@ class Variant:
 
         def ended(context: int, *actions: Action) -> Script:
             steps = [*script.steps, *([action] for action in actions)]
-            return Script({**script.contexts, new: context}, steps, script.shares)
+            return script._replace(contexts={**script.contexts, new: context}, steps=steps)
 
         yield script
         for action in next((step[-2:] for step in reversed(script.steps) if step), ()):

@@ -55,7 +55,7 @@ class ReadableGraph(torch.cuda.CUDAGraph):
             if kind in readers:
                 describe, read = readers[kind]
                 launches.append(describe(_call(read, node)))
-            elif kind not in _ONLY_ORDER:
+            elif kind not in _ONLY_ORDER and not _is_nccl_s_callback(kind, node):
                 launches.append(Launch(kind.name, frozenset(), False, {}, readable=False))
         return launches
 
@@ -118,6 +118,16 @@ def _nodes(graph: Any) -> Iterator[tuple[Any, Any]]:
             yield from _nodes(_call(driver.cuGraphChildGraphNodeGetGraph, node))
         else:
             yield kind, node
+
+
+def _is_nccl_s_callback(kind: Any, node: Any) -> bool:
+    """It hands a collective to NCCL's proxy thread. The kernel beside it has the addresses."""
+    if kind != _NODE.CU_GRAPH_NODE_TYPE_HOST:
+        return False
+    function = int(_call(driver.cuGraphHostNodeGetParams, node).fn)
+    found = (ctypes.c_char_p * 4)()  # A Dl_info, which begins with the file's name.
+    _LIBC.dladdr(ctypes.c_void_p(function), found)
+    return b"libnccl" in (found[0] or b"")
 
 
 def _fill(fill: Any) -> Launch:

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from harness.graphs import Launch
 from harness.graphs.tape_memory import note_result, on_host, stand_in
 
+RECORDED_WHOLE = "cgcheck"
+"""The namespace of the custom ops that stand in for one kernel."""
 aten = torch.ops.aten
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SYNCS = (aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select)
@@ -112,7 +114,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace != "aten":
+        if op.namespace not in ("aten", RECORDED_WHOLE):
             # Recording a custom op whole would run its Python again at replay, and hide faults.
             with self:
                 return op.redispatch(_CPU, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Gives each setup the scenarios that it can run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -14,14 +14,20 @@ from harness.scenarios.schedule import beyond_limits
 
 
 def assign_scenarios(
-    entries: Sequence[MatrixEntry], scenarios: Sequence[Scenario]
+    entries: Sequence[MatrixEntry], scenarios: Sequence[Scenario], asked: Collection[str] = ()
 ) -> list[MatrixEntry]:
-    """Adds the setups that scenarios ask for, and refuses a scenario that no setup can run."""
+    """Adds the setups that scenarios ask for, and refuses a scenario that no setup can run.
+
+    `asked` are the slugs of those that the user has given or named.
+    """
     by_name = {entry.setup.name: entry for entry in entries}
     assigned: dict[str, list[Scenario]] = {name: [] for name in by_name}
     for scenario in scenarios:
+        due = scenario.ranks or scenario.slug in asked
         try:
             for entry in _homes(entries, scenario):
+                if entry.few and not (due or scenario.name in entry.few):
+                    continue
                 by_name.setdefault(entry.setup.name, entry)
                 assigned.setdefault(entry.setup.name, []).append(scenario)
         except BadInput as error:
@@ -52,6 +58,8 @@ def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEnt
 
 
 def _lacking(setup: Setup, scenario: Scenario) -> str | None:
+    if scenario.least_ranks > setup.ranks.data:
+        return f"it needs the option `data_parallel_size` to be at least {scenario.least_ranks}"
     if scenario.drafts > setup.drafts:
         return f"it has {scenario.drafts} drafts, and `engine.drafts` is {setup.drafts}"
     padded = {q.drafts for step in scenario.steps for q in step.queries if q.placeholders}
@@ -69,10 +77,9 @@ def _lacking(setup: Setup, scenario: Scenario) -> str | None:
         if setup.verifies_adaptively:
             return "adaptive verification needs the scenario's own batches"
         return None
-    block = setup.options.get("enable_prefix_caching") and setup.options.get("block_size")
-    if any(not isinstance(block, int) or not block or s.tokens % block for s in scenario.shares):
+    if any(not setup.prefix_block or s.tokens % setup.prefix_block for s in scenario.shares):
         return (
             "a shared prefix needs the options `enable_prefix_caching` and a `block_size` "
-            "that divides it"
+            "that divides it, times the ranks that share out the cache"
         )
     return None

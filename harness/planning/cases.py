@@ -13,6 +13,7 @@ from harness.core.text import abridged
 from harness.planning.matrix import MatrixEntry
 from harness.planning.promised_mode import why_unsupported
 from harness.planning.selection import Selection, Shard, names_engine
+from harness.scenarios.placement import last_batches
 from harness.scenarios.scenario import Scenario
 
 _START_IN_CASES = 30
@@ -30,7 +31,7 @@ class PlannedCase(Struct, frozen=True):
 
     @property
     def mode(self) -> Mode:
-        return self.engine.mode_of(self.scenario.steps[-1])
+        return self.engine.mode_of(*last_batches(self.scenario, self.engine.setup.ranks.data))
 
 
 def cross(
@@ -54,12 +55,12 @@ def cases_of(
 ) -> Iterator[PlannedCase]:
     support = least_support(support, engine.setup.most_support)
     for scenario in scenarios:
-        last = scenario.steps[-1]
-        uniform = engine.setup.is_full_decode(last)
+        last, kind = last_batches(scenario, engine.setup.ranks.data), scenario.steps[-1].kind
+        uniform = engine.setup.is_full_decode(*last)
         # Engines with decode graphs have a say about decodes. FULL has one about the rest, and
         # about decodes too where one graph serves both.
-        elsewhere = engine.setup.has_piecewise_engine or last.kind in ("decode", "speculative")
-        if engine.mode_of(last) != engine.mode and elsewhere:
+        elsewhere = engine.setup.has_piecewise_engine or kind in ("decode", "speculative")
+        if engine.mode_of(*last) != engine.mode and elsewhere:
             continue
         if engine.graphs == "FULL" and uniform and support != "ALWAYS":
             continue

@@ -18,7 +18,7 @@ from harness.planning.machine import Gpu, gpu_slots, visible_gpus
 from harness.planning.matrix import Matrix, MatrixEntry, read_matrix
 from harness.planning.options import RunOptions
 from harness.planning.user_matrix import fitted_matrix
-from harness.process.child import ask
+from harness.process.group import ask
 from harness.process.launcher import launch
 
 
@@ -66,9 +66,9 @@ def host_matrix(options: RunOptions, gpus: tuple[Gpu, ...], model: ShrunkModel |
 
 
 def assigned_entries(options: RunOptions, matrix: Matrix) -> list[MatrixEntry]:
-    scenarios = options.scenarios or matrix.scenarios
-    entries = assign_scenarios(matrix.entries, scenarios)
-    for name in options.selection.only:
+    scenarios, selection = options.scenarios or matrix.scenarios, options.selection
+    entries = assign_scenarios(matrix.entries, scenarios, {*selection.only, *selection.scenarios})
+    for name in selection.only:
         choose("scenario", name, (scenario.slug for scenario in scenarios))
     return entries
 

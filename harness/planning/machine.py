@@ -1,6 +1,9 @@
 """Which GPUs this machine has and how many engines fit. Asks NVML, which starts no CUDA."""
 
+import itertools
 import os
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -57,13 +60,27 @@ def gpu_slots(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) ->
     return spread or [gpu.id for gpu in sorted(gpus, key=lambda gpu: -gpu.free_bytes)[:1]]
 
 
-def engines_that_fit(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) -> int:
+def gpus_of_worker(gpus: tuple[Gpu, ...], engine_bytes: int, worker: int) -> list[str]:
+    """Its own comes first. Further ranks take the next ones, which have room for them."""
+    slots = gpu_slots(gpus, engine_bytes)
+    first = worker % max(1, len(slots))
+    return list(dict.fromkeys(slots[first:] + slots[:first]))
+
+
+def engines_that_fit(
+    gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE, ranks: Sequence[int] = ()
+) -> int:
+    """`ranks` are those of each engine. Memory must do even if the largest run side by side."""
     cores = len(os.sched_getaffinity(0))
     quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
     if quota.isdigit():
         cores = min(cores, round(int(quota) / int(period)))
-    on_gpus = min(int(cores * _GPU_ENGINES_A_CORE), len(gpu_slots(gpus, engine_bytes)))
-    return max(1, min(on_gpus if gpus else cores, _free_host_bytes() // HOST_BYTES_AN_ENGINE))
+    busy = cores * (_GPU_ENGINES_A_CORE if gpus else 1) / statistics.mean(ranks or [1])
+    room = _free_host_bytes() // HOST_BYTES_AN_ENGINE
+    if gpus:
+        room = min(room, len(gpu_slots(gpus, engine_bytes)))
+    largest_first = itertools.chain(sorted(ranks, reverse=True), [min(ranks, default=1)] * room)
+    return max(1, min(int(busy), sum(used <= room for used in itertools.accumulate(largest_first))))
 
 
 def _free_host_bytes() -> int:

@@ -27,6 +27,8 @@ class MatrixEntry(Struct, frozen=True):
     only: tuple[str, ...] = ()
     excepted: tuple[str, ...] = ()
     scenarios: tuple[Scenario, ...] = ()
+    few: tuple[str, ...] = ()
+    """If any, the only ones of the matrix's own scenarios that it runs unasked."""
 
     def takes(self, backend: str) -> bool:
         return backend not in self.excepted and (not self.only or backend in self.only)
@@ -59,6 +61,7 @@ class _SetupTable(Setup, frozen=True, forbid_unknown_fields=True):
     only: tuple[str, ...] = ()
     excepted: tuple[str, ...] = field(default=(), name="except")
     gate_except: tuple[str, ...] = ()
+    few_scenarios: tuple[Profile, ...] = ()
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -69,6 +72,7 @@ class _File(Struct, forbid_unknown_fields=True):
     setup: list[_SetupTable]
     user_model: list[_SetupTable]
     nightly_scenarios: list[str] = []
+    few_scenarios: tuple[str, ...] = ()
 
 
 def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
@@ -86,7 +90,9 @@ def _entries(tables: list[_SetupTable], file: _File, nightly: bool) -> Iterator[
         if graphs := table.gate + (table.nightly if nightly else ()):
             only = (table.recurrent,) if table.recurrent else table.only
             excepted = table.excepted + (() if nightly else table.gate_except)
-            yield MatrixEntry(_setup(table, file), graphs, only, excepted)
+            profile = "nightly" if nightly else "gate"
+            few = file.few_scenarios if profile in table.few_scenarios else ()
+            yield MatrixEntry(_setup(table, file), graphs, only, excepted, few=few)
 
 
 def _setup(table: _SetupTable, file: _File) -> Setup:

@@ -12,7 +12,7 @@ from harness.core.spec import EngineSpec
 from harness.core.survey import Survey
 from harness.planning.cases import PlannedCase, backend_names, cross, select
 from harness.planning.host import Host, assigned_entries, host_matrix
-from harness.planning.machine import engines_that_fit, gpu_slots
+from harness.planning.machine import engines_that_fit, gpus_of_worker
 from harness.planning.matrix import Matrix, MatrixEntry
 from harness.planning.options import RunOptions
 from harness.planning.selection import Selection
@@ -38,13 +38,23 @@ class Plan(Struct, frozen=True):
 
     @property
     def engines_that_fit(self) -> int:
-        return engines_that_fit(self.host.gpus, engine_bytes(self.matrix, self.host.model))
+        ranks = {c.engine.id: c.engine.setup.ranks.count for c in self.cases if not c.unsupported}
+        return engines_that_fit(self.host.gpus, self._rank_bytes, list(ranks.values()))
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        """Some engine has more ranks than there are GPUs with room."""
+        gpus = len(gpus_of_worker(self.host.gpus, self._rank_bytes, 0))
+        return any(0 < gpus < case.engine.setup.ranks.count for case in self.cases)
+
+    @property
+    def _rank_bytes(self) -> int:
+        return engine_bytes(self.matrix, self.host.model)
 
     def engine_slot(self, worker: int, cancelled: Callable[[], bool] = bool) -> EngineSlot:
-        gpus = gpu_slots(self.host.gpus, engine_bytes(self.matrix, self.host.model))
-        gpu = gpus[worker % len(gpus)] if gpus else None
+        gpus = gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
         launcher, patience = Path(self.host.launcher), self.options.hang_timeout
-        return EngineSlot(launcher, gpu, patience, cancelled)
+        return EngineSlot(launcher, gpus, patience, cancelled)
 
     @property
     def repeat_options(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ It is worked out from the configuration alone, so that a faulty dispatcher canno
 """
 
 import math
+from collections.abc import Sequence
 
 from harness.core.spec import (
     DrafterShape,
@@ -22,31 +23,35 @@ _NEWEST, _DRAFT_MODEL = ReleaseRules(), DrafterShape()
 def promised_mode(
     engine: EngineSpec,
     support: GraphSupport,
-    step: Step,
+    batches: Sequence[Step],
     role: Role = "target",
     rules: ReleaseRules = _NEWEST,
     drafter: DrafterShape = _DRAFT_MODEL,
 ) -> Mode:
+    """Of a step with a batch for each data-parallel rank. All pad to the largest."""
     graphs, setup = _lowered(engine, support), engine.setup
+    queries = [query for batch in batches for query in batch.queries]
     largest, widest = max(setup.limits.capture_sizes), _widest_decode(setup, rules)
     if role == "later drafts":
         # Whatever the captured sizes, these have graphs up to max_num_seqs, or none at all.
         return "full" if "FULL" in graphs and widest else "eager"
     # An idle step is one uniform decode with all drafts.
-    requests, most = len(step.queries) or 1, _most_decoded(setup, widest, drafter)
+    requests = max(len(batch.queries) or 1 for batch in batches)
+    requests = math.ceil(requests / setup.ranks.prefill_context)
+    most = _most_decoded(setup, widest, drafter)
     if role == "parallel drafts":
         able = "FULL" in graphs and drafter.graph_support in ("UNIFORM_BATCH", "ALWAYS")
         fits = requests <= widest and requests * drafter.parallel_tokens <= most
         return "full" if able and fits else "eager"
     extra = drafter.extra_tokens * (role == "first draft")
-    tokens = step.tokens or 1 + setup.drafts + extra
-    length = (step.uniform or 0) if step.queries else tokens
-    uniform = requests <= min(widest, setup.decode_widths.get(length - extra, 0))
-    uniform &= rules.decodes_prompt_tokens or all(
-        q.decode and not q.placeholders for q in step.queries
-    )
+    idle = 1 + setup.drafts + extra
+    tokens = max(_rows(batch, setup.ranks.prefill_context) or idle for batch in batches)
+    length, *others = {(batch.uniform or 0) if batch.queries else idle for batch in batches}
+    uniform = not others and requests <= min(widest, setup.decode_widths.get(length - extra, 0))
+    if not rules.decodes_prompt_tokens or setup.ranks.prefill_context > 1:
+        uniform &= all(query.decode and not query.placeholders for query in queries)
     if setup.verifies_adaptively:  # Its decode graphs go by tokens, however they are shared out.
-        uniform = all(query.runs_as_decode for query in step.queries)
+        uniform = all(query.runs_as_decode for query in queries)
         most = min(widest * (1 + setup.drafts), setup.limits.max_num_batched_tokens)
     if graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and uniform and tokens <= most:
         return "full"
@@ -56,21 +61,37 @@ def promised_mode(
 
 
 def why_unsupported(
-    engine: EngineSpec, support: GraphSupport, step: Step, rules: ReleaseRules = _NEWEST
+    engine: EngineSpec, support: GraphSupport, last: Sequence[Step], rules: ReleaseRules = _NEWEST
 ) -> str | None:
-    """Why `step` is not promised the mode of a case that ends in it, if it is not."""
-    mode = engine.mode_of(step)
-    if promised_mode(engine, support, step, "target", rules) == mode:
+    """Why these batches are not promised the mode of a case that ends in them, if they are not."""
+    mode, step = engine.mode_of(*last), max(last, key=lambda batch: batch.tokens)
+    if promised_mode(engine, support, last, "target", rules) == mode:
         return None
-    if promised_mode(engine, support, step) == mode:
+    if promised_mode(engine, support, last) == mode:
         too_wide = len(step.queries) > _widest_decode(engine.setup, rules)
         batch = "this wide with these captured sizes" if too_wide else "with a prompt chunk"
         return f"this release of vLLM gives no decode graph to a batch {batch}"
     largest = max(engine.setup.limits.capture_sizes)
-    if promised_mode(engine, "ALWAYS", step) != mode:
+    if promised_mode(engine, "ALWAYS", last) != mode:
         return f"the last step has {step.tokens} tokens, and the largest graph takes {largest}"
     declared = f"AttentionCGSupport.{support}"
     return f"no {mode.upper()} graph for a {step.kind} batch: the builder declares {declared}"
+
+
+def _rows(batch: Step, ranks: int) -> int:
+    """Those of the busiest rank under prefill context parallelism.
+
+    The ranks take turns at decodes. A prompt is cut in twice as many chunks, paired from its ends.
+    """
+    if ranks == 1:
+        return batch.tokens
+    decodes = sum(query.decode for query in batch.queries)
+    rows = [len(range(rank, decodes, ranks)) for rank in range(ranks)]
+    for count in (query.count for query in batch.queries if not query.decode):
+        size = math.ceil(count / (2 * ranks))
+        for chunk, start in enumerate(range(0, count, size)):
+            rows[min(chunk, 2 * ranks - 1 - chunk)] += min(size, count - start)
+    return max(rows)
 
 
 def _lowered(engine: EngineSpec, support: GraphSupport) -> GraphConfig:

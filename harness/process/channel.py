@@ -8,16 +8,18 @@ import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from harness.core.step import StepId
-from harness.process.messages import Activity, Phase, Pulse
+from harness.process.messages import Activity, Gather, Phase, Pulse, Rank, Waiting
 
 _COMPILERS = re.compile(
     r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
     r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension|/build_locks\.py"
     r"|/cutlass/base_dsl/|/tilelang/(cache|engine)/"
 )
+_COLLECTIVES = re.compile(r"/(torch|vllm)/distributed/")
+_T = TypeVar("_T")
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOOKS_BEFORE_NOTICE = 6
 
@@ -26,7 +28,8 @@ class Channel:
     progress: ClassVar[int] = 0
     """Counts the parts of slow work: a step's reruns, and an interpreted kernel's programs."""
 
-    def __init__(self, connection: Connection, notices: int, name: str) -> None:
+    def __init__(self, connection: Connection, notices: int, name: str, rank: Rank) -> None:
+        self.rank = rank
         self._connection = connection
         self._notices = notices
         self._name = name
@@ -40,16 +43,29 @@ class Channel:
     def receive(self) -> Any:
         return self._connection.recv()
 
+    def gather(self, topic: str, value: _T) -> list[_T]:
+        """The value of each rank. All of them must ask, and in the same order."""
+        if self.rank.count == 1:
+            return [value]
+        self.send(Gather(topic, value))
+        return list(self.receive())
+
+    def on_any_rank(self, topic: str, flag: object) -> bool:
+        return any(self.gather(topic, bool(flag)))
+
     def enter(self, activity: Activity, during: str, at: StepId | None = None) -> None:
         self.send(Phase(activity, during, at))
 
     def notify(self, text: str) -> None:
         """Shows a line on the user's terminal."""
+        if self.rank.number:
+            return
         with contextlib.suppress(OSError):
             os.write(self._notices, f"[{self._name}] {text}\n".encode())
 
     def _pulse(self, main_thread: int) -> None:
         progress = looks_compiling = 0
+        waited = False
         while True:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             stack = traceback.walk_stack(sys._current_frames()[main_thread])
@@ -58,6 +74,8 @@ class Channel:
             looks_compiling += compiling
             if compiling and looks_compiling == _LOOKS_BEFORE_NOTICE:
                 self.notify("compiling kernels; the first run on a machine can take minutes")
+            if waited != (self.rank.count > 1 and any(map(_COLLECTIVES.search, files))):
+                self.send(Waiting(waited := not waited))
             if compiling or progress != Channel.progress:
                 progress = Channel.progress
                 self.send(Pulse(compiling))

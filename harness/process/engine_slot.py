@@ -1,13 +1,14 @@
 """The life of an engine: it starts at its first scenario, and ends when another is wanted."""
 
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from harness.core.evidence import EngineFacts, EngineFailure, Evidence, StepEvidence
 from harness.core.spec import EngineSpec
-from harness.process import messages
-from harness.process.child import Child, Stopped
+from harness.process import collate, messages
+from harness.process.child import Stopped
+from harness.process.group import Group
 from harness.process.launcher import new_log
 from harness.scenarios.scenario import Scenario
 
@@ -16,81 +17,78 @@ class EngineSlot:
     """Holds one engine at a time, and starts it again after a scenario that it did not survive."""
 
     def __init__(
-        self, launcher: Path, gpu: str | None, patience: float, cancelled: Callable[[], bool] = bool
+        self,
+        launcher: Path,
+        gpus: Sequence[str],
+        patience: float,
+        cancelled: Callable[[], bool] = bool,
     ) -> None:
-        self._launcher, self._gpu = launcher, gpu
+        """An engine takes the first of `gpus`, one for each of its ranks."""
+        self._launcher, self._gpus = launcher, gpus
         self._patience, self._cancelled = patience, cancelled
         self._id: str | None = None
-        self._child: Child | None = None
+        self._group: Group | None = None
         self._start: EngineFacts | EngineFailure | None = None
-        self._log, self._log_read = new_log(launcher), 0
+        self._logs: dict[Path, int] = {}
+        """That of each rank, and how much of it has been read."""
 
     def holds(self, spec: EngineSpec) -> bool:
         """Whether that engine is alive here, with all that it has run."""
-        return self._id == spec.id and self._child is not None
+        return self._id == spec.id and self._group is not None
 
     def run(
         self, spec: EngineSpec, scenario: Scenario, shares_references: bool = False
     ) -> Evidence:
+        ranks = spec.setup.ranks
         if spec.id != self._id:
             self.close()
-            self._id, self._log, self._log_read = spec.id, new_log(self._launcher), 0
+            self._id, self._logs = spec.id, {new_log(self._launcher): 0 for _ in range(ranks.count)}
         if isinstance(self._start, EngineFailure):
             return Evidence(failure=self._start)
         evidence = Evidence()
+        steps: list[list[StepEvidence]] = [[] for _ in range(ranks.count)]
         try:
-            child = self._child or self._launch(messages.EngineTask(spec, shares_references))
+            group = self._group or self._launch(messages.EngineTask(spec, shares_references))
             evidence.facts = self._start
-            child.send(scenario)
-            while not isinstance(message := child.receive(), messages.Done):
-                _add(evidence, message)
+            group.send(scenario)
+            for rank, message in group.receive(messages.Done):
+                if not isinstance(message, messages.Done):
+                    collate.add(steps[rank], message)
         except Stopped as stop:
             evidence.failure = stop.failure
             self._start = evidence.facts or stop.failure
-            self._end_child()
+            self._end_group()
+        evidence.steps = collate.joined_steps(steps, ranks)
         return evidence
 
     def new_log_text(self) -> str:
-        if not self._log.exists():
-            return ""
-        with self._log.open("rb") as log:
-            log.seek(self._log_read)
-            text = log.read()
-        self._log_read += len(text)
-        return text.decode(errors="replace")
+        parts = []
+        for rank, path in enumerate(self._logs):
+            if path.exists():
+                with path.open("rb") as log:
+                    log.seek(self._logs[path])
+                    text = log.read().decode(errors="replace")
+                    self._logs[path] = log.tell()
+                parts.append(textwrap.indent(text, f"[rank {rank}] " * (len(self._logs) > 1)))
+        return "".join(parts)
 
     def close(self) -> None:
-        self._end_child()
+        self._end_group()
         self._id = self._start = None
 
-    def _launch(self, task: messages.EngineTask) -> Child:
-        job = messages.Job(task, self._log, self._gpu)
-        self._child = Child(job, self._patience, self._cancelled)
-        self._start = self._child.receive()
-        return self._child
+    def _launch(self, task: messages.EngineTask) -> Group:
+        count, store = len(self._logs), new_log(self._launcher).with_suffix(".store")
+        gpus = ",".join(self._gpus[:count]) or None
+        jobs = [
+            messages.Job(task, log, gpus, messages.Rank(number, count, store))
+            for number, log in enumerate(self._logs)
+        ]
+        self._group = Group(jobs, self._patience, self._cancelled)
+        facts = dict(self._group.receive(EngineFacts))
+        self._start = collate.joined_facts([facts[rank] for rank in range(count)])
+        return self._group
 
-    def _end_child(self) -> None:
-        if self._child:
-            self._child.close()
-            self._child = None
-
-
-def _add(evidence: Evidence, message: Any) -> None:
-    if isinstance(message, StepEvidence):
-        evidence.steps.append(message)
-        return
-    # A repeat that was given other batches has steps of its own, and the engine will say so.
-    for step in (step for step in evidence.steps if step.id == message.step):
-        match message:
-            case messages.Inspected(_, inspection):
-                step.inspection = inspection
-            case messages.Repeated(_, replayed):
-                step.repeat_replayed = replayed
-            case messages.Compared(_, "eager", errors):
-                step.against_eager = errors
-            case messages.Compared(_, "solo", errors):
-                step.against_solo = errors
-            case messages.Compared(_, "alone", errors):
-                step.against_alone = errors
-            case messages.Compared(_, "reference", errors):
-                step.against_reference = errors
+    def _end_group(self) -> None:
+        if self._group:
+            self._group.close()
+            self._group = None

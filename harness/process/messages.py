@@ -2,7 +2,7 @@
 
 import signal
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -40,6 +40,13 @@ class EngineTask(Struct):
 Task = SurveyTask | UserModel | EngineTask
 
 
+class Rank(Struct, frozen=True):
+    number: int = 0
+    count: int = 1
+    store: Path | None = None
+    """The file through which the ranks of an engine find each other."""
+
+
 class Job(Struct):
     """The first message to a new child."""
 
@@ -47,7 +54,8 @@ class Job(Struct):
     log: Path
     """In the launcher's folder."""
     gpu: str | None
-    """None under emulation."""
+    """Those of all ranks, as CUDA_VISIBLE_DEVICES takes them. None under emulation."""
+    rank: Rank = Rank()
 
 
 class Started(Struct):
@@ -73,6 +81,19 @@ class Pulse(Struct):
     """Slow work is going on, so silence is not a hang."""
 
     compiling: bool
+
+
+class Waiting(Struct):
+    """The rank has entered a collective, or left it. That is no progress."""
+
+    for_peers: bool
+
+
+class Gather(Struct):
+    """Once each rank has sent one on this topic, all get the list of the values."""
+
+    topic: str
+    value: Any
 
 
 class Compared(Struct):
@@ -105,5 +126,5 @@ class Raised(Struct):
 
 
 class Exited(Struct):
-    code: int
-    """As `subprocess` has it: negative for a signal."""
+    code: int | None
+    """As `subprocess` has it: negative for a signal. None if only the connection has closed."""

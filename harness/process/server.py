@@ -72,7 +72,7 @@ def serve(entry: str, job: Job, descriptor: int, notices: int) -> None:
     if job.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = job.gpu
     name = job.task.spec.id if isinstance(job.task, EngineTask) else "cgcheck"
-    channel = Channel(Connection(descriptor), notices, name)
+    channel = Channel(Connection(descriptor), notices, name, job.rank)
     channel.send(Started(os.getpid()))
     importlib.import_module(entry).serve(job, channel)
 

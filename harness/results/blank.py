@@ -1,5 +1,7 @@
 """The result file of a plan, before any case has run."""
 
+from harness.core.engine_changes import NO_MICRO_BATCHES, NO_PIPELINES
+from harness.core.ranks import OPTIONS
 from harness.core.text import abridged, counted
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
@@ -9,10 +11,12 @@ from harness.results.known import unused
 from harness.results.run import FORMAT, Run
 
 _NOT_CHECKED = (
-    "tensor, pipeline, data and context parallelism",
+    f"pipeline parallelism, since {NO_PIPELINES}",
+    f"micro-batches, since {NO_MICRO_BATCHES}",
     "encoders, audio and video",
     "sampling",
 )
+_SHARING = "custom all-reduce, symmetric memory and links between GPUs, since ranks share a GPU"
 _NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"
 
 
@@ -49,11 +53,19 @@ def _not_checked(plan: Plan) -> tuple[str, ...]:
     return (
         *([f"the scenarios that no selected engine takes ({abridged(idle, 400)})"] if idle else []),
         *([] if any(case.engine.setup.adapters for case in plan.cases) else ["LoRA"]),
+        *_lacking_parallelism(plan),
+        *([_SHARING] if plan.shares_a_gpu else []),
         *_NOT_CHECKED,
         *([] if plan.host.gpus else [_NOT_EMULATED]),
         *(f"the setup {name}, since {why}" for name, why in plan.host.survey.too_new.items()),
         *([f"{counted(left_out, 'scenario')} beyond these engines' limits"] if left_out else []),
     )
+
+
+def _lacking_parallelism(plan: Plan) -> list[str]:
+    used = {case.engine.setup.ranks for case in plan.cases}
+    lacking = [kind for kind in OPTIONS if all(getattr(ranks, kind) == 1 for ranks in used)]
+    return [f"{', '.join(lacking).replace('_', ' ')} parallelism"] if lacking else []
 
 
 def _unused_known(plan: Plan) -> tuple[str, ...]:

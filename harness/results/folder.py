@@ -52,6 +52,7 @@ def pointer_lines(case: str, evidence: Evidence) -> bytes:
         | {"captured": _address(field.captured), "replayed": _address(field.live)}
         | {"shape": view.shape, "stride": view.stride, "dtype": view.dtype}
         | {"read": bool(field.read_by)}
+        | ({} if step.id.rank is None else {"rank": step.id.rank})
         for step in evidence.steps
         for field in step.fields
         if (view := field.live or field.captured)

@@ -10,6 +10,7 @@ from harness.core.known import KnownFailure, Range, StepFilter
 from harness.core.step import Step, StepId
 from harness.planning.cases import PlannedCase
 from harness.planning.selection import names_engine
+from harness.scenarios.placement import placement
 from harness.scenarios.scenario import slug_of
 from harness.scenarios.schedule import ScheduledStep, schedule
 
@@ -52,13 +53,17 @@ def for_exploring(entry: KnownFailure) -> KnownFailure:
 def affected(steps: StepFilter, case: PlannedCase, evidence: Evidence | None) -> list[StepId]:
     """The first step of that kind, and the later ones, which read what it has cached."""
     setup = case.engine.setup
-    launched: Sequence[StepEvidence | ScheduledStep] = schedule(case.scenario, setup.limits)
+    homes, ranks = placement(case.scenario, setup.ranks.data), setup.ranks.data
+    laid_out = schedule(case.scenario, setup.limits)
+    launched: Sequence[StepEvidence | ScheduledStep] = laid_out
+    if ranks > 1:
+        launched = [part for each in laid_out for part in each.split(homes, ranks)]
     if evidence and evidence.steps and setup.vllm_scheduler:
         launched = evidence.steps
     accepted: dict[int, bool] = {}
     for index, each in enumerate(launched):
         if _passes(steps, each.step, accepted):
-            return [later.id for later in launched[index:]]
+            return [replace(later.id, rank=None) for later in launched[index:]]
         accepted |= {query.request: query.drafts > query.rejected for query in each.step.queries}
     return []
 

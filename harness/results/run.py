@@ -70,6 +70,9 @@ class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     solo_tolerance: float | None = None
     no_reference: str = ""
     """Why Transformers did not judge it. `noise` and `tolerance` are then the solo truth's."""
+    ranks: int = 1
+    gpus: int | None = None
+    """With fewer than it has ranks, they share."""
 
 
 class Run(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -71,7 +71,8 @@ def _verdict(
     facts, last = evidence.facts, evidence.last_step
     assert facts and last
     # The started engine has the last word on what its builders claim.
-    if reason := why_unsupported(planned.engine, facts.graph_support, last.step, facts.rules):
+    batches = last.batches or [last.step]
+    if reason := why_unsupported(planned.engine, facts.graph_support, batches, facts.rules):
         return "unsupported", reason
     if any(must_fail(entry, planned, evidence) for entry in entries):
         return "fail", f"unexpected pass; remove or narrow the known failure: {reasons}"
@@ -110,4 +111,6 @@ def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
         _rounded(eager_tolerance(facts)),
         _rounded(solo_tolerance(facts)) or None,
         facts.no_reference,
+        facts.ranks,
+        facts.gpus or None,
     )

@@ -3,14 +3,25 @@
 import re
 
 from harness.core.errors import BadInput
+from harness.core.ranks import MOST_RANKS
+from harness.core.step import IDLE
 from harness.core.text import abridged
 
 MAX_REQUESTS = 4096
 GRAMMAR = (
     "a batch is [count]q<query>[s<sequence>], joined by _, with k for 1024, "
-    "as in 3q1s200 or 2q1s1k_q30; a step is a batch, idle, sleep1, sleep2, wake or reload"
+    "as in 3q1s200 or 2q1s1k_q30; a step is a batch, idle, sleep1, sleep2, wake or reload, "
+    "and | separates the batches of data-parallel ranks"
 )
 _GROUP = re.compile(r"(\d{1,9})?q(\d{1,9}k?)(?:s(\d{1,9}k?))?", re.ASCII)
+
+
+def parse_step(text: str) -> list[tuple[int, int, int]]:
+    """For each request, its data-parallel rank and its shape."""
+    if len(batches := text.split("|")) > MOST_RANKS:
+        raise BadInput(f"step {abridged(text, 80)!r} has batches for more than {MOST_RANKS} ranks")
+    busy = ((rank, batch) for rank, batch in enumerate(batches) if batch.strip().lower() != IDLE)
+    return [(rank, *shape) for rank, batch in busy for shape in parse_batch(batch)]
 
 
 def parse_batch(text: str) -> list[tuple[int, int]]:

@@ -3,11 +3,13 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, choose
+from harness.core.ranks import MOST_RANKS
 from harness.core.step import IDLE, Query, Step
 from harness.scenarios.grammar import MAX_REQUESTS
 from harness.scenarios.pauses import check_pauses, with_pauses
@@ -26,6 +28,7 @@ class RequestTable(Struct, omit_defaults=True, forbid_unknown_fields=True):
     prefix: str | None = None
     shared: int = 0
     context: int | list[int] | None = None
+    rank: Annotated[int, Meta(ge=0, lt=MOST_RANKS)] | None = None
 
 
 Requests = dict[str, int | list[int] | RequestTable]
@@ -40,6 +43,7 @@ class _Request:
     """It has computed tokens of its own, so it can decode."""
     source: "_Request | None" = None
     shared: int = 0
+    rank: int | None = None
     lost: int | None = None
     """How many tokens it had when it was preempted, until it comes back."""
     seen: bool = False
@@ -64,14 +68,16 @@ def long_form(name: str, requests: Requests, steps: Sequence[str | Mapping[str, 
     everyone = [request for members in groups.values() for request in members]
     shares = tuple(Share(r.number, r.source.number, r.shared) for r in everyone if r.source)
     check_pauses(made, ((share.request, share.source) for share in shares))
-    return Scenario(name, tuple(made), shares=shares)
+    placed = any(request.rank is not None for request in everyone)
+    ranks = tuple((request.source or request).rank or 0 for request in everyone if placed)
+    return Scenario(name, tuple(made), shares=shares, ranks=ranks)
 
 
 def _declare(requests: Requests) -> dict[str, list[_Request]]:
     groups: dict[str, list[_Request]] = {}
     count = 0
     for name, entry in requests.items():
-        shared = entry.shared if isinstance(entry, RequestTable) else 0
+        shared, rank = (entry.shared, entry.rank) if isinstance(entry, RequestTable) else (0, None)
         given = entry.context if isinstance(entry, RequestTable) else entry
         contexts = given if isinstance(given, list) else [shared if given is None else given]
         if not contexts or min(contexts) < max(shared, 0):
@@ -81,7 +87,7 @@ def _declare(requests: Requests) -> dict[str, list[_Request]]:
         if count + len(contexts) > MAX_REQUESTS:
             raise BadInput(f"a scenario has at most {MAX_REQUESTS} requests")
         groups[_key(name)] = [
-            _Request(number, context, running=context > shared, shared=shared)
+            _Request(number, context, running=context > shared, shared=shared, rank=rank)
             for number, context in enumerate(contexts, count)
         ]
         count += len(contexts)
@@ -97,6 +103,8 @@ def _link(name: str, entry: RequestTable, groups: dict[str, list[_Request]]) -> 
         raise BadInput(f"request {name!r} must share at least 1 token")
     if others or source.shared:
         raise BadInput(f"the prefix of {name!r} must be one request, with no prefix of its own")
+    if entry.rank not in (None, source.rank or 0):
+        raise BadInput(f"request {name!r} must be on the rank of its prefix, whose cache it shares")
     for request in groups[_key(name)]:
         request.source = source
         if request.running:

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
-from harness.core.step import IDLE, Query, Step
-from harness.scenarios.grammar import MAX_REQUESTS, parse_batch
+from harness.core.step import Query, Step
+from harness.scenarios.grammar import MAX_REQUESTS, parse_step
 from harness.scenarios.pauses import check_pauses, with_pauses
 
 MAX_STEPS = 1000
@@ -33,10 +34,21 @@ class Scenario(Struct, frozen=True, omit_defaults=True):
     engine: EngineChanges | None = None
     file: str = ""
     """The user's file that it came from."""
+    ranks: tuple[int, ...] = ()
+    """By request, the data-parallel rank that serves it, if the scenario says."""
+
+    @property
+    def least_ranks(self) -> int:
+        """The data-parallel ranks that it needs."""
+        return max(2, 1 + max(self.ranks)) if self.ranks else 1
 
     @property
     def text(self) -> str:
-        return ",".join(step.text for step in self.steps)
+        homes, count, texts = dict(enumerate(self.ranks)), self.least_ranks, []
+        for step in self.steps:
+            batches = step.split(homes, count) if homes and step.queries else [step]
+            texts += [*step.pauses, "|".join(Step(batch.queries).text for batch in batches)]
+        return ",".join(texts)
 
     @property
     def is_short(self) -> bool:
@@ -45,7 +57,8 @@ class Scenario(Struct, frozen=True, omit_defaults=True):
             spelt = short_form(None, self.text.split(","))
         except BadInput:
             return False
-        return spelt.steps == self.steps and not (self.shares or self.engine)
+        same = (spelt.steps, spelt.ranks) == (self.steps, self.ranks)
+        return same and not (self.shares or self.engine)
 
     @property
     def drafts(self) -> int:
@@ -79,32 +92,35 @@ def slug_of(name: str) -> str:
 
 
 def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scenario:
-    """A request continues the oldest one whose length is its `s - q`, or else is new."""
+    """A request continues its rank's oldest one whose length is its `s - q`, or else is new."""
     check_step_count(len(texts))
-    by_length: defaultdict[int, list[int]] = defaultdict(list)
-    requests = 0
+    by_length: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    homes: list[int] = []
     steps = []
     for pauses, text in with_pauses(texts):
         if pauses:
             by_length.clear()
         queries = []
-        for count, end in [] if text.strip().lower() == IDLE else parse_batch(text):
+        for rank, count, end in parse_step(text):
             start = end - count
-            if by_length[start]:
-                request = by_length[start].pop()
+            if by_length[rank, start]:
+                request = by_length[rank, start].pop()
             else:
-                request, requests = requests, requests + 1
+                request = len(homes)
+                homes.append(rank)
             queries.append(Query(request, start, count, decode=count == 1 and start > 0))
         for query in queries:
-            by_length[query.end].append(query.request)
-        for end in {query.end for query in queries}:
-            by_length[end].sort(reverse=True)
-        if requests > MAX_REQUESTS:
+            by_length[homes[query.request], query.end].append(query.request)
+        for key in {(homes[query.request], query.end) for query in queries}:
+            by_length[key].sort(reverse=True)
+        if len(homes) > MAX_REQUESTS:
             raise BadInput(f"a scenario has at most {MAX_REQUESTS} requests")
         steps.append(Step(tuple(queries), pauses=pauses))
     check_last_step(steps[-1])
     check_pauses(steps)
-    return Scenario(name or ",".join(step.text for step in steps), tuple(steps), about)
+    placed = any("|" in text for text in texts)
+    scenario = Scenario("", tuple(steps), about, ranks=tuple(homes) * placed)
+    return replace(scenario, name=name or scenario.text)
 
 
 def check_step_count(count: int) -> None:

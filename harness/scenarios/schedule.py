@@ -1,7 +1,7 @@
 """Lays a scenario out for one engine: the contexts first, and requests leaving when done."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from harness.core.limits import Limits
 from harness.core.step import Query, Step, StepId
 from harness.scenarios.pauses import stretches
+from harness.scenarios.placement import placement
 from harness.scenarios.scenario import Scenario
 
 
@@ -20,6 +21,13 @@ class ScheduledStep(Struct, frozen=True):
     prompt_lengths: dict[int, int]
     """For each request with a prompt chunk here, where that prompt ends."""
     leaving: tuple[int, ...]
+
+    def split(self, homes: Mapping[int, int], ranks: int) -> list["ScheduledStep"]:
+        """The part of each data-parallel rank."""
+        return [
+            replace(self, step=batch, leaving=tuple(n for n in self.leaving if homes[n] == rank))
+            for rank, batch in enumerate(self.step.split(homes, ranks))
+        ]
 
 
 def schedule(scenario: Scenario, limits: Limits) -> list[ScheduledStep]:
@@ -53,13 +61,23 @@ def beyond_limits(scenario: Scenario, limits: Limits) -> str | None:
 
 def _demands(scenario: Scenario, limits: Limits) -> Iterator[tuple[int, str, str, str]]:
     """Lengths come first, because an absurd one would take long to lay out."""
-    for number, step in enumerate(scenario.steps, 1):
-        longest = max((query.end for query in step.queries), default=0)
-        yield len(step.queries), "requests", "max_num_seqs", f"step {number}"
-        yield longest, "tokens in one request", "max_model_len", f"step {number}"
-        yield step.tokens, "new tokens", "max_num_batched_tokens", f"step {number}"
+    homes, ranks = placement(scenario, 1), scenario.least_ranks
+    for number, whole in enumerate(scenario.steps, 1):
+        for step in whole.split(homes, ranks) if ranks > 1 else [whole]:
+            longest = max((query.end for query in step.queries), default=0)
+            yield len(step.queries), "requests", "max_num_seqs", f"step {number}"
+            yield longest, "tokens in one request", "max_model_len", f"step {number}"
+            yield step.tokens, "new tokens", "max_num_batched_tokens", f"step {number}"
+    laid_out = (
+        each.split(homes, ranks) if ranks > 1 else [each] for each in schedule(scenario, limits)
+    )
+    for of_a_rank in zip(*laid_out, strict=True):
+        yield from _live_demands(of_a_rank)
+
+
+def _live_demands(steps: Iterable[ScheduledStep]) -> Iterator[tuple[int, str, str, str]]:
     live: dict[int, int] = {}
-    for scheduled in schedule(scenario, limits):
+    for scheduled in steps:
         for request in scheduled.step.preempted:
             del live[request]
         live.update((query.request, query.end) for query in scheduled.step.queries)

@@ -47,6 +47,8 @@ class Script(NamedTuple):
     contexts: Mapping[int, int]
     steps: Sequence[Actions]
     shares: Sequence[Share] = ()
+    ranks: Mapping[int, int] = {}
+    """The data-parallel ranks of the requests. If any has one, the others are on rank 0."""
 
     @property
     def requests(self) -> list[int]:
@@ -74,13 +76,15 @@ class Script(NamedTuple):
                 for share in self.shares
                 if share.request in new and share.source in new
             ],
+            {number: self.ranks.get(old, 0) for old, number in new.items() if self.ranks},
         )
 
     def spelt(self) -> tuple[Requests, list[str | dict[str, str]]]:
         """The `requests` and `steps` of the long form."""
         # A TOML writer puts tables after numbers, and the order numbers the requests.
+        tables = self.shares or self.ranks
         requests: Requests = {
-            f"r{n}": RequestTable(context=size) if self.shares else size
+            f"r{n}": RequestTable(context=size, rank=self.ranks.get(n)) if tables else size
             for n, size in sorted(self.contexts.items())
         }
         for share in self.shares:
@@ -96,7 +100,8 @@ class Script(NamedTuple):
         later = other.renumbered(max(self.contexts, default=-1) + 1)
         first = [action._replace(pauses=pauses) for action in later.steps[0]]
         steps = [*self.steps, first, *later.steps[1:]]
-        return Script({**self.contexts, **later.contexts}, steps, [*self.shares, *later.shares])
+        shares, ranks = [*self.shares, *later.shares], {**self.ranks, **later.ranks}
+        return Script({**self.contexts, **later.contexts}, steps, shares, ranks)
 
     def scenario(self) -> Scenario | None:
         """Goes through the long form, so that a file can hold whatever this gives."""
@@ -110,7 +115,8 @@ class Script(NamedTuple):
 
 
 def script_of(scenario: Scenario) -> Script:
-    return Script(scenario.contexts, [_actions(step) for step in scenario.steps], scenario.shares)
+    steps = [_actions(step) for step in scenario.steps]
+    return Script(scenario.contexts, steps, scenario.shares, dict(enumerate(scenario.ranks)))
 
 
 def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
@@ -118,16 +124,19 @@ def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
     contexts: dict[int, int] = {}
     steps: list[Actions] = []
     shares: list[Share] = []
+    ranks: dict[int, int] = {}
     for scenario in scenarios:
         starts = dict.fromkeys(scenario.contexts, 0) | {
             s.request: s.tokens for s in scenario.shares
         }
         laid_out = [_actions(scheduled.step) for scheduled in schedule(scenario, limits)]
-        part = Script(starts, laid_out, scenario.shares).renumbered(len(contexts))
+        part = script_of(scenario)._replace(contexts=starts, steps=laid_out)
+        part = part.renumbered(len(contexts))
+        ranks.update(part.ranks)
         contexts.update(part.contexts)
         steps += part.steps
         shares += part.shares
-    return Script(contexts, steps, shares)
+    return Script(contexts, steps, shares, ranks)
 
 
 def _actions(step: Step) -> Actions:

@@ -20,6 +20,7 @@ from tests.samples import case, run
         ("rejected-drafts-kept", "drafts 3"),
         ("query-offsets-padded-with-zeros", "decode 3"),
         ("capture-batch-has-no-blocks", "one decode"),
+        ("padding-requests-keep-their-lengths", "decode 3"),
         ("later-groups-skip-their-buffers", "decode 3"),
     ],
 )

@@ -1,6 +1,6 @@
 """vLLM's engine, started so that cgcheck can choose its batches and its tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -20,6 +20,9 @@ from harness.engine.drive.waiting import Downloads, sleep_while_waiting
 from harness.engine.observe.patches import observe
 from harness.process.channel import Channel
 from harness.process.messages import Repeated
+from harness.scenarios.placement import placement
+from harness.scenarios.scenario import Scenario
+from harness.scenarios.schedule import ScheduledStep
 
 _STALL_CYCLES = 50_000_000
 """About 25 ms, in which the host prepares several steps."""
@@ -39,6 +42,7 @@ class DrivenEngine:
         self, setup: Setup, config: Any, checkpoints: Checkpoints, channel: Channel, emulated: bool
     ) -> None:
         self.setup, self.checkpoints, self.channel = setup, checkpoints, channel
+        self.data_rank = setup.ranks.data_rank(channel.rank.number)
         self.downloads = Downloads()
         self.recorder = observe(emulated)
         self.drafter: Drafter | None = None
@@ -64,6 +68,14 @@ class DrivenEngine:
         self.recorder.follows_addresses = not self.eager_only
         if purpose != "solo":  # It repeats the last step's requests, with that step's weights.
             self.pauses.start_over()
+
+    def own_part(self, scenario: Scenario) -> Callable[[ScheduledStep], ScheduledStep]:
+        """Picks this rank's batch from a step. For the solo truth, all ranks run all of it."""
+        ranks = self.setup.ranks
+        if ranks.data == 1 or self.purpose == "solo":
+            return lambda whole: whole
+        homes = placement(scenario, ranks.data)
+        return lambda whole: whole.split(homes, ranks.data)[self.data_rank]
 
     def enter(self, step_id: StepId, step: Step | None = None) -> None:
         text = f": {step.text[:100]}" if step else ""

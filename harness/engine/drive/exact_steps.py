@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 from msgspec.structs import replace
 
+from harness.engine import older_vllm
 from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.driven_engine import DrivenEngine, Output
 from harness.engine.drive.scheduler import ExactScheduler
 from harness.engine.inspect.inspector import Inspector
+from harness.engine.patching import after
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.schedule import ScheduledStep, schedule
 from harness.scenarios.tokens import Tokens
@@ -23,58 +26,79 @@ def run_exact_steps(
     engine.runner.sample = scheduler.sample
     if inspector:
         inspector.begin(scenario.seed)
-    for scheduled in schedule(scenario, engine.setup.limits):
+    own_part = engine.own_part(scenario)
+    for whole in schedule(scenario, engine.setup.limits):
+        scheduled = own_part(whole)
         engine.enter(scheduled.id, scheduled.step)
         if scheduled.step.pauses:
             executor.execute_model(scheduler.release_step())
             engine.pauses.go_through(scheduled.step.pauses)
             if inspector:
                 inspector.after_pause()
-        output = (
-            scheduler.schedule(scheduled) if scheduled.step.queries else scheduler.release_step()
-        )
+        output = scheduler.schedule(scheduled)
         if inspector:
-            inspector.before_step(scheduled, output, scheduler.blocks())
+            inspector.before_step(scheduled, output, scheduler.blocks(), bool(whole.step.queries))
         executor.execute_model(output)
         if scheduled.step.queries:
-            # Sent before the GPU is waited for, so that it can explain a crash.
-            engine.send_evidence(engine.recorder.evidence(scheduled.id, scheduled.step))
-            if inspector:
-                inspector.after_forward()
-                engine.enter(scheduled.id, scheduled.step)
+            _launched(engine, scheduled, inspector)
             yield _finish(engine, scheduler, scheduled, tokens)
         else:
-            if engine.drafter:
-                engine.drafter.prepare((), tokens, set(), engine.setup.drafts)
-            executor.execute_dummy_batch()
-            engine.send_evidence(engine.recorder.evidence(scheduled.id, scheduled.step))
+            _idle(engine, scheduled, tokens, inspector)
         drafted = list(_drafted(engine, scheduled))
         if inspector:
             inspector.after_step()
-            if engine.drafter and drafted:
-                spans = [span for output in drafted for span in output.spans]
-                inspector.after_drafts(
-                    drafted[0].step, spans, functools.partial(_take_rows, engine.drafter)
-                )
+            spans = [span for output in drafted for span in output.spans]
+            if engine.drafter and engine.channel.on_any_rank("used drafts", spans):
+                first = replace(scheduled.id, role=engine.drafter.shape.roles[0])
+                inspector.after_drafts(first, spans, functools.partial(_take_rows, engine.drafter))
         yield from drafted
         engine.downloads.finish()
     executor.execute_model(scheduler.last_release_step())
 
 
+def _launched(engine: DrivenEngine, scheduled: ScheduledStep, inspector: Inspector | None) -> None:
+    # Sent before the GPU is waited for, so that it can explain a crash.
+    engine.send_evidence(engine.recorder.evidence(scheduled.id, scheduled.step))
+    if inspector:
+        inspector.after_forward()
+        engine.enter(scheduled.id, scheduled.step)
+
+
+def _idle(
+    engine: DrivenEngine, scheduled: ScheduledStep, tokens: Tokens, inspector: Inspector | None
+) -> None:
+    """The dummy run goes straight on to its drafter, and other ranks rerun their forward first."""
+    runner = engine.runner
+    if engine.drafter:
+        engine.drafter.prepare((), tokens, set(), engine.setup.drafts)
+    with mock.patch.object(runner, "execute_model", runner.execute_model):
+        after(runner, "execute_model", lambda *_: _launched(engine, scheduled, inspector))
+        engine.core.model_executor.execute_dummy_batch()
+
+
 def _finish(
     engine: DrivenEngine, scheduler: ExactScheduler, scheduled: ScheduledStep, tokens: Tokens
 ) -> Output:
-    state = engine.runner.execute_model_state
-    by_name = {str(query.request): query for query in scheduled.step.queries}
-    batch = [by_name[name] for name in state.input_batch.req_ids]
-    parts = state.hidden_states[: scheduled.step.tokens].split([query.count for query in batch])
+    state, by_name = (
+        engine.runner.execute_model_state,
+        {str(q.request): q for q in scheduled.step.queries},
+    )
+    hidden_states, inputs = state.hidden_states, state.input_batch
+    if splitter := older_vllm.prefill_splitter(engine.runner):
+        hidden_states, _, inputs = splitter.restore_for_sampling(hidden_states, None)
+    batch = [by_name[name] for name in inputs.req_ids]
+    parts = hidden_states[: scheduled.step.tokens].split([query.count for query in batch])
     rows = dict(zip(batch, parts, strict=True))
     used = {query: query.without_placeholders for query in scheduled.step.queries}
     real_rows = torch.cat([rows[query][: span.count] for query, span in used.items()])
     output = Output(scheduled.id, list(used.values()), real_rows)
     if engine.drafter:
         sampling = {int(name) for name, row in scheduler.sampled.items() if row}
-        engine.drafter.prepare(batch, tokens, sampling, scheduler.drafts)
+        # Data-parallel ranks skip their drafts only if all of them can.
+        drafts = (
+            state.num_spec_tokens_to_schedule if engine.setup.ranks.data > 1 else scheduler.drafts
+        )
+        engine.drafter.prepare(batch, tokens, sampling, drafts)
     sampling_done = engine.core.model_executor.sample_tokens(None, non_block=True)
     if sampling_done.done():
         sampling_done.result()  # Raises now, before the drafter's passes are looked for.

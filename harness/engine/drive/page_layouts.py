@@ -25,7 +25,8 @@ def page_layouts(engine: DrivenEngine) -> Layouts:
     for size in sorted({layer.tokens_a_slot for layer in packed}):
         if size < min(limits.max_model_len, limits.max_num_batched_tokens):
             layouts |= _probe(engine, [x for x in packed if x.tokens_a_slot == size], size)
-    return layouts
+    # Of ranks that share out the cache, only the first has written the slot.
+    return engine.channel.gather("layouts", layouts)[0]
 
 
 def _probe(engine: DrivenEngine, layers: list[Layer], count: int) -> Layouts:

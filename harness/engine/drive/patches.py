@@ -4,13 +4,10 @@ import contextlib
 import gc
 import math
 import sys
-import uuid
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from vllm.v1.executor import uniproc_executor
 from vllm.v1.worker.gpu import model_runner
 
 from harness.core.spec import Setup
@@ -46,12 +43,6 @@ def force_eager_steps(runner: Any, forced: Callable[[], bool]) -> None:
 
     for module in (model_runner, *drafter_modules(runner.speculator)):
         around(module, DISPATCH)(dispatch)
-
-
-def keep_the_store_in(folder: Path) -> None:
-    """An engine ends by a kill, so its process group's file would stay in the temporary folder."""
-    if hasattr(uniproc_executor, name := "get_file_store_init_method"):
-        around(uniproc_executor, name)(lambda _: f"file://{folder / uuid.uuid4().hex}")
 
 
 @contextlib.contextmanager

@@ -49,6 +49,8 @@ class ExactScheduler:
         for new in output.scheduled_new_reqs:
             output.num_scheduled_tokens[new.req_id] = output.num_scheduled_tokens.pop(new.req_id)
         output.total_num_scheduled_tokens = sum(output.num_scheduled_tokens.values())
+        if not scheduled.step.queries:
+            return output
         self._ask_for_drafts(output, scheduled)
         output.new_block_ids_to_zero = self._vllm._get_new_block_ids_to_zero()
         copies, held = self._cache.take_kv_cache_block_copies()

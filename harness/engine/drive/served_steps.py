@@ -18,6 +18,7 @@ from harness.core.step import Query, Step, StepId
 from harness.engine.drive.driven_engine import DrivenEngine, Output
 from harness.engine.drive.sampler import forced_samples, new_request
 from harness.engine.patching import after
+from harness.scenarios.placement import placement
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.tokens import Tokens
 
@@ -31,19 +32,25 @@ def run_served_steps(engine: DrivenEngine, scenario: Scenario, tokens: Tokens) -
     core, follower = engine.core, _Follower(engine, tokens)
     if engine.setup.images:  # The solo truth frees embeddings that the scheduler counts on.
         core.reset_encoder_cache()
-    arrivals = _arrivals(scenario, engine.setup.limits.max_model_len)
+    ranks = engine.setup.ranks.data
+    own = {n for n, rank in placement(scenario, ranks).items() if rank == engine.data_rank}
+    arrivals = _arrivals(scenario, own, engine.setup.limits.max_model_len)
     with follower.following():
         for turn in itertools.count():
-            if not (arrivals or core.scheduler.has_requests() or core.batch_queue):
+            work = arrivals or core.scheduler.has_requests() or core.batch_queue
+            if not engine.channel.on_any_rank("requests", work):
                 break
             if turn > follower.steps + 2 * len(scenario.steps) + _MOST_EMPTY_TURNS:
                 raise BrokenRun("vLLM's scheduler keeps requests that it does not run")
             engine.enter(StepId(follower.steps + 1))
             for request, prompt, output in arrivals.pop(turn, ()):
                 core.add_request(new_request(engine, tokens, request, prompt, output))
+            before = follower.steps
             if core.scheduler.has_requests() or core.batch_queue:
                 engine.stall()
                 core.post_step(core.step_fn()[1])
+            if ranks > 1:
+                follower.keep_up(launched=follower.steps > before)
     torch.accelerator.synchronize()
     for evidence, spans, rows in follower.passes:
         evidence.id = replace(evidence.id, count=follower.steps)
@@ -72,10 +79,24 @@ class _Follower:
             with self._engine.recorder.following(self._launched, int):
                 yield
 
+    def keep_up(self, launched: bool) -> None:
+        """A data-parallel rank that had no batch makes a dummy run, as on a server."""
+        engine = self._engine
+        if not launched:
+            if engine.drafter:
+                engine.drafter.prepare((), self._tokens, set(), engine.setup.drafts)
+            engine.core.model_executor.execute_dummy_batch()
+        if engine.channel.on_any_rank("a batch", launched) and not launched:
+            self.steps += 1
+            self._latest = engine.recorder.evidence(StepId(self.steps), Step(()))
+            self.passes.append((self._latest, (), torch.empty(0)))
+            self._drafted()
+
     def _launched(self, evidence: StepEvidence) -> None:
         evidence.step = Step(tuple(map(self._decided, evidence.step.queries)))
         self._lengths |= {query.request: query.kept for query in evidence.step.queries}
         self._latest, self.steps = evidence, self.steps + 1
+        evidence.id = StepId(self.steps)
         if self._engine.drafter:
             self._drafts = self._engine.runner.execute_model_state.num_spec_tokens_to_schedule
 
@@ -113,7 +134,7 @@ class _Follower:
         for role, step, spans, rows in engine.drafter.passes() if engine.drafter else ():
             evidence = engine.recorder.evidence(replace(self._latest.id, role=role), step)
             self.passes.append((evidence, spans, rows))
-        if count := engine.setup.drafts:
+        if queries and (count := engine.setup.drafts):
             drafts = [self._tokens.of[q.request][q.kept + 1 :][:count] for q in queries]
             slots = [self._states.req_id_to_index[str(query.request)] for query in queries]
             upload = functools.partial(
@@ -122,13 +143,15 @@ class _Follower:
             self._states.draft_tokens[upload(slots)] = upload(drafts)
 
 
-def _arrivals(scenario: Scenario, max_length: int) -> dict[int, list[tuple[int, int, int]]]:
+def _arrivals(
+    scenario: Scenario, own: set[int], max_length: int
+) -> dict[int, list[tuple[int, int, int]]]:
     """By step, the requests that first appear in it, with the sizes of their prompt and output."""
     first: dict[int, int] = {}
     prompts: dict[int, int] = {}
     lengths: dict[int, int] = {}
     for number, step in enumerate(scenario.steps):
-        for query in step.queries:
+        for query in (query for query in step.queries if query.request in own):
             first.setdefault(query.request, number)
             lengths[query.request] = query.end
             if query.decode:

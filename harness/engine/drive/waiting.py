@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 import torch
 
+from harness.engine.ranks import local_gpu
+
 
 def sleep_while_waiting() -> None:
     """By default CUDA spins, on a core that another engine could use."""
     from cuda.bindings import driver
 
     driver.cuInit(0)
-    status, device = driver.cuDeviceGet(0)
+    status, device = driver.cuDeviceGet(local_gpu())
     if status == driver.CUresult.CUDA_SUCCESS:  # PyTorch gives a better message if not.
         sleeping = driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC
         driver.cuDevicePrimaryCtxSetFlags(device, int(sleeping))

@@ -12,7 +12,7 @@ from triton.runtime import interpreter
 from harness.engine.patching import after, around, before
 from harness.graphs import tape
 from harness.graphs.tape import Tape
-from harness.graphs.tape_memory import on_host
+from harness.graphs.tape_memory import note_result, on_host
 from harness.process.channel import Channel
 
 _torch: Any = torch
@@ -139,6 +139,9 @@ def _refuse_copies_to_the_host() -> None:
             return getattr(torch._C.TensorBase, _name)(tensor, *args, **kwargs)
 
         setattr(torch.Tensor, name, guarded)
+    # The ranks' token counts are a tensor of the host that NumPy never sees.
+    counts = importlib.import_module("vllm.forward_context").DPMetadata
+    before(counts, "make", lambda *args: note_result(args[-1], of_host_tensors=True))
 
 
 def _skip_gpu_warm_up() -> None:

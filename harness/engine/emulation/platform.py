@@ -39,6 +39,7 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     get_device_name = _answer("emulated")
     get_device_capability = _answer(CAPABILITY)
     graph_pool_handle = _answer((0, 1))
+    get_device_communicator_cls = _answer(f"{__package__}.collectives.EmulatedCommunicator")
     get_static_graph_wrapper_cls = _answer("vllm.compilation.cuda_graph.CUDAGraphWrapper")
 
     @classmethod

@@ -51,7 +51,8 @@ class AllowedWrites:
         block, offset = divmod(slot, layer.per_block)
         for request, groups in self._blocks.items():
             if block in (table := groups[layer.group]):
-                token = (table.index(block) * layer.per_block + offset) * layer.tokens_a_slot
+                kept = table.index(block) * layer.per_block + offset
+                token = layer.share.token(kept) * layer.tokens_a_slot
                 return CachePosition(layer.name, block, request, token if layer.by_token else None)
         return CachePosition(layer.name, block)
 
@@ -69,8 +70,9 @@ class AllowedWrites:
                 first = len(blocks) * layer.per_block
                 blocks += self._blocks[query.request][layer.group]
                 room = range(first, len(blocks) * layer.per_block)
-                size = layer.tokens_a_slot
-                part = room[start // size : end and end // size] if layer.by_token else room
+                size, among = layer.tokens_a_slot, layer.share.among
+                own = slice(among(start // size), end and among(end // size))
+                part = room[own] if layer.by_token else room
                 bounds.append((part.start, len(part)))
             return _slots_in(blocks, bounds, layer.per_block)
 

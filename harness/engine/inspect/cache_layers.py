@@ -31,6 +31,24 @@ class Slots(NamedTuple):
     offsets: torch.Tensor
 
 
+class Share(NamedTuple):
+    """Under decode context parallelism, the ranks take turns at runs of a request's tokens."""
+
+    rank: int = 0
+    ranks: int = 1
+    run: int = 1
+
+    def among(self, tokens: int) -> int:
+        """How many of a request's first tokens this rank keeps."""
+        rounds, rest = divmod(tokens, self.ranks * self.run)
+        return rounds * self.run + min(max(rest - self.rank * self.run, 0), self.run)
+
+    def token(self, kept: int) -> int:
+        """The position of the one that it keeps at this place."""
+        rounds, rest = divmod(kept, self.run)
+        return (rounds * self.ranks + self.rank) * self.run + rest
+
+
 class Layer:
     """A slot holds a token, several compressed ones, or a state. Layers of other groups overlap."""
 
@@ -53,6 +71,12 @@ class Layer:
         # A ring takes its tokens in turns, and no slot mapping.
         mapped = getattr(of_group, "uses_slot_mapping", True)
         self.by_token = mapped and not (recurrent or rest or whole_blocks)
+        sharded = runner.use_dcp and getattr(of_group, "dcp_sharded", not recurrent)
+        self.share = (
+            Share(runner.dcp_rank, runner.dcp_size, runner.block_tables.cp_interleave)
+            if sharded
+            else Share()
+        )
         self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
         module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()

@@ -33,10 +33,15 @@ class DraftRepeater:
     """All of a drafter's passes run again, as it prepares the later ones on the GPU."""
 
     def __init__(
-        self, recorder: Recorder, layers: list[Layer], before: torch.Tensor, seeded: torch.Generator
+        self,
+        recorder: Recorder,
+        layers: list[Layer],
+        before: torch.Tensor,
+        seeded: torch.Generator,
+        channel: Channel,
     ) -> None:
         """`before` has room for a copy of the cache."""
-        self._recorder, self._runner = recorder, recorder.runner
+        self._recorder, self._runner, self._channel = recorder, recorder.runner, channel
         self._layers = [layer for layer in layers if layer.of_drafter]
         self._memory, self._before, self._seeded = layers[0].memory, before, seeded
         self._audit = Audit(self._layers) if self._layers else None
@@ -56,20 +61,24 @@ class DraftRepeater:
             return take_rows()
 
         first, seen, draws = take_rows(), Inspection(poisoned=True), self._seeded.get_state()
-        if torch.equal(run(*_POISONS), first):
+        if not self._channel.on_any_rank("drafts", not torch.equal(run(*_POISONS), first)):
             return seen
         clean = run()
         outcomes: dict[tuple[Poison, ...], torch.Tensor] = {(p,): run(p) for p in _POISONS}
-        if all(_same(rows, clean) for rows in outcomes.values()):
+        if all(self._same(rows, clean) for rows in outcomes.values()):
             outcomes = {_POISONS: run(*_POISONS)}
-        changed = [(used, rows) for used, rows in outcomes.items() if not _same(rows, clean)]
+        changed = [(used, rows) for used, rows in outcomes.items() if not self._same(rows, clean)]
         controls = [((), clean), *changed[:1]] * CONTROLS
-        seen.repeatable = all(_same(run(*used), rows) for used, rows in controls)
+        seen.repeatable = all(self._same(run(*used), rows) for used, rows in controls)
         seen.leaks = tuple(
             Leak(used, _worst(spans, row_errors(rows, clean)), seen.repeatable)
             for used, rows in changed
+            if not _equal(rows, clean)
         )
         return seen
+
+    def _same(self, one: torch.Tensor, other: torch.Tensor) -> bool:
+        return not self._channel.on_any_rank("drafts", not _equal(one, other))
 
     def _remember(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.due:
@@ -114,7 +123,7 @@ class DraftRepeater:
             hidden_states.normal_(generator=seeded)
 
 
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 

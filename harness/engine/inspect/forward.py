@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.distributed.parallel_state import graph_capture
 from vllm.forward_context import BatchDescriptor, set_forward_context
 
+from harness.core.step import Query
+from harness.engine import older_vllm
 from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.observe.recorder import Recorder
 
@@ -37,6 +40,18 @@ class Forward:
         self.eager_replayed = False
         self._full = self._descriptor.cg_mode == CUDAGraphMode.FULL
         self.has_padded_metadata = self._full and len(self.output) > self.batch.num_tokens
+        self._parallel = runner.parallel_config
+        self.mixes_with_eager_ranks = self._parallel.disable_custom_all_reduce
+
+    def tokens(self, queries: Sequence[Query]) -> list[tuple[int, int]]:
+        """The request and the position of each real row."""
+        spans = {str(query.request): (query.start, query.count) for query in queries}
+        found = list(map(spans.__getitem__, self.batch.req_ids))
+        if older_vllm.prefill_splitter(self._runner):  # This rank has some chunks of them.
+            chunks = self.batch.num_computed_tokens_np, self.batch.num_scheduled_tokens
+            found = list(zip(*(each.tolist() for each in chunks), strict=True))
+        named = zip(self.batch.req_ids, found, strict=True)
+        return [(int(name), start + n) for name, (start, count) in named for n in range(count)]
 
     def replay(self) -> None:
         if self._full:
@@ -65,10 +80,16 @@ class Forward:
 
     def capture(self) -> FreshCapture:
         """This very step, captured afresh."""
-        with self.recorder.setting_aside() as graphs:
+        with self.recorder.setting_aside() as graphs, self._custom_all_reduce():
             return FreshCapture(
                 graphs, self._capture_whole() if self._full else self._capture_pieces()
             )
+
+    def _custom_all_reduce(self) -> Any:
+        """It has to tell its peers about the buffers of each new graph."""
+        if self._parallel.world_size == 1 or self._parallel.disable_custom_all_reduce:
+            return contextlib.nullcontext()
+        return graph_capture(self._runner.device, stream=torch.cuda.current_stream())
 
     def _capture_whole(self) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -100,10 +121,12 @@ class Forward:
         tokens, adapters = self.batch.num_tokens_after_padding, {}
         if self._runner.lora_config:
             adapters["num_active_loras"] = self._descriptor.num_active_loras
+        agreed = getattr(self._state, "dp_sync_state", None)
         return set_forward_context(
             self._state.attn_metadata,
             self._runner.vllm_config,
             num_tokens=tokens,
+            num_tokens_across_dp=agreed and agreed.num_tokens_across_dp,
             cudagraph_runtime_mode=mode,
             batch_descriptor=descriptor(num_tokens=tokens, **adapters),
             slot_mapping=self._state.slot_mappings_by_layer,

@@ -14,7 +14,7 @@ from harness.engine.inspect.audit import Audit
 from harness.engine.inspect.cache_layers import Layouts, cache_layers
 from harness.engine.inspect.drafts import DraftRepeater
 from harness.engine.inspect.forward import Forward
-from harness.engine.inspect.model_inputs import ModelInputs
+from harness.engine.inspect.model_inputs import ModelInputs, PaddedLengths
 from harness.engine.inspect.repeater import Repeater
 from harness.engine.inspect.reruns import rerun
 from harness.engine.observe.patches import drafter_modules
@@ -36,11 +36,14 @@ class Inspector:
         self._audit = Audit(self._layers)
         self._before = torch.empty_like(self._layers[0].memory)
         self._seeded = torch.Generator(self._before.device)
-        self._awaits_forward = False
+        self._awaits_forward = self._busy = False
+        self._lengths = PaddedLengths(recorder.runner)
         patches.before_forward(recorder.runner, self._before_forward)
         self._drafts: DraftRepeater | None = None
         if drafter_modules(recorder.runner.speculator):
-            self._drafts = DraftRepeater(recorder, self._layers, self._before, self._seeded)
+            self._drafts = DraftRepeater(
+                recorder, self._layers, self._before, self._seeded, channel
+            )
 
     @torch.inference_mode()
     def begin(self, seed: int) -> None:
@@ -53,11 +56,16 @@ class Inspector:
         self._audit.settle()
 
     @torch.inference_mode()
-    def before_step(self, scheduled: ScheduledStep, output: Any, blocks: Blocks) -> None:
+    def before_step(
+        self, scheduled: ScheduledStep, output: Any, blocks: Blocks, busy: bool
+    ) -> None:
+        """If another data-parallel rank is `busy`, an idle one takes part in its reruns."""
         drafts = self._recorder.runner.vllm_config.num_speculative_tokens
         self._scheduled, self._seen = scheduled, Inspection()
         self._allowed = AllowedWrites(scheduled.step.queries, output, blocks, drafts)
-        self._awaits_forward = bool(scheduled.step.queries)
+        self._awaits_forward = self._busy = busy
+        if scheduled.step.queries:
+            self._lengths.make_stale()
 
     def _before_forward(self, inputs: ModelInputs) -> None:
         if not self._awaits_forward:
@@ -76,14 +84,18 @@ class Inspector:
         recorder, scheduled, seen = self._recorder, self._scheduled, self._seen
         if self._awaits_forward:
             raise BrokenRun("this vLLM ran a step without prepare_inputs, which cgcheck relies on")
-        if scheduled.id.context:
+        if scheduled.id.context or not self._busy:
             return
+        if scheduled.step.queries:
+            seen.stale_lengths = self._lengths.stale(recorder.descriptor)
         self._audit.look(self._allowed, seen)
         self._report()  # It may explain a crash of the reruns.
         during = f"{scheduled.id.label}: {scheduled.step.text[:100]}"
         self._channel.enter("rerun", f"{during}, run again", scheduled.id)
         forward = Forward(recorder, self._inputs)
-        repeater = Repeater(forward, self._layers, self._allowed, self._before, self._seeded)
+        repeater = Repeater(
+            forward, self._layers, self._allowed, self._before, self._seeded, self._channel
+        )
         with patches.beyond_the_recompile_limit(recorder):
             rerun(repeater, seen)
         repeater.reset()
@@ -94,7 +106,7 @@ class Inspector:
     @torch.inference_mode()
     def after_step(self) -> None:
         """The drafter and the runner write after the forward, too."""
-        looked = self._scheduled.step.queries and not self._scheduled.id.context
+        looked = self._busy and not self._scheduled.id.context
         drafted = any(layer.of_drafter for layer in self._layers)
         if drafted or not (looked and self._audit.is_settled()):
             self._audit.look(self._allowed, self._seen)

@@ -1,9 +1,13 @@
 """What the runner gives the model in one step."""
 
+import itertools
 from typing import Any
 
 import torch
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+
+from harness.engine import older_vllm
+from harness.engine.tensors import any_of
 
 
 class ModelInputs:
@@ -39,3 +43,27 @@ class ModelInputs:
     def restore(self) -> None:
         for tensor, values in self._kept:
             tensor.copy_(values)
+
+
+class PaddedLengths:
+    """The runner's buffers with a length for each request. That of a padding request must be 0."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        buffers = (older_vllm.prefill_splitter(runner) or runner).input_buffers
+        names = ["seq_lens", *(["dcp_local_seq_lens"] if runner.use_dcp else [])]
+        self._buffers = {name: getattr(buffers, name) for name in names}
+
+    def make_stale(self) -> None:
+        """As after a wider step."""
+        for buffer in self._buffers.values():
+            buffer.fill_(1)
+
+    def stale(self, descriptor: Any) -> tuple[str, ...]:
+        padding = slice(
+            self._runner.execute_model_state.input_batch.num_reqs, descriptor.num_reqs or 0
+        )
+        if padding.start >= padding.stop:
+            return ()
+        flags = any_of(*(buffer[padding] for buffer in self._buffers.values()))
+        return tuple(itertools.compress(self._buffers, flags))

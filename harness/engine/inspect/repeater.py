@@ -10,7 +10,7 @@ from harness.engine.inspect import patches, poison
 from harness.engine.inspect.allowed_writes import AllowedWrites
 from harness.engine.inspect.cache_layers import Layer
 from harness.engine.inspect.forward import Forward
-from harness.engine.tensors import row_errors
+from harness.engine.tensors import any_of, row_errors
 from harness.process.channel import Channel
 
 RunStep = Callable[[], object]
@@ -35,9 +35,6 @@ class Outcome(NamedTuple):
     def nonfinite_rows(self) -> torch.Tensor:
         return ~self.rows.isfinite().all(-1)
 
-    def same(self, other: "Outcome") -> bool:
-        return not self.differences(other).any()
-
     def differences(self, other: "Outcome") -> torch.Tensor:
         pairs = (
             (self.rows, other.rows),
@@ -61,9 +58,10 @@ class Repeater:
         allowed: AllowedWrites,
         before: torch.Tensor,
         seeded: torch.Generator,
+        channel: Channel,
     ) -> None:
         """`before` is the cache as the step's forward found it."""
-        self.forward, self.recorder = forward, forward.recorder
+        self.forward, self.recorder, self.channel = forward, forward.recorder, channel
         self._layers, self._allowed = layers, allowed
         self._before, self._seeded = before, seeded
         self._draws = seeded.get_state()
@@ -102,13 +100,28 @@ class Repeater:
         self, run_step: RunStep, expected: Outcome, poisons: Sequence[Poison] = ()
     ) -> bool:
         """A kernel that adds with atomics is not."""
-        return all(self.run(run_step, poisons).same(expected) for _ in range(CONTROLS))
+        return all(self.same(self.run(run_step, poisons), expected) for _ in range(CONTROLS))
+
+    def any_of(self, *flags: torch.Tensor) -> list[bool]:
+        """For each tensor, whether any of its elements is set on any rank."""
+        return list(map(any, zip(*self.channel.gather("flags", any_of(*flags)), strict=True)))
+
+    def same(self, one: Outcome, other: Outcome) -> bool:
+        """On every rank."""
+        return not self.any_of(one.differences(other))[0]
+
+    def culprits(
+        self, suspect: Callable[[], Outcome], harmless: Callable[[], Outcome], clean: Outcome
+    ) -> tuple[int, ...]:
+        """Of several ranks, those that change the outcome if they alone run the suspect."""
+        own, count = self.channel.rank.number, self.channel.rank.count
+        outcomes = (suspect() if rank == own else harmless() for rank in range(count) if count > 1)
+        return tuple(rank for rank, outcome in enumerate(outcomes) if not self.same(outcome, clean))
 
     def worst_row(self, one: Outcome, other: Outcome) -> RowError:
-        by_name = {str(query.request): query for query in self._allowed.queries}
-        batch = [by_name[name] for name in self.forward.batch.req_ids]
-        tokens = [(q.request, token) for q in batch for token in range(q.start, q.end)]
-        errors = _errors(row_errors, one.rows, other.rows).cpu()
+        if not len(errors := _errors(row_errors, one.rows, other.rows).cpu()):
+            return RowError(0, 0, 0)
+        tokens = self.forward.tokens(self._allowed.queries)
         return RowError(*tokens[int(errors.argmax())], float(errors.max()))
 
     def worst_slot(self, one: Outcome, other: Outcome) -> tuple[float, CachePosition | None]:
@@ -129,7 +142,9 @@ class Repeater:
 
     def _outcome(self, found: list[torch.Tensor]) -> Outcome:
         _, written = self._own_slots(self._layers[0].memory)
-        output, real = self.forward.output.clone(), self.forward.batch.num_tokens
+        # An idle rank's batch is made up.
+        real = self.forward.batch.num_tokens if self._allowed.queries else 0
+        output = self.forward.output.clone()
         return Outcome(output[:real], written, found, output[real:])
 
 

@@ -17,9 +17,10 @@ _Pairs = Iterator[tuple[Output, torch.Tensor]]
 
 def last_drafts(solo: Solo, tokens: Tokens, outputs: Sequence[Output]) -> _Pairs:
     """Those of the last step read all that the earlier ones have cached."""
-    if not (passes := [o for o in outputs if o.step.is_last and o.step.role != "target"]):
+    passes = [o for o in outputs if o.step.is_last and o.step.role != "target"]
+    kept = {span.request: span.start for first in passes[:1] for span in first.spans}
+    if not (kept := solo.of_all_ranks(kept)):
         return
-    kept = {span.request: span.start for span in passes[0].spans}
     rows = solo.drafts(tokens, kept)
     for output in passes:
         parts = [rows[q.request][q.start - kept[q.request] :][: q.count] for q in output.spans]
@@ -28,10 +29,13 @@ def last_drafts(solo: Solo, tokens: Tokens, outputs: Sequence[Output]) -> _Pairs
 
 def same_queries(solo: Solo, tokens: Tokens, outputs: Sequence[Output]) -> _Pairs:
     """`outputs` are the target's. A few requests repeat theirs, in chunks of the same sizes."""
-    requests = [query.request for query in outputs[-1].spans]
+    requests = [query.request for o in outputs if o.step.is_last for query in o.spans]
+    repeats = {
+        request: [(o.step, q) for o in outputs for q in o.spans if q.request == request]
+        for request in requests[:: -math.ceil(len(requests) / _REPEATED_ALONE) or 1]
+    }
     truths: dict[tuple[StepId, int], torch.Tensor] = {}
-    for request in requests[:: -math.ceil(len(requests) / _REPEATED_ALONE)]:
-        own = [(o.step, q) for o in outputs for q in o.spans if q.request == request]
+    for request, own in solo.of_all_ranks(repeats).items():
         rows = solo.same_queries(tokens, [query for _, query in own])
         parts = rows.split([query.count for _, query in own])
         truths |= {(step, request): part for (step, _), part in zip(own, parts, strict=True)}

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from harness.engine.tensors import rounding_type, row_errors
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.tokens import Tokens, Weights
 
+_T = TypeVar("_T")
 _CALIBRATION_REQUESTS, _CALIBRATION_DECODES = 8, 4
 _CALIBRATION_LENGTH, _DRAFTER_S_LENGTH = 128, 24
 """A drafter has rows only after each step, so a longer prompt would add none."""
@@ -36,6 +37,11 @@ class SoloNoise(NamedTuple):
 class Solo:
     def __init__(self, engine: DrivenEngine, cache: CacheReset) -> None:
         self._engine, self._cache, self._limits = engine, cache, engine.setup.limits
+
+    def of_all_ranks(self, by_request: dict[int, _T]) -> dict[int, _T]:
+        """Data-parallel ranks have requests of their own, and each runs those of all alone."""
+        parts = self._engine.channel.gather("solo requests", by_request)
+        return {request: value for part in parts for request, value in part.items()}
 
     def hidden_states(
         self, sequences: Sequence[list[int]], weights: Sequence[Weights] = ()

@@ -83,9 +83,9 @@ def _watch_metadata(recorder: Recorder, runner: Any, emulated: bool) -> None:
 
     def prepared(by_layer: Any, *args: Any) -> None:
         batch, _mode, tables, _slots, groups, *_ = args
-        names = ("input_ids", "positions", "query_start_loc", "seq_lens")
+        names = ("input_ids", "positions", "query_start_loc", "seq_lens", "dcp_local_seq_lens")
         inputs: object = SimpleNamespace(
-            **{name: getattr(batch, name) for name in names}, block_tables=tables
+            **{name: getattr(batch, name, None) for name in names}, block_tables=tables
         )
         if groups is getattr(runner.speculator, "attn_groups", None):
             inputs = _drafter_inputs(runner)

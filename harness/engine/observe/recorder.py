@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from harness.core.errors import BrokenRun
-from harness.core.evidence import FreedMemory, ScalarChange, StepEvidence, TensorField
+from harness.core.evidence import RUNNER, FreedMemory, ScalarChange, StepEvidence, TensorField
 from harness.core.spec import Mode
 from harness.core.step import Query, Role, Step, StepId
 from harness.engine.observe.snapshot import Key, Snapshot, compare, readers, take_snapshot
@@ -85,7 +85,7 @@ class Recorder:
         self._current.layers = layers
         if not self.follows_addresses:
             return
-        roots = {"the runner": inputs} | {layer: by_layer.get(layer) for layer in layers}
+        roots = {RUNNER: inputs} | {layer: by_layer.get(layer) for layer in layers}
         self._current.metadata = take_snapshot(roots)
         scalars = {layer: reachable_scalars(by_layer.get(layer)) for layer in layers}
         self._current.scalars = {(k, name): v for k in layers for name, v in scalars[k].items()}

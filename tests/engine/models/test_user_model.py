@@ -17,7 +17,7 @@ from harness.planning.matrix import read_matrix
 from harness.planning.selection import Selection
 from harness.planning.user_matrix import fitted_matrix
 from harness.planning.user_model import read_model
-from harness.process.child import ask
+from harness.process.group import ask
 from harness.results.run import read_run
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment

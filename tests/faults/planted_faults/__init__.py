@@ -15,6 +15,7 @@ from . import (  # noqa: F401
     images,
     launches,
     memory,
+    ranks,
     rare,
     runner,
     serving,

@@ -11,6 +11,8 @@ class Expectation(NamedTuple):
     """The one engine that it is tried on where time is short."""
     hazard: bool
     """It changes no row here, so the finding is a hazard."""
+    ranks: tuple[int, ...]
+    """Those that the finding must name."""
 
 
 PATCHES = {}
@@ -24,9 +26,10 @@ def patch(function):
     return function
 
 
-def fault(backend, kind, engine="llama/FULL", hazard=False):
+def fault(backend, kind, engine="llama/FULL", hazard=False, ranks=()):
     def register(function):
-        EXPECTED[function.__name__.replace("_", "-")] = Expectation(backend, kind, engine, hazard)
+        name = function.__name__.replace("_", "-")
+        EXPECTED[name] = Expectation(backend, kind, engine, hazard, ranks)
         return patch(function)
 
     return register

@@ -3,7 +3,7 @@
 import dataclasses
 
 from .catalogue import fault
-from .tools import after, model_runner
+from .tools import after, capturing, model_runner
 
 
 def speculators():
@@ -131,3 +131,22 @@ def dflash_keeps_the_context_slots_of_padding():
             slots.copy_(stale)
 
     dflash()._prepare_graph_replay = prepare
+
+
+@fault("FLASHMLA", "output-mismatch", engine="mtp/FULL_AND_PIECEWISE")
+def mtp_graphs_read_a_copy_of_the_hidden_states():
+    """Like vllm#52383, nothing refills the buffer that they were captured with."""
+    speculator, copies = speculators().TargetDependentARSpeculator, []
+    original = speculator._run_model
+
+    def run(self, *args, **kwargs):
+        live = self.hidden_states
+        copies[:] = copies or [live.clone()]
+        if self.method == "mtp" and capturing():
+            self.hidden_states = copies[0]
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            self.hidden_states = live
+
+    speculator._run_model = run

@@ -147,3 +147,17 @@ def backend_silently_swapped():
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     choose_backend(AttentionBackendEnum.TRITON_ATTN.get_path())
+
+
+@fault("TRITON_ATTN", "padding-leak")
+def padding_requests_keep_their_lengths():
+    module = model_runner()
+    original = module.GPUModelRunner.prepare_inputs
+
+    def prepare(runner, *args):
+        before = runner.input_buffers.seq_lens.clone()
+        batch = original(runner, *args)
+        runner.input_buffers.seq_lens[batch.num_reqs :] = before[batch.num_reqs :]
+        return batch
+
+    module.GPUModelRunner.prepare_inputs = prepare

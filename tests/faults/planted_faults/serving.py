@@ -1,7 +1,7 @@
 """Faults in adapters, adaptive verification, pauses, batch invariance and cached state."""
 
 from .catalogue import fault
-from .tools import after, change_triton_launch, model_runner, triton_attn
+from .tools import after, capturing, change_triton_launch, model_runner, triton_attn
 
 
 @fault("TRITON_ATTN", "output-mismatch", engine="lora/FULL_AND_PIECEWISE")
@@ -111,3 +111,30 @@ def state_stays_behind_in_its_cached_block():
     from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
     MambaHybridModelState.preprocess_state = lambda *args, **kwargs: None
+
+
+@fault("FLASH_ATTN_MLA", "output-mismatch", engine="mla-defaults/FULL_AND_PIECEWISE")
+def latent_builder_rewrites_a_pinned_buffer():
+    """Like vllm#32799. It needs steps in flight, which the gate has for MLA on no other setup."""
+    import torch
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+    original, pinned = MLACommonMetadataBuilder.build, []
+
+    def build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs):
+        lengths = common_attn_metadata.seq_lens_cpu_upper_bound
+        pinned[:] = pinned or [torch.zeros(4096, dtype=torch.int32, pin_memory=True)]
+        staged = pinned[0][: len(lengths)].copy_(lengths)
+        common_attn_metadata.seq_lens.copy_(staged, non_blocking=True)
+        return original(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
+
+    MLACommonMetadataBuilder.build = build
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="fused-quant/FULL")
+def graph_quantizes_attention_s_output_with_another_scale():
+    def double(arguments):
+        scale = arguments["output_scale"]
+        return {"output_scale": 2 * scale} if scale is not None and capturing() else {}
+
+    change_triton_launch(double)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from harness.engine.models.weights import shards
 from harness.engine.models.weights.indexers import select_own_keys
 from harness.engine.models.weights.quantized import quantized_afterwards
 from harness.engine.models.weights.routing import pass_channels_on, route_by_token
@@ -62,7 +63,6 @@ def _draw_layers(model: Any, undrawn: set[str]) -> None:
         for name, weight in module.named_parameters(owner, recurse=False):
             if name not in undrawn or weight.is_meta:  # That of an encoder which is left out.
                 continue
-            seeded = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
             if not weight.is_floating_point() or name.endswith("bias"):
                 weight.zero_()
             elif "Norm" in (kind := type(module).__name__):
@@ -70,9 +70,15 @@ def _draw_layers(model: Any, undrawn: set[str]) -> None:
                 weight.fill_(0 if adds_one else 1)
             elif weight.dim() > 1:
                 gain = _FEED_FORWARD_GAIN if _DOWN.search(name) else 1.0
-                weight.normal_(0, gain * weight.shape[-1] ** -0.5, generator=seeded)
+                deviation = gain * shards.inputs(module, weight, bool(_DOWN.search(name))) ** -0.5
+                for part, number in shards.parts(module, weight):
+                    part.normal_(0, deviation, generator=_seeded(weight, name, number))
             else:
                 weight.fill_(1)
+
+
+def _seeded(weight: torch.Tensor, name: str, shard: int) -> torch.Generator:
+    return torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode(), shard))
 
 
 def _draw_embeddings(model: Any, embeddings: list[torch.Tensor]) -> None:
@@ -82,7 +88,8 @@ def _draw_embeddings(model: Any, embeddings: list[torch.Tensor]) -> None:
     )
     deviation = _EMBEDDING / float(next(scales, 1))
     for number, table in enumerate(embeddings):
-        table.normal_(0, deviation, generator=torch.Generator(table.device).manual_seed(number))
+        seed = number + len(embeddings) * shards.of_table(model, table)
+        table.normal_(0, deviation, generator=torch.Generator(table.device).manual_seed(seed))
 
 
 def _expert_deviation(name: str, weight: torch.Tensor, hidden: int) -> float:

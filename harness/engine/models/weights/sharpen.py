@@ -25,7 +25,7 @@ def sharpen(module: Any, config: Any) -> None:
         return
     spread = _SPARSE_SPREAD if is_sparse(module) else _SCORE_SPREAD
     if hasattr(module, "kv_lora_rank"):
-        heads = _first(module, config, "num_heads", "num_attention_heads")
+        heads = _first(module, config, "num_local_heads", "num_heads", "num_attention_heads")
         _sharpen_latent(module, heads, scaling, spread)
     elif size := _first(module, inner, "head_dim", "head_size"):
         heads = _first(inner, config, "num_heads", "num_attention_heads")
@@ -60,7 +60,7 @@ def _queries_and_keys(
         layer = getattr(attention, name)
         fused = layer.weight.T if hasattr(layer, "nf") else layer.weight  # GPT-2's is transposed.
         if hasattr(layer, "output_sizes"):  # vLLM's, whatever the checkpoint's order.
-            queries, keys, *_ = fused.split(layer.output_sizes)
+            queries, keys, *_ = fused.split(layer.output_partition_sizes)
         elif name != "query_key_value":
             shared = (len(fused) - heads * size) // 2
             queries, keys, _ = fused.split([heads * size, shared, shared])
