@@ -47,6 +47,7 @@ def join(rank: Rank) -> None:
     if 0 < gpus < rank.count:
         _require_nccl_that_shares(rank.count)
         os.environ.update(_SHARING_A_GPU)
+        _deny_symmetric_memory()
 
 
 def rank_arguments(setup: Setup) -> dict[str, Any]:
@@ -74,6 +75,14 @@ def _meet_in_a_file(address: str) -> None:
         around(uniproc_executor, name)(lambda _: address)
     launcher = uniproc_executor.ExecutorWithExternalLauncher
     around(launcher, "_distributed_args")(lambda found, executor: (address, *found(executor)[1:]))
+
+
+def _deny_symmetric_memory() -> None:
+    """Models take it for granted between the ranks of one machine, and PyTorch refuses it here."""
+    from vllm.distributed.device_communicators import nvlink_fabric
+
+    around(nvlink_fabric, "in_the_same_node_as")(lambda *args, **kwargs: [False])
+    around(nvlink_fabric, "has_cross_node_nvlink")(lambda *args, **kwargs: False)
 
 
 def _require_nccl_that_shares(ranks: int) -> None:

@@ -16,6 +16,7 @@ from harness.engine.drive.exact_steps import run_exact_steps
 from harness.engine.inspect.patches import beyond_the_recompile_limit
 from harness.engine.models.loading import embedding_tables
 from harness.engine.tensors import rounding_type, row_errors
+from harness.scenarios.prefills import prefills
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.tokens import Tokens, Weights
 
@@ -110,12 +111,7 @@ class Solo:
         return scenario, self._tokens(scenario)
 
     def _prefills(self, lengths: Mapping[int, int]) -> Scenario:
-        """Only a request that a step cannot hold is prefilled in chunks."""
-        budget, steps = self._limits.max_num_batched_tokens, []
-        for request, length in lengths.items():
-            chunks = ((start, min(budget, length - start)) for start in range(0, length, budget))
-            steps += [Step((Query(request, *chunk, decode=False),)) for chunk in chunks]
-        return Scenario("solo", tuple(steps))
+        return prefills(lengths, self._limits, together=not self._engine.setup.adapters)
 
     def _tokens(self, scenario: Scenario) -> Tokens:
         return Tokens(scenario, self._engine.runner.vocab_size, self._engine.setup)
@@ -123,7 +119,7 @@ class Solo:
     def _run(self, scenario: Scenario, tokens: Tokens) -> torch.Tensor:
         """The rows of one request after another."""
         rows = _by_request(self._outputs(scenario, tokens), of_target=True)
-        return torch.cat([rows[request] for request in tokens.of])
+        return torch.cat([rows[request] for request in sorted(tokens.of)])
 
     def _outputs(self, scenario: Scenario, tokens: Tokens) -> list[Output]:
         self._engine.begin("solo")
