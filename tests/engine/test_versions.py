@@ -79,16 +79,16 @@ def test_a_release_that_drops_graphs_wider_than_max_num_seqs_is_not_held_to_them
     four, five = short_form(None, ["4q1s2", "5q1s9"]).steps
     older = ReleaseRules(narrows_wide_graphs=False)
     assert (
-        why_unsupported(decodes, "ALWAYS", five)
-        is why_unsupported(decodes, "ALWAYS", four, older)
+        why_unsupported(decodes, "ALWAYS", [five])
+        is why_unsupported(decodes, "ALWAYS", [four], older)
         is None
     )
-    assert "this wide" in why_unsupported(decodes, "ALWAYS", five, older)
+    assert "this wide" in why_unsupported(decodes, "ALWAYS", [five], older)
 
 
 def test_a_release_that_keeps_prompt_chunks_out_of_decode_graphs_is_not_held_to_them():
     step, decodes = Step((Query(0, 5, 1, decode=False),)), engine("FULL_AND_PIECEWISE")
-    assert why_unsupported(decodes, "ALWAYS", step) is None
+    assert why_unsupported(decodes, "ALWAYS", [step]) is None
     assert "prompt chunk" in why_unsupported(
-        decodes, "ALWAYS", step, ReleaseRules(decodes_prompt_tokens=False)
+        decodes, "ALWAYS", [step], ReleaseRules(decodes_prompt_tokens=False)
     )

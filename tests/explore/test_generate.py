@@ -22,6 +22,7 @@ from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.matrix import read_matrix
 from harness.scenarios.file import read_scenarios, scenario_file
+from harness.scenarios.placement import placement
 from harness.scenarios.scenario import short_form
 from harness.scenarios.schedule import beyond_limits, schedule
 from harness.scenarios.script import joined, script_of
@@ -73,7 +74,8 @@ def test_a_saved_scenario_is_a_case_of_the_same_engine_with_the_same_steps(tmp_p
     file.write_text(scenario_file([target.pinned(scenario)]))
     (read,) = read_scenarios(file)
     assert read == target.pinned(scenario)
-    rows = assign_scenarios([replace(row, only=(), graphs=(target.base.graphs,))], [read])
+    row = replace(row, only=(), graphs=(target.base.graphs,))
+    rows = assign_scenarios([row], [read], asked={read.slug})
     accepted = tuple(AcceptedSetup(each.setup.name, "ALWAYS", True) for each in rows)
     (planned,) = cross(rows, Survey(Environment(""), (Backend("ANY", accepted),)), ())
     assert (planned.engine, planned.unsupported) == (target.spec, None)
@@ -102,7 +104,8 @@ def test_joined_scenarios_fit_their_engine_and_keep_every_batch(seed):
     limits, second = target.spec.setup.limits, generate(rng, target, [16], 6)
     whole = joined([first, second], limits).scenario()
     turns = [turn for part in (first, second) for turn in schedule(part, limits)]
-    assert whole.text == ",".join(turn.step.text for turn in turns) and target.takes(whole)
+    assert [step.text for step in whole.steps] == [turn.step.text for turn in turns]
+    assert target.takes(whole)
 
 
 def test_a_seed_gives_the_same_engine_and_scenario_and_another_seed_does_not():
@@ -116,7 +119,12 @@ def test_what_the_user_has_fixed_is_not_varied(seed):
 
 
 def covered(target, scenario, *findings):
-    steps = [StepEvidence(StepId(1), step, "full", (), 0, 4) for step in scenario.steps]
+    ranks = target.spec.setup.ranks.data
+    homes = placement(scenario, ranks)
+    steps = [
+        StepEvidence(StepId(1), step, "full", (), 0, 4, batches=step.split(homes, ranks))
+        for step in scenario.steps
+    ]
     evidence = Evidence(EngineFacts("ALWAYS", "FULL", 0.1, block_sizes=(16,)), steps)
     return Trial(target, (scenario,), evidence, case(findings=findings), (), False)
 
@@ -126,7 +134,7 @@ def test_a_few_hundred_scenarios_reach_every_edge(matrix):
     coverage = Coverage()
     for seed in range(400):
         coverage.add(covered(*drawn(seed, matrix=matrix)[2:]))
-    assert len(+coverage.edges) == len(coverage.edges) == 21
+    assert len(+coverage.edges) == len(coverage.edges) == 22
 
 
 def test_coverage_counts_only_what_a_scenario_has():

@@ -95,6 +95,20 @@ def test_a_gpu_with_room_gets_more_workers_than_cores_and_emulation_does_not(mon
     assert counts == [20, 3, 16]
 
 
+def test_workers_are_counted_by_their_ranks(monkeypatch):
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: range(16))
+    monkeypatch.setattr(machine, "_free_host_bytes", lambda: 128 * GIB)
+    monkeypatch.setattr(machine, "_read", lambda path: "")
+    assert machine.engines_that_fit((gpu("0", 139),), ranks=[2] * 30) == 10
+    # Nine ranks fit, and the engines of four and of two may run at the same time.
+    assert machine.engines_that_fit((gpu("0", 36),), ranks=[1] * 30 + [2, 4]) == 5
+
+
+def test_an_engine_s_further_ranks_take_the_next_gpus_that_have_room():
+    gpus = gpu("0", 13), gpu("1", 1), gpu("2", 9)
+    assert [machine.gpus_of_worker(gpus, 4 * GIB, n) for n in (0, 1)] == [["0", "2"], ["2", "0"]]
+
+
 def test_a_nearly_full_gpu_gets_one_worker():
     assert machine.engines_that_fit((gpu("0", 3),)) == 1
 

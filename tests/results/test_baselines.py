@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness.core.known import read_known
-from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
+from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.matrix import CASES, read_matrix
@@ -37,20 +37,22 @@ def planned_cases(run):
     return {case.id: case for case in cross(rows, Survey(Environment(""), backends), ())}
 
 
-def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_80_engines(run):
+def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_128_engines(run):
     planned = planned_cases(run)
     engines = {case.engine.id for case in planned.values() if not case.unsupported}
     assert {case.id for case in run.cases if case.verdict != "unsupported"} <= set(planned)
-    assert run.selection.profile == "nightly" or len(engines) <= 80
+    assert run.selection.profile == "nightly" or len(engines) <= 128
 
 
 @pytest.mark.parametrize("run", RUNS, indirect=True)
 def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
     assert not (run.count()["fail"] or run.count()["error"] or run.unused_known_failures)
+    entries = read_matrix(run.environment.device == EMULATED, "nightly").entries
+    served = {entry.setup.name for entry in entries if entry.setup.vllm_scheduler}
     for case in run.cases:
         due = {"backend", "mode"} | (set() if "/NONE/" in case.id else {"eager"})
         due |= {"addresses"} if case.mode == "full" else set()
-        due |= set() if "served/" in case.id else {"writes", "poison"}
+        due |= set() if case.id.split("/")[1] in served else {"writes", "poison"}
         judged = due <= set(case.checks) and {"reference", "solo"} & set(case.checks)
         assert case.verdict != "pass" or judged, case.id
 

@@ -167,7 +167,7 @@ def test_only_a_full_set_of_drafts_is_promised_a_decode_graph(
     spec = engine("FULL_AND_PIECEWISE")
     spec = replace(spec, setup=replace(spec.setup, drafts=3, compiler=compiler))
     step = long_form("any", {"a": [5, 6]}, [{"a": action}]).steps[0]
-    assert promised_mode(spec, graph_support, step) == promised
+    assert promised_mode(spec, graph_support, [step]) == promised
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_a_drafter_s_decode_graphs_go_by_max_num_seqs(role, drafts, size, seats,
     first = role == "first draft"
     contexts, action = ([5], f"draft {drafts + 1}") if first else ([5] * seats, "decode")
     step = long_form("any", {"a": contexts}, [{"a": action}]).steps[0]
-    assert promised_mode(spec, "ALWAYS", step, role) == promised
+    assert promised_mode(spec, "ALWAYS", [step], role) == promised
 
 
 def test_a_padded_prompt_ends_at_its_one_token_and_is_a_decode_only_on_a_context():
@@ -217,4 +217,4 @@ def test_each_number_of_drafts_has_graphs_up_to_its_widest_batch(requests, actio
     limits = replace(spec.setup.limits, capture_sizes=(16,))
     spec = replace(spec, setup=replace(spec.setup, drafts=3, speculation=by_batch, limits=limits))
     step = long_form("any", {"a": [5] * requests}, [{"a": action}]).steps[0]
-    assert promised_mode(spec, "ALWAYS", step) == spec.mode_of(step) == promised
+    assert promised_mode(spec, "ALWAYS", [step]) == spec.mode_of(step) == promised

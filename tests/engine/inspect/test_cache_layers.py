@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import strategies as st
 from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, MLAAttentionSpec
 
@@ -12,7 +13,8 @@ from harness.core.step import Query
 from harness.engine.drive.page_layouts import fitting_layouts
 from harness.engine.inspect.allowed_writes import AllowedWrites
 from harness.engine.inspect.audit import Audit
-from harness.engine.inspect.cache_layers import cache_layers
+from harness.engine.inspect.cache_layers import Share, cache_layers
+from tests.seeded import given
 
 BLOCKS, SLOTS, KEY, SCALE = 4, 8, 128, 4
 NOTHING_SCHEDULED = SimpleNamespace(kv_cache_block_copies=None, new_block_ids_to_zero=None)
@@ -32,6 +34,7 @@ def indexer_cache(apart, tokens_a_slot=1, manager=FullAttentionManager):
         model_config=SimpleNamespace(dtype=torch.bfloat16),
         compilation_config=SimpleNamespace(static_forward_context={"k": None}),
         speculator=None,
+        use_dcp=False,
     )
     view = torch.zeros(BLOCKS, 1, SLOTS, KEY + SCALE, dtype=torch.uint8)
     return view, cache_layers(runner, {"k": view}, {"k": apart})
@@ -106,3 +109,11 @@ def test_packed_keys_that_round_differently_are_right_and_unrelated_ones_are_wro
         return keys.errors(*pair)
 
     assert not errors(2 * true + 0.1 * noise).any() and errors(unrelated).min() > 1
+
+
+@given(st.integers(1, 4), st.integers(1, 5), st.integers(0, 60))
+def test_the_ranks_shares_are_each_token_once_in_runs_that_take_turns(ranks, run, tokens):
+    for rank in range(ranks):
+        share = Share(rank, ranks, run)
+        kept = [share.token(place) for place in range(share.among(tokens))]
+        assert kept == [token for token in range(tokens) if token // run % ranks == rank]

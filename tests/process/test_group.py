@@ -1,0 +1,40 @@
+import contextlib
+
+import pytest
+
+from harness.process import messages
+from harness.process.child import Stopped
+from harness.process.group import Group
+from harness.process.launcher import launch, new_log
+
+
+@pytest.fixture(scope="module")
+def ask():
+    def call(*topics):
+        ranks = [messages.Rank(number, len(topics)) for number in range(len(topics))]
+        jobs = [messages.Job(None, new_log(folder), None, rank) for rank in ranks]
+        with contextlib.closing(Group(jobs, patience=60)) as group:
+            group.send(topics)
+            return {n: sent for n, sent in group.receive(messages.Done) if isinstance(sent, list)}
+
+    with launch("tests.process.agreeing", emulated=True) as folder:
+        yield call
+
+
+def test_every_rank_gets_the_values_of_all_in_their_order(ask):
+    assert ask("a rerun", "a rerun", "a rerun") == {n: [0, 10, 20] for n in range(3)}
+
+
+@pytest.mark.parametrize("other", ["poison", ""])
+def test_ranks_that_are_out_of_step_are_an_error_and_no_hang(ask, other):
+    with pytest.raises(Stopped) as stop:
+        ask("a rerun", other)
+    assert stop.value.failure.kind == "error"
+    assert stop.value.failure.cause.endswith(f"a rerun and {other or 'nothing'}")
+
+
+def test_a_rank_that_dies_while_the_others_wait_for_it_is_named(ask):
+    with pytest.raises(Stopped) as stop:
+        ask("a rerun", "a rerun", "exit")
+    failure = stop.value.failure
+    assert (failure.kind, failure.ranks, failure.during) == ("crash", (2,), "agreeing, on rank 2")
