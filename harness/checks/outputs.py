@@ -36,7 +36,7 @@ def reference_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Fin
         ("Transformers", step.against_reference, tolerance(facts)),
         ("its request alone in one prefill", step.against_solo, solo_tolerance(facts)),
     ):
-        yield from _mismatches("reference-mismatch", truth, rows, allowed, step)
+        yield from _mismatches("reference-mismatch", truth, step.exact(rows), allowed, step)
 
 
 def _mismatches(

@@ -172,6 +172,12 @@ class StepEvidence(Struct, omit_defaults=True):
     """Against the same queries, each in a step of its own."""
     batches: tuple[Step, ...] = ()
     """Under data parallelism, that of each such rank, if all of them got as far."""
+    approximated: tuple[int, ...] = ()
+    """The requests whose cached prefix vLLM has rebuilt from its last window alone, by design."""
+
+    def exact(self, rows: tuple[RowError, ...]) -> tuple[RowError, ...]:
+        """Those of `rows` that a truth without a prefix cache can judge."""
+        return tuple(row for row in rows if row.request not in self.approximated)
 
     @property
     def padded(self) -> bool:

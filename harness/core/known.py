@@ -23,6 +23,7 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     """The kind of step that sets a bug off."""
 
     requests: Range | None = None
+    """An idle step has none, and is meant only by a range from 0."""
     query: Range | None = None
     """The new tokens of every request."""
     length: Range | None = None
@@ -43,8 +44,9 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
         if self == StepFilter():
             return f"`{key}` needs one of {', '.join(self.__struct_fields__)}"
         for name, value in asdict(self).items():
-            if isinstance(value, tuple) and not 0 < value[0] <= value[1]:
-                return f"`{key}.{name}` must be [least, most], from 1 up"
+            least = int(name != "requests")
+            if isinstance(value, tuple) and not least <= value[0] <= value[1]:
+                return f"`{key}.{name}` must be [least, most], from {least} up"
         return None
 
 

@@ -89,13 +89,13 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
 
 def _broken_backends(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
     """Those that the selection could have had cases of."""
+    broken = (backend for backend in survey.backends if backend.broken)
+    return [b.complaint for b in broken if any(_selects(selection, b.name, e) for e in entries)]
 
-    def selected(backend: str) -> bool:
-        taking = (entry for entry in entries if entry.takes(backend))
-        engines = (EngineSpec(backend, e.setup, graphs) for e in taking for graphs in e.graphs)
-        return any(selection.takes_engine(backend, engine.id) for engine in engines)
 
-    return [b.complaint for b in survey.backends if b.broken and selected(b.name)]
+def _selects(selection: Selection, backend: str, entry: MatrixEntry) -> bool:
+    engines = (EngineSpec(backend, entry.setup, graphs).id for graphs in entry.graphs)
+    return entry.takes(backend) and any(selection.takes_engine(backend, e) for e in engines)
 
 
 def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
@@ -107,6 +107,6 @@ def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Surve
                 raise BadInput(
                     f"scenario {entry.scenarios[0].name!r}, on the setup {name}: {cause}"
                 )
-            if not selection.backends or any(entry.takes(b.upper()) for b in selection.backends):
+            if any(_selects(selection, backend.name, entry) for backend in survey.backends):
                 lost.append(f"the setup {name} cannot be configured: {cause}")
     return lost

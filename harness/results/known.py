@@ -82,7 +82,7 @@ def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool
     singles = (_within(q.end, steps.one_token) for q in queries if q.count == 1)
     padded = (_within(q.kept, steps.padded_prompt) for q in queries if q.placeholders)
     return (
-        bool(queries)
+        bool(queries or steps.requests)
         and _within(len(queries), steps.requests)
         and all(_within(q.count, steps.query) and _within(q.end, steps.length) for q in queries)
         and (not steps.chunk or any(chunks))

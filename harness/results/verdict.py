@@ -81,7 +81,7 @@ def _verdict(
 
 def _step_errors(step: StepEvidence) -> StepErrors:
     worst: dict[int, float] = {}
-    for row in (*step.against_eager, *step.against_solo, *step.against_reference):
+    for row in (*step.against_eager, *step.exact(step.against_solo + step.against_reference)):
         worst[row.request] = max(worst.get(row.request, 0), _rounded(row.error))
     return StepErrors(step.id.label, tuple(worst), tuple(worst.values()))
 

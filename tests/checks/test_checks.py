@@ -202,3 +202,11 @@ def test_the_noise_of_a_sparse_selection_excuses_no_step_that_selects_all(select
 def test_a_cache_that_is_audited_only_by_blocks_is_a_hazard():
     (finding,) = judge(engine(), Evidence(replace(FACTS, unknown_layouts=("layer 3",)), [step()]))
     assert finding.hazard and "layer 3" in finding.message
+
+
+def test_a_request_whose_prefix_vllm_only_approximates_is_judged_by_eager_execution_alone():
+    wrong = (RowError(0, 8, 0.8),)
+    assert judge(engine(), evidence(against_reference=wrong, approximated=(0,))) == []
+    others = judge(engine(), evidence(against_reference=wrong, approximated=(1,)))
+    eagerly = judge(engine(), evidence(against_eager=wrong, approximated=(0,)))
+    assert kinds(others + eagerly) == ["reference-mismatch", "output-mismatch"]

@@ -41,6 +41,8 @@ def case_of(*batches):
         (StepFilter(query=(1, 1)), [[], [PLAIN, PROMPT], [PLAIN]], 1),
         (StepFilter(length=(4, 9)), [[PLAIN, PROMPT], [PROMPT], [PLAIN]], 2),
         (StepFilter(requests=(2, 9)), [[PLAIN], [PLAIN, PROMPT]], 1),
+        (StepFilter(requests=(0, 0)), [[PLAIN], [], [PLAIN]], 2),
+        (StepFilter(requests=(1, 9)), [[], [PLAIN]], 1),
         (StepFilter(one_token=(1, 4)), [[PROMPT], [PLAIN, PROMPT], [PROMPT]], 2),
         (StepFilter(one_token=(2, 4)), [[PLAIN, PROMPT]], 0),
         (StepFilter(uniform=True), [[PROMPT], [PLAIN]], 1),

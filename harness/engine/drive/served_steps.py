@@ -97,6 +97,12 @@ class _Follower:
         self._lengths |= {query.request: query.kept for query in evidence.step.queries}
         self._latest, self.steps = evidence, self.steps + 1
         evidence.id = StepId(self.steps)
+        requests = self._engine.core.scheduler.requests
+        evidence.approximated = tuple(
+            query.request
+            for query in evidence.step.queries
+            if getattr(requests[str(query.request)], "replay_start", 0)
+        )
         if self._engine.drafter:
             self._drafts = self._engine.runner.execute_model_state.num_spec_tokens_to_schedule
 
@@ -133,6 +139,7 @@ class _Follower:
         engine, queries = self._engine, self._latest.step.queries
         for role, step, spans, rows in engine.drafter.passes() if engine.drafter else ():
             evidence = engine.recorder.evidence(replace(self._latest.id, role=role), step)
+            evidence.approximated = self._latest.approximated
             self.passes.append((evidence, spans, rows))
         if queries and (count := engine.setup.drafts):
             drafts = [self._tokens.of[q.request][q.kept + 1 :][:count] for q in queries]
