@@ -18,6 +18,7 @@ Kind = Literal[
     "frozen-launch",
     "stray-write",
     "padding-leak",
+    "non-finite",
     "crash",
     "hang",
     "output-mismatch",

@@ -1,30 +1,25 @@
 """Asks vLLM's registry, platform and builders which backends can run here."""
 
 import os
-import platform
 import traceback
-from importlib import metadata
 from typing import Any
 from unittest import mock
 
 import torch
-from msgspec.structs import replace
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
-import harness
 from harness.core.errors import BrokenRun
 from harness.core.spec import GraphConfig, GraphSupport, Setup
-from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey, SurveyTask
+from harness.core.survey import AcceptedSetup, Backend, Survey, SurveyTask
 from harness.engine.config import vllm_config
+from harness.engine.environment import environment
 from harness.engine.not_offered import why_not_offered
 from harness.engine.observe.backends import declared_support
 from harness.engine.older_vllm import too_old_for
-
-_PACKAGES = ("vllm", "torch", "triton", "flashinfer-python", "transformers")
 
 
 def survey(task: SurveyTask, emulated: bool) -> Survey:
@@ -42,7 +37,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
             kind = "" if isinstance(error, BrokenRun) else f"{type(error).__name__}: "
             refusals[setup.name] = kind + " ".join(str(error).split())[:400]
     if not questions:
-        return Survey(_environment(emulated), (), refusals)
+        return Survey(environment(emulated), (), refusals)
     named = {name.upper() for name in task.named}
     backends = [
         _ask(member, questions, member.name.upper() in named, task, emulated)
@@ -56,7 +51,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
         if (member.value or member.is_overridden()) and member.name not in taken
     ]
     backends.sort(key=lambda backend: backend.name)
-    return Survey(_environment(emulated), tuple(backends), refusals, too_new)
+    return Survey(environment(emulated), tuple(backends), refusals, too_new)
 
 
 def _require_cuda() -> None:
@@ -191,11 +186,3 @@ def _declared(backend: Any, question: _Question) -> GraphSupport | None:
         return question.graph_support(backend)
     except Exception:
         return None
-
-
-def _environment(emulated: bool) -> Environment:
-    device = EMULATED if emulated else current_platform.get_device_name()
-    installed = (next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES)
-    versions = [package.version if package else "" for package in installed]
-    ours = {"python": platform.python_version(), "cgcheck": harness.__version__}
-    return replace(Environment(device, *versions), **ours)

@@ -35,11 +35,13 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     model: str = ""
     """The user's own model, which takes the place of the matrix's."""
     engine_args: tuple[str, ...] = ()
+    command: Literal["run", "diagnose", "watch"] = "run"
+    """The others check a deployment in place of the matrix."""
 
     @property
     def changes_engines(self) -> bool:
         """The engines are not the matrix's own."""
-        return bool(self.model or self.engine_args)
+        return bool(self.model or self.engine_args) or self.command != "run"
 
     def covers(self, backend: str, mode: Mode, case_id: str) -> bool:
         engine, _, scenario = case_id.strip().rpartition("/")
@@ -67,6 +69,8 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
             parts.insert(0, f"the {self.profile} profile")
         if self.model:
             parts.insert(0, f"the model {self.model}")
+        if self.command != "run":
+            parts.insert(0, f"a deployment, by `cgcheck {self.command}`")
         if self.engine_args:
             parts.append(", ".join(self.engine_args)[:200])
         if self.scenarios:

@@ -90,4 +90,4 @@ def notes(run: Run) -> list[str]:
         lines.append(f"Not run: {others}; results.json says why.")
     if run.not_checked:
         lines.append(f"Not checked: {'; '.join(run.not_checked)}.")
-    return lines
+    return [*lines, *run.advice]

@@ -57,7 +57,8 @@ def _folder(run: Run, baselines: Path) -> Path:
 def _within_device(run: Run) -> Path:
     selection = run.selection
     model = f"model-{_plain(selection.model)}" if selection.model else ""
-    return Path(model, "" if selection.profile == "gate" else selection.profile)
+    command = "" if selection.command == "run" else selection.command
+    return Path(command, model, "" if selection.profile == "gate" else selection.profile)
 
 
 def _plain(name: str) -> str:

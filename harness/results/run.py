@@ -47,6 +47,8 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     errors: tuple[StepErrors, ...] = ()
     checks: tuple[Check, ...] = ()
     """Those that ran on every step that they apply to."""
+    steps: int = 0
+    """Of a watched server, how many of its steps the case stands for."""
 
     @property
     def engine(self) -> str:
@@ -85,6 +87,8 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
     shrunk: tuple[str, ...] = ()
     """How the user's own model was changed."""
     not_checked: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+    """What `diagnose` or `watch` tells its user to do next."""
     declared: dict[str, tuple[GraphSupport, ...]] = {}
     """Each backend's graph support, which may depend on the setup."""
     backends_not_run: dict[str, str] = {}

@@ -2,8 +2,9 @@
 
 import sys
 import traceback
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._dynamo.callback import on_compile_start
@@ -14,40 +15,65 @@ from harness.core.step import Role
 from harness.engine.observe.recorder import Recorder
 from harness.engine.patching import after, before
 from harness.engine.source_line import culprit
-from harness.graphs.memory import cuda_allocator
+from harness.graphs.memory import Allocator, cuda_allocator
 from harness.graphs.tape_memory import tape_allocator
 
 DISPATCH = "dispatch_cg_and_sync_dp"
 _DRAFTERS = "vllm.v1.worker.gpu.spec_decode."
 
 
+class Observer(Protocol):
+    def guarded(self, hook: Callable[..., object]) -> Callable[..., object]:
+        """Every hook goes through this, which decides what becomes of its errors."""
+
+    def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None: ...
+    def slots_mapped(self, by_layer: dict[str, Any]) -> None: ...
+    def metadata_built(self, inputs: object, groups: Any, by_layer: dict[str, Any]) -> None: ...
+    def graph_captured(self, graph: Any) -> None: ...
+    def graph_replayed(self, graph: Any) -> None: ...
+
+
 def observe(emulated: bool) -> Recorder:
     """Must precede the start of the process's engine."""
-    recorder = Recorder(tape_allocator() if emulated else cuda_allocator())
+    recorder = Recorder(allocator(emulated))
 
-    def watch_runner(runner: Any, *_: Any) -> None:
+    def take(runner: Any, *_: Any) -> None:
         recorder.runner = runner
-        _watch_metadata(recorder, runner, emulated)
-        _watch_drafter(recorder, runner)
+        watch_runner(recorder, runner, emulated)
 
-    before(model_runner.GPUModelRunner, "initialize_kv_cache", watch_runner)
+    before(model_runner.GPUModelRunner, "initialize_kv_cache", take)
     after(model_runner.GPUModelRunner, "execute_model", lambda *_: recorder.step_launched())
     after(model_runner, "init_kv_cache", lambda caches, *_: recorder.caches.update(caches))
-    _watch_dispatch(recorder, model_runner, "target")
-    _watch_slot_mappings(recorder, model_runner)
-    _watch_slot_mappings(recorder, cudagraph_utils)
-    _watch_graphs(recorder, emulated)
+    watch_process(recorder, emulated)
     _watch_compilation(recorder)
     return recorder
 
 
-def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
+def allocator(emulated: bool) -> Allocator:
+    return tape_allocator() if emulated else cuda_allocator()
+
+
+def watch_process(recorder: Observer, emulated: bool) -> None:
+    _watch_dispatch(recorder, model_runner, "target")
+    _watch_slot_mappings(recorder, model_runner)
+    _watch_slot_mappings(recorder, cudagraph_utils)
+    _watch_graphs(recorder, emulated)
+
+
+def watch_runner(recorder: Observer, runner: Any, emulated: bool) -> None:
+    """Once its models are loaded, and before any capture."""
+    _watch_metadata(recorder, runner, emulated)
+    _watch_drafter(recorder, runner)
+
+
+def _watch_graphs(recorder: Observer, emulated: bool) -> None:
     """Every mechanism, full or piecewise, captures and replays through this one class."""
     base: Any = torch.cuda.CUDAGraph
     if not emulated:
         from harness.graphs.cuda import ReadableGraph
 
         base = ReadableGraph
+    captured, replayed = map(recorder.guarded, (recorder.graph_captured, recorder.graph_replayed))
 
     class WatchedGraph(base):  # type: ignore[misc]
         def capture_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -57,28 +83,30 @@ def _watch_graphs(recorder: Recorder, emulated: bool) -> None:
         def capture_end(self) -> None:
             super().capture_end()
             try:
-                recorder.graph_captured(self)
+                captured(self)
             except Exception as error:
                 raise BrokenRun(f"cgcheck cannot read a captured graph: {error!r}") from error
 
         def replay(self) -> None:
-            recorder.graph_replayed(self)
+            replayed(self)
             super().replay()
 
     torch.cuda.CUDAGraph = WatchedGraph  # type: ignore[misc]
 
 
-def _watch_dispatch(recorder: Recorder, module: Any, role: Role) -> None:
+def _watch_dispatch(recorder: Observer, module: Any, role: Role) -> None:
     """Learns the mode and the padding."""
-    after(module, DISPATCH, lambda found, manager, *_: recorder.dispatched(role, manager, found[0]))
+    hook = recorder.guarded(lambda found, manager, *_: recorder.dispatched(role, manager, found[0]))
+    after(module, DISPATCH, hook)
 
 
-def _watch_slot_mappings(recorder: Recorder, module: Any) -> None:
+def _watch_slot_mappings(recorder: Observer, module: Any) -> None:
     """The cache is written through these, which reach a layer beside its metadata."""
-    after(module, "build_slot_mappings_by_layer", lambda slots, *_: recorder.slots_mapped(slots))
+    hook = recorder.guarded(lambda slots, *_: recorder.slots_mapped(slots))
+    after(module, "build_slot_mappings_by_layer", hook)
 
 
-def _watch_metadata(recorder: Recorder, runner: Any, emulated: bool) -> None:
+def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
     """Captures and steps both build their metadata through the runner's model state."""
 
     def prepared(by_layer: Any, *args: Any) -> None:
@@ -97,10 +125,10 @@ def _watch_metadata(recorder: Recorder, runner: Any, emulated: bool) -> None:
 
             scrub_stack()
 
-    after(runner.model_state, "prepare_attn", prepared)
+    after(runner.model_state, "prepare_attn", recorder.guarded(prepared))
 
 
-def _watch_drafter(recorder: Recorder, runner: Any) -> None:
+def _watch_drafter(recorder: Observer, runner: Any) -> None:
     """One with a model has dispatches and metadata of its own."""
     if not (modules := drafter_modules(speculator := runner.speculator)):
         return
@@ -110,14 +138,14 @@ def _watch_drafter(recorder: Recorder, runner: Any) -> None:
     def built(by_layer: Any, *_: Any) -> None:
         recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
 
-    after(speculator, "_build_attn_metadata", built)
+    after(speculator, "_build_attn_metadata", recorder.guarded(built))
     for name, module in list(sys.modules.items()):
         if name.startswith(_DRAFTERS) and hasattr(module, "build_slot_mappings_by_layer"):
             _watch_slot_mappings(recorder, module)
         # Some build the metadata of their captures apart from that of their steps.
         own = name.startswith(_DRAFTERS) and name != f"{_DRAFTERS}speculator"
         if own and hasattr(module, "build_attn_metadata"):
-            after(module, "build_attn_metadata", built)
+            after(module, "build_attn_metadata", recorder.guarded(built))
 
 
 def drafter_modules(speculator: Any) -> dict[Any, Role]:

@@ -16,7 +16,7 @@ from harness.engine.observe.walk import reachable_scalars
 from harness.graphs import Block, Reader
 from harness.graphs.memory import Allocator, blocks_held
 
-_MODES: dict[str, Mode] = {"NONE": "eager", "PIECEWISE": "piecewise", "FULL": "full"}
+MODES: dict[str, Mode] = {"NONE": "eager", "PIECEWISE": "piecewise", "FULL": "full"}
 
 
 class _Capture(NamedTuple):
@@ -65,6 +65,10 @@ class Recorder:
         self._for_capture: Snapshot | None = None
         self._aside: list[Any] | None = None
         self._follower: Callable[[], None] | None = None
+
+    def guarded(self, hook: Callable[..., object]) -> Callable[..., object]:
+        """An error ends the engine, and its case says so."""
+        return hook
 
     def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None:
         if role == "target":
@@ -160,7 +164,7 @@ class Recorder:
         kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
         # A graph of all the later drafts builds its own metadata, so the step has none.
         fields = self._fields(seen) if seen.metadata else []
-        dispatched = _MODES[seen.descriptor.cg_mode.name]
+        dispatched = MODES[seen.descriptor.cg_mode.name]
         graphed = role == "target" and dispatched != "eager" and seen.replayed
         if graphed and fields and not any(field.read_by for field in fields):
             raise BrokenRun(

@@ -3,9 +3,10 @@
 import enum
 import functools
 import logging
+import operator
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -24,6 +25,27 @@ def reachable_tensors(root: object) -> dict[str, torch.Tensor]:
 
 def reachable_scalars(root: object) -> dict[str, int | float]:
     return {path: value for path, value in _walk(root) if isinstance(value, int | float)}
+
+
+def route(root: object, path: str) -> list[Callable[[Any], Any]]:
+    """Lookups that lead from any such root to that path, many times as fast as a walk."""
+    queue: deque[tuple[str, object, list[Callable[[Any], Any]]]] = deque([("", root, [])])
+    while True:
+        at, value, lookups = queue.popleft()
+        if at.lstrip(".") == path and isinstance(value, torch.Tensor):
+            return lookups
+        for step, child in () if _is_leaf(value) else _children(value):
+            if path.startswith((at + step).lstrip(".")):
+                queue.append((at + step, child, [*lookups, _lookup(value, step)]))
+
+
+def _lookup(value: Any, step: str) -> Callable[[Any], Any]:
+    if step.startswith("["):
+        keys = value if isinstance(value, Mapping) else range(len(value))
+        return operator.itemgetter(next(key for key in keys if f"[{key}]" == step))
+    if step[1:].isidentifier():
+        return operator.attrgetter(step[1:])
+    return lambda owner: next((child for name, child in _children(owner) if name == step), None)
 
 
 def _walk(root: object) -> Iterator[tuple[str, object]]:

@@ -1,0 +1,1 @@
+"""`cgcheck watch`: checks the replays of a real server as they happen."""

@@ -1,0 +1,84 @@
+"""Runs the user's command with the plugin turned on, and sums up what its workers have seen."""
+
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.text import counted, printable
+from harness.results.lock import FILE_NAME, locked, mark_stale
+from harness.results.run import Run
+from harness.watch.files import WORKERS, joined
+from harness.watch.plugin import NAME, VARIABLE
+
+_PASSED_ON = {
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2),
+}
+_FROM_A_TERMINAL = 0x80
+"""SI_KERNEL. A terminal signals the command itself, as it is in the same process group."""
+_UNWATCHED = (
+    "no vLLM worker was watched; the command must start one, from a Python that has cgcheck "
+    "installed"
+)
+
+
+def watch(command: list[str], folder: Path) -> int:
+    if not shutil.which(command[0]):
+        raise BadInput(f"there is no command {command[0]!r}")
+    if not metadata.entry_points(group="vllm.general_plugins", name=NAME):
+        raise BrokenRun("vLLM finds the plugin only once cgcheck is installed; `pip install` it")
+    with locked(folder):
+        mark_stale(folder, _UNWATCHED)
+        shutil.rmtree(folder / WORKERS, ignore_errors=True)
+        for old in (*folder.glob("steps.toml"), *folder.glob("steps-rank*.toml")):
+            old.unlink()
+        status = _run(command, _environment(folder))
+        run = joined(folder)
+    for line in _summary(run, folder) if run else [f"warning: {_UNWATCHED}"]:
+        print(f"cgcheck watch: {printable(line)}", file=sys.stderr)
+    return Status.FAILED if run and run.count()["fail"] else status
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    own = {VARIABLE: str(folder.resolve())}
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
+        own["VLLM_PLUGINS"] = ",".join(filter(None, [allowed, NAME]))
+    return os.environ | own
+
+
+def _run(command: list[str], environment: Mapping[str, str]) -> int:
+    """Gives its status as a shell would."""
+    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    try:
+        # Python ignores these two, and the command would inherit that.
+        defaults = signal.SIGPIPE, signal.SIGXFSZ
+        pid = os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=defaults)
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            got = signal.sigwaitinfo(awaited)
+            if got.si_signo != signal.SIGCHLD and got.si_code != _FROM_A_TERMINAL:
+                os.kill(pid, got.si_signo)
+    except OSError as error:
+        raise BadInput(f"cannot run {command[0]!r}: {error.strerror}") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    code = os.waitstatus_to_exitcode(ended[1])
+    return code if code >= 0 else 128 - code
+
+
+def _summary(run: Run, folder: Path) -> list[str]:
+    findings = sum(len(case.findings) for case in run.cases)
+    steps = sum(case.steps for case in run.cases)
+    replayed = sum(case.steps for case in run.cases if case.mode != "eager")
+    tally = f"{counted(findings, 'finding')} in {counted(steps, 'step')} of all workers"
+    return [
+        *([f"warning: {run.incomplete}"] if run.incomplete else []),
+        f"{tally}, {replayed:,} of them under graphs ({run.environment.text})",
+        f"Results: {folder / FILE_NAME}",
+        *run.advice,
+    ]

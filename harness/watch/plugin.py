@@ -1,0 +1,21 @@
+"""vLLM imports this in every process wherever cgcheck is installed, so it imports nothing heavy."""
+
+import importlib
+import os
+import sys
+
+VARIABLE = "CGCHECK_WATCH"
+"""The folder for the results. Without it, the plugin does nothing."""
+NAME = "cgcheck_watch"
+
+
+def register() -> None:
+    if not (folder := os.environ.get(VARIABLE)):
+        return
+    try:
+        from harness.watch.worker import WatchedWorker
+
+        attach = importlib.import_module("harness.engine.observe.live.attach").attach
+        attach(lambda: WatchedWorker(folder))
+    except Exception as error:
+        print(f"cgcheck watch: turned off by {error!r}", file=sys.stderr)
