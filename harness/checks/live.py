@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from harness.checks.describe import finding_at
 from harness.checks.pointers import changed_layouts, dangling_pointers, moved_pointers
 from harness.core.evidence import StepEvidence
@@ -12,7 +14,14 @@ from harness.core.spec import MODES, Mode
 
 def stale_addresses(step: StepEvidence) -> Iterator[Finding]:
     """No output can confirm a doubt here, so hazards are left out."""
-    found = (*moved_pointers(step), *changed_layouts(step), *dangling_pointers(step))
+    moved = {field.captured.address for field in step.fields if field.captured and not field.stayed}
+    # One cause frees a piece of memory for each graph, so the kernel alone tells findings apart.
+    dangling = (
+        replace(finding, field=f"memory of {freed.held_by}")
+        for finding, freed in zip(dangling_pointers(step), step.freed, strict=True)
+        if freed.address not in moved
+    )
+    found = (*moved_pointers(step), *changed_layouts(step), *dangling)
     return (finding for finding in found if not finding.hazard)
 
 

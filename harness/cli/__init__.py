@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from harness import __version__
-from harness.cli import backends, baseline, explore, merge, report, run, watch
+from harness.cli import backends, baseline, diagnose, explore, merge, report, run, watch
 from harness.core.errors import BadInput, BrokenRun, Status
 from harness.core.text import printable
 
@@ -14,7 +14,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if arguments[:1] == ["run"]:  # Its options are pytest's.
         return run.run(arguments[1:])
-    options = _parser().parse_args(arguments)
+    status = _command(arguments)
+    return diagnose.AS_RUN.get(status, status) if arguments[:1] == ["diagnose"] else status
+
+
+def _command(arguments: list[str]) -> int:
+    try:
+        options = _parser().parse_args(arguments)
+    except SystemExit as stop:
+        return int(stop.code or 0)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     try:
@@ -35,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"cgcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.__doc__)
-    for module in (watch, explore, report, baseline, merge, backends):
+    for module in (diagnose, watch, explore, report, baseline, merge, backends):
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
         command.set_defaults(command=module.run)
         module.add_arguments(command)

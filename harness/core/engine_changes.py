@@ -1,7 +1,6 @@
 """What a scenario's `engine` table or `--engine-arg` changes about a setup."""
 
 import hashlib
-import itertools
 import re
 from typing import Annotated, Any, Literal
 
@@ -13,7 +12,7 @@ from harness.core.limits import Limits
 from harness.core.ranks import ranks_of
 from harness.core.spec import Setup
 
-_RESERVED = (
+RESERVED = (
     *("model", "dtype", "attention_backend", "compilation_config", "speculative_config"),
     *("enforce_eager", "async_scheduling", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
     *("model_weights", "quantization_config", "model_class_overrides", "runner", "convert"),
@@ -40,7 +39,11 @@ _UNHONOURED = {
     r"kv_sharing_fast_prefill": "it leaves out rows that cgcheck compares",
 }
 """By a pattern of their names, why these would go unchecked."""
-_MOST_ADAPTERS = 64
+MOST_ADAPTERS = 64
+
+
+def why_unhonoured(option: str) -> str:
+    return next((why for names, why in _UNHONOURED.items() if re.fullmatch(names, option)), "")
 
 
 class EngineChanges(Limits, frozen=True):
@@ -50,15 +53,15 @@ class EngineChanges(Limits, frozen=True):
     options: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        for name in filter(_RESERVED.__contains__, self.options):
+        for name in filter(RESERVED.__contains__, self.options):
             instead = f"; use `engine.{name}`" if name in self.__struct_fields__ else ""
             raise ValueError(f"cgcheck sets the option {name!r} itself{instead}")
-        for (pattern, why), name in itertools.product(_UNHONOURED.items(), self.options):
-            if re.fullmatch(pattern, name):
+        for name in self.options:
+            if why := why_unhonoured(name):
                 raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}")
         ranks_of(self.options)
-        if isinstance(most := self.options.get("max_loras"), int) and most > _MOST_ADAPTERS:
-            raise ValueError(f"'max_loras' is {most}, and cgcheck takes up to {_MOST_ADAPTERS}")
+        if isinstance(most := self.options.get("max_loras"), int) and most > MOST_ADAPTERS:
+            raise ValueError(f"'max_loras' is {most}, and cgcheck takes up to {MOST_ADAPTERS}")
 
 
 def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:

@@ -39,6 +39,8 @@ class Setup(Struct, frozen=True):
     """The backend of torch.compile. Without one, piecewise graphs are breakable graphs."""
     compilation: dict[str, Any] = {}
     """Keys of vLLM's `compilation_config` that leave the mode and the sizes alone."""
+    must_fuse: bool = False
+    """It is an error if vLLM fuses no attention layer with its output's quantization."""
     vllm_scheduler: bool = False
     """vLLM's scheduler picks the batches, and a scenario only says when requests arrive."""
     recurrent: str | None = None

@@ -1,6 +1,9 @@
 """Keeps names and messages from acting on a terminal or a shell."""
 
+import contextlib
 import shlex
+import sys
+import time
 from collections.abc import Iterable
 
 
@@ -21,3 +24,12 @@ def counted(number: int, noun: str) -> str:
 
 def abridged(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def say_since(start: float, text: str) -> None:
+    """A line of progress, with the time since `start`."""
+    minutes, seconds = divmod(int(time.monotonic() - start), 60)
+    # Progress is not worth a finding, should nobody be reading it any more.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"[{minutes}:{seconds:02}] {printable(text)}\n")
+        sys.stderr.flush()

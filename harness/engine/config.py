@@ -60,7 +60,7 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
             "moe_backend": "triton",
         },
     }
-    if _fuses_attention(setup):  # A hit in Inductor's own cache would skip the pass, and its count.
+    if setup.must_fuse:  # A hit in Inductor's own cache would skip the pass, and its count.
         arguments["compilation_config"]["inductor_compile_config"] = {"force_disable_caches": True}
     arguments |= rank_arguments(setup)
     if arguments.get("disable_custom_all_reduce"):  # The fused one is of the same kind.
@@ -81,15 +81,11 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
 
 def require_fusions(setup: Setup) -> None:
     """Of a started engine. vLLM goes on in silence if a fusion's pattern matches nothing."""
-    if _fuses_attention(setup):
+    if setup.must_fuse:
         from vllm.compilation.passes.vllm_inductor_pass import get_match_table
 
         if not get_match_table().get("attn_quant_fusion"):
             raise BrokenRun("vLLM has fused no attention layer with its output's quantization")
-
-
-def _fuses_attention(setup: Setup) -> bool:
-    return bool(setup.compilation.get("pass_config", {}).get("fuse_attn_quant"))
 
 
 def _set_batch_invariance(invariant: bool) -> None:

@@ -24,14 +24,14 @@ from harness.engine.older_vllm import too_old_for
 
 def survey(task: SurveyTask, emulated: bool) -> Survey:
     if not emulated:
-        _require_cuda()
+        require_cuda()
     questions, refusals = [], {}
     too_new = {setup.name: why for setup in task.setups if (why := too_old_for(setup))}
     attending = [s for s in task.setups if not s.recurrent and s.name not in too_new]
     for setup in attending or task.setups:
         try:
             graphs: GraphConfig = "FULL_DECODE_ONLY" if setup.verifies_adaptively else "NONE"
-            questions.append(_Question(setup, vllm_config(setup, None, graphs, emulated)))
+            questions.append(Question(setup, vllm_config(setup, None, graphs, emulated)))
         except Exception as error:
             traceback.print_exc()
             kind = "" if isinstance(error, BrokenRun) else f"{type(error).__name__}: "
@@ -54,7 +54,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     return Survey(environment(emulated), tuple(backends), refusals, too_new)
 
 
-def _require_cuda() -> None:
+def require_cuda() -> None:
     if torch.version.cuda is None or not current_platform.is_cuda():
         raise BrokenRun(
             "a GPU is present, but this build of PyTorch or vLLM cannot use it; "
@@ -66,7 +66,7 @@ def _require_cuda() -> None:
     torch.cuda.get_device_capability = lambda device=None: (major, minor)
 
 
-class _Question:
+class Question:
     """One setup, in the terms that vLLM's validation uses."""
 
     def __init__(self, setup: Setup, config: Any) -> None:
@@ -96,6 +96,21 @@ class _Question:
             valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
         return {candidate.backend for candidate in valid} | set(invalid)
 
+    def picked(self) -> Any:
+        """Raises if the backend that the config names is turned down."""
+        named = self._config.attention_config.backend
+        heads = self._config.model_config.get_num_attention_heads(self._config.parallel_config)
+        with set_current_vllm_config(self._config):
+            path = current_platform.get_attn_backend_cls(named, self._selector, num_heads=heads)
+        members = (m for m in AttentionBackendEnum if m.value or m.is_overridden())
+        return named or next(member for member in members if member.get_path() == path)
+
+    def valid(self) -> list[Any]:
+        """vLLM's first choice first."""
+        with set_current_vllm_config(self._config):
+            valid, _ = current_platform.get_valid_backends(self._capability, self._selector)
+        return [each.backend for each in valid if not self.objections(each.backend.get_class())]
+
     def objections(self, backend: Any, dictated: bool = False) -> list[str]:
         with set_current_vllm_config(self._config):
             if dictated:
@@ -120,7 +135,7 @@ class _Question:
 
 
 def _ask(
-    member: Any, questions: list[_Question], named: bool, task: SurveyTask, emulated: bool
+    member: Any, questions: list[Question], named: bool, task: SurveyTask, emulated: bool
 ) -> Backend:
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [q for q in questions if member in q.candidates or (from_plugin and not q.dictated)]
@@ -154,7 +169,7 @@ def _ask(
     return Backend(member.name, accepted if named else (), reason, declared, broken)
 
 
-def _lacks_its_kernels(backend: Any, questions: list[_Question]) -> bool:
+def _lacks_its_kernels(backend: Any, questions: list[Question]) -> bool:
     """It took no setup, though it declares all that one needs, this GPU included.
 
     `supports_combination` is then what objects, and there backends look for their extensions.
@@ -163,7 +178,7 @@ def _lacks_its_kernels(backend: Any, questions: list[_Question]) -> bool:
         return not all(question.objections(backend) for question in questions)
 
 
-def _ask_recurrent(member: Any, task: SurveyTask, question: _Question) -> Backend:
+def _ask_recurrent(member: Any, task: SurveyTask, question: Question) -> Backend:
     """There is nothing to validate, since a model's layers dictate such a backend.
 
     Its models are not configured here: importing their kernels could start CUDA.
@@ -180,7 +195,7 @@ def _ask_recurrent(member: Any, task: SurveyTask, question: _Question) -> Backen
     )
 
 
-def _declared(backend: Any, question: _Question) -> GraphSupport | None:
+def _declared(backend: Any, question: Question) -> GraphSupport | None:
     """A builder that was written for another model may be unable to answer for this one."""
     try:
         return question.graph_support(backend)

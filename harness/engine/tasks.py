@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
+from harness.core.deployment import ResolveTask, ServeLine
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.user_model import ShrunkModel, UserModel
 from harness.engine.build_locks import lock_builds
@@ -33,6 +34,9 @@ def run_task(job: messages.Job, channel: Channel) -> None:
         elif isinstance(task, UserModel):
             channel.enter("load", "shrinking the model")
             channel.send(_shrunk(task, emulated, job.log.parent))
+        elif isinstance(task, ServeLine | ResolveTask):
+            channel.enter("load", "reading the serve line")
+            channel.send(_deployed(task, emulated, job.log.parent))
         else:
             channel.enter("survey", "asking vLLM for its backends")
             channel.send(survey(task, emulated))
@@ -73,6 +77,17 @@ def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | Ba
             error if isinstance(error, BadInput) else f"it cannot be shrunk: {raised(error).cause}"
         )
         return BadInput(f"--model {model.given}: {cause}")
+
+
+def _deployed(task: ServeLine | ResolveTask, emulated: bool, scratch: Path) -> object:
+    from harness.engine.deployment import parse, resolve
+
+    try:
+        if isinstance(task, ServeLine):
+            return parse.parse(task)
+        return resolve.resolve(task, emulated, scratch)
+    except BadInput as error:
+        return error
 
 
 def _load_plugins() -> None:

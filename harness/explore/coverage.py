@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from harness.core.evidence import StepEvidence
 from harness.core.step import Query
-from harness.explore.edges import windows
 from harness.explore.trials import Trial
+from harness.scenarios.drawing.numbers import windows
 
 
 class Coverage:

@@ -1,17 +1,15 @@
-"""Draws numbers that lean toward an engine's edges, and the engines themselves."""
+"""Draws an engine's limits."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
 from random import Random
 
 from msgspec.structs import asdict
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.limits import Limits
-from harness.core.spec import Setup
 from harness.explore.variant import Variant
 from harness.planning.matrix import ExploreLimits
+from harness.scenarios.drawing.numbers import spread
 
 _SHORTEST_MODEL = 24
 _MOST_DRAFTS = 4
@@ -46,21 +44,6 @@ def varied(rng: Random, plain: Variant, ceiling: ExploreLimits, fixed: EngineCha
     changes = {key: value for key, value in drawn.items() if not getattr(fixed, key)}
     redrafted = None if drafts == setup.drafts else drafts
     return dataclasses.replace(plain, changes=EngineChanges(**changes, drafts=redrafted))
-
-
-def spread(rng: Random, least: int, most: int) -> int:
-    """Every order of magnitude is as likely as the next."""
-    drawn = int(math.exp(rng.uniform(math.log(least), math.log(max(least, most) + 1))))
-    return max(least, min(drawn, most))
-
-
-def near(rng: Random, edges: Sequence[int]) -> int:
-    return max(1, rng.choice(edges) + rng.choice((-1, 0, 0, 1)))
-
-
-def windows(setup: Setup) -> list[int]:
-    found = (setup.model.get(key) for key in ("sliding_window", "attention_chunk_size"))
-    return [size for size in found if isinstance(size, int) and size > 0]
 
 
 def _limit(rng: Random, least: int, most: int) -> int:

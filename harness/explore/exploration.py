@@ -1,12 +1,10 @@
 """One exploration: checks its options, starts the workers, and shows their progress."""
 
 import argparse
-import contextlib
 import functools
 import itertools
 import math
 import random
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -15,7 +13,7 @@ from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun, Status
 from harness.core.files import check_writable
-from harness.core.text import printable
+from harness.core.text import say_since
 from harness.explore.bug_report import BugReport
 from harness.explore.rounds import generated_rounds, given_rounds
 from harness.explore.search import Search
@@ -37,7 +35,7 @@ def explore(options: argparse.Namespace) -> Status:
     run_options = read_options(options, options.strict)
     if options.scenarios:  # Whoever brings one wants it shrunk, even if its failure is known.
         run_options = replace(run_options, known=())
-    say = functools.partial(_say, time.monotonic())
+    say = functools.partial(say_since, time.monotonic())
     say("importing vLLM")
     with interrupt_on_sigterm(), open_host(run_options, notices=None) as host:
         return _explore(make_plan(run_options, host), options, say)
@@ -104,11 +102,3 @@ def _run(search: Search, plan: Plan, workers: int, say: Callable[[str], None]) -
         except BaseException:
             search.stopped.set()
             raise
-
-
-def _say(start: float, text: str) -> None:
-    minutes, seconds = divmod(int(time.monotonic() - start), 60)
-    # Progress is not worth a finding, should nobody be reading it any more.
-    with contextlib.suppress(OSError):
-        sys.stderr.write(f"[{minutes}:{seconds:02}] {printable(text)}\n")
-        sys.stderr.flush()

@@ -20,6 +20,10 @@ def add_shared_options(add: Add) -> None:
     add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
     add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
     add_repeated(add, "--known-failures", "FILE", "use this file in place of cgcheck's own")
+    add_machine_options(add)
+
+
+def add_machine_options(add: Add) -> None:
     add("--require-gpu", action="store_true", help="stop if there is no GPU, and never emulate")
     add("--emulate", action="store_true", help="emulate on the CPU even if there is a GPU")
     text = "how long an engine may neither answer nor compile (default: 120)"

@@ -41,12 +41,22 @@ class ExploreLimits(Limits, frozen=True):
     steps_a_round: int = 1
 
 
+class TwinLimits(Limits, frozen=True):
+    """The most that a twin of `cgcheck diagnose` keeps."""
+
+    captured: int = 2
+    """How many sizes."""
+
+
 class Matrix(Struct, frozen=True):
     entries: tuple[MatrixEntry, ...]
     scenarios: tuple[Scenario, ...]
     templates: tuple[MatrixEntry, ...]
     """The entries of the user's own model, still without it."""
     explore: ExploreLimits
+    diagnose: TwinLimits
+    few: tuple[str, ...]
+    """The names of the scenarios for engines whose steps are slow."""
     left_out: int = 0
     """How many scenarios do not fit the user's model or engine arguments."""
 
@@ -68,6 +78,7 @@ class _File(Struct, forbid_unknown_fields=True):
     scenarios: list[str]
     limits: Limits
     explore: ExploreLimits
+    diagnose: TwinLimits
     model: dict[str, dict[str, Any]]
     setup: list[_SetupTable]
     user_model: list[_SetupTable]
@@ -82,7 +93,9 @@ def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     entries, templates = (tuple(_entries(e, file, nightly)) for e in (file.setup, file.user_model))
     names = file.scenarios + (file.nightly_scenarios if nightly else [])
     scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
-    return Matrix(entries, tuple(scenarios), templates, file.explore)
+    return Matrix(
+        entries, tuple(scenarios), templates, file.explore, file.diagnose, file.few_scenarios
+    )
 
 
 def _entries(tables: list[_SetupTable], file: _File, nightly: bool) -> Iterator[MatrixEntry]:

@@ -36,13 +36,12 @@ class RunOptions(Struct, frozen=True):
 def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
     if options.require_gpu and options.emulate:
         raise BadInput("--require-gpu and --emulate exclude each other")
-    if not 0 < options.hang_timeout <= 86400:
-        raise BadInput("--hang-timeout must be above 0 and at most 86400 seconds")
+    check_hang_timeout(options.hang_timeout)
     if options.trust_remote_code and not options.model:
         raise BadInput("--trust-remote-code needs --model")
     if len(models := dict.fromkeys(name.strip() for name in options.model)) > 1:
         raise BadInput(f"--model names {' and '.join(models)}, and a run checks one model")
-    scenarios, engine = _scenarios(options), read_engine_args(options.engine_arg)
+    scenarios, engine = read_own_scenarios(options), read_engine_args(options.engine_arg)
     model = read_model(options.model[0], options.trust_remote_code) if models else None
     modes = {choose("mode", mode, MODES) for mode in options.mode}
     selection = Selection(
@@ -63,7 +62,12 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
     return RunOptions(selection, scenarios, known, *flags, options.hang_timeout, model, engine)
 
 
-def _scenarios(options: argparse.Namespace) -> tuple[Scenario, ...]:
+def check_hang_timeout(seconds: float) -> None:
+    if not 0 < seconds <= 86400:
+        raise BadInput("--hang-timeout must be above 0 and at most 86400 seconds")
+
+
+def read_own_scenarios(options: argparse.Namespace) -> tuple[Scenario, ...]:
     found = [("--batch", short_form(None, spec.split(","))) for spec in options.batch]
     for file in options.scenarios:
         path = Path(file).expanduser()

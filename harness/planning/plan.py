@@ -49,7 +49,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def _rank_bytes(self) -> int:
-        return engine_bytes(self.matrix, self.host.model)
+        return engine_bytes([entry.setup for entry in self.matrix.entries], self.host.model)
 
     def engine_slot(self, worker: int, cancelled: Callable[[], bool] = bool) -> EngineSlot:
         gpus = gpus_of_worker(self.host.gpus, self._rank_bytes, worker)

@@ -1,7 +1,7 @@
 """Fits the matrix to the user's own model and engine arguments."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -49,7 +49,7 @@ def _model_entries(
 ) -> tuple[MatrixEntry, ...]:
     """Recurrent layers run in every engine, and get engines of their own only if need be."""
     possible = (entry for entry in templates if _config(entry.setup, model))
-    entries = [_fitted(entry, selection.model, model) for entry in possible]
+    entries = [replace(e, setup=fitted_setup(e.setup, selection.model, model)) for e in possible]
     wanted = {backend.strip().upper() for backend in selection.backends}
     found = list(entries) if model.attends else []
     for backend, entry in itertools.product(model.recurrent, entries):
@@ -66,14 +66,11 @@ def _config(setup: Setup, model: ShrunkModel) -> dict[str, Any] | None:
     return model.with_images if setup.images else model.config
 
 
-def engine_bytes(matrix: Matrix, model: ShrunkModel | None) -> int:
+def engine_bytes(setups: Sequence[Setup], model: ShrunkModel | None) -> int:
     """A generous guess of the GPU memory that an engine takes."""
     if not model:
         return GPU_BYTES_AN_ENGINE
-    cache = (
-        max(entry.setup.limits.cache_tokens for entry in matrix.entries) * model.cache_bytes_a_token
-    )
-    setups = (entry.setup for entry in matrix.entries)
+    cache = max(setup.limits.cache_tokens for setup in setups) * model.cache_bytes_a_token
     state = _STATE_COPIES * max(s.limits.max_num_seqs * _state_bytes(s, model) for s in setups)
     weights = model.parameters * (
         _BYTES_WITHOUT_REFERENCE if model.no_reference else _BYTES_A_PARAMETER
@@ -86,12 +83,14 @@ def _state_bytes(setup: Setup, model: ShrunkModel) -> int:
     return (2 + setup.drafts) * model.state_bytes
 
 
-def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
-    setup, limits = entry.setup, entry.setup.limits
+def fitted_setup(setup: Setup, name: str, model: ShrunkModel) -> Setup:
+    limits = setup.limits
     length = min(limits.max_model_len, model.max_length or limits.max_model_len)
     tokens = min(limits.cache_tokens, _MOST_CACHE_BYTES // max(1, model.cache_bytes_a_token))
     seats = min(limits.max_num_seqs, _MOST_STATE_BYTES // max(1, _state_bytes(setup, model)))
-    limits = Limits(max(_FEWEST_SEATS, seats), 0, length, max(tokens, length))
+    limits = Limits(
+        max(min(_FEWEST_SEATS, limits.max_num_seqs), seats), 0, length, max(tokens, length)
+    )
     dtype = model.dtype
     if setup.dtype == "float32":  # Emulation, where recurrent kernels need a 16-bit type.
         dtype = "float16" if model.recurrent else "float32"
@@ -102,7 +101,7 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
     }
     if setup.quantized and model.quantized:
         options |= {"kernel_config": {"moe_backend": model.quantized.moe_backend}}
-    fitted = replace(
+    return replace(
         setup,
         name="+".join(filter(None, [name, setup.name])),
         model=_config(setup, model),
@@ -116,4 +115,3 @@ def _fitted(entry: MatrixEntry, name: str, model: ShrunkModel) -> MatrixEntry:
         no_reference=setup.no_reference or model.no_reference,
         also_runs=model.recurrent,
     )
-    return replace(entry, setup=fitted)

@@ -12,7 +12,7 @@ CONFIG = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def read_model(given: str, trusted: bool) -> UserModel:
+def read_model(given: str, trusted: bool, revision: str | None = None) -> UserModel:
     """`given` is a folder, a config file, or a name on the Hugging Face Hub."""
     given = given.strip()
     path = Path(given).expanduser()
@@ -20,7 +20,7 @@ def read_model(given: str, trusted: bool) -> UserModel:
         file = path / CONFIG if path.is_dir() else path
         name = file.absolute().parent.resolve().name if file.name == CONFIG else file.stem
     elif _HUB_NAME.fullmatch(given):
-        file, name = _download(given, trusted), given.rpartition("/")[2]
+        file, name = _download(given, trusted, revision), given.rpartition("/")[2]
     else:
         raise BadInput(f"--model {given!r} is neither a folder nor the name of a published model")
     config = read_foreign_json(file)
@@ -31,11 +31,11 @@ def read_model(given: str, trusted: bool) -> UserModel:
     return UserModel(given, slug_of(name or "model"), config, code)
 
 
-def _download(name: str, with_code: bool) -> Path:
+def _download(name: str, with_code: bool, revision: str | None) -> Path:
     import huggingface_hub
 
     try:
-        file = Path(huggingface_hub.hf_hub_download(name, CONFIG))
+        file = Path(huggingface_hub.hf_hub_download(name, CONFIG, revision=revision))
         if with_code and read_foreign_json(file).get("auto_map"):
             huggingface_hub.snapshot_download(
                 name, revision=file.parent.name, allow_patterns=["*.py"]

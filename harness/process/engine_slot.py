@@ -36,6 +36,11 @@ class EngineSlot:
         """Whether that engine is alive here, with all that it has run."""
         return self._id == spec.id and self._group is not None
 
+    @property
+    def starting(self) -> str:
+        """What the engine does, until it is ready."""
+        return group.doing if (group := self._group) and not self._start else ""
+
     def run(
         self, spec: EngineSpec, scenario: Scenario, shares_references: bool = False
     ) -> Evidence:

@@ -42,6 +42,10 @@ class Group:
         self._votes: dict[int, messages.Gather] = {}
         self._ends: dict[int, messages.Raised | messages.Exited] = {}
 
+    @property
+    def doing(self) -> str:
+        return self._children[0].phase.during
+
     def send(self, message: object) -> None:
         for child in self._children:
             child.send(message)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from harness.core.deployment import ResolveTask, ServeLine
 from harness.core.evidence import FailureKind, Inspection, RowError
 from harness.core.spec import EngineSpec, Mode
 from harness.core.step import StepId
@@ -37,7 +38,7 @@ class EngineTask(Struct):
     """Other engines of the run have the same model, and will want the same rows."""
 
 
-Task = SurveyTask | UserModel | EngineTask
+Task = SurveyTask | UserModel | ServeLine | ResolveTask | EngineTask
 
 
 class Rank(Struct, frozen=True):

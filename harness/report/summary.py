@@ -26,6 +26,8 @@ def headline(run: Run) -> str:
 def tables(run: Run) -> dict[str, Table]:
     """Those that have any rows, by name."""
     every = {"grid": _grid(run), "checks": _checks(run), "support": support_table(run)}
+    if run.selection.command != "run":  # One deployment verifies no claim of a backend.
+        del every["support"]
     return {name: table for name, table in every.items() if table.rows}
 
 

@@ -34,13 +34,13 @@ def render_summary(run: Run, colour: bool) -> str:
     for table in summary.tables(run).values():
         lines += table_lines(table, colour)
         for text, failure in table.notes:
-            lines += (_styled(line, failure and "fail", colour) for line in _wrapped(text))
+            lines += (_styled(line, failure and "fail", colour) for line in wrapped(text))
         lines.append("")
     lines += [printable(f"{summary.headline(run)} ({run.environment.text})")]
     if run.incomplete:
         lines.append(_styled(printable(f"INCOMPLETE: {run.incomplete}"), "fail", colour))
     for note in summary.notes(run):
-        lines += _wrapped(note)
+        lines += wrapped(note)
     return "\n".join(lines) + "\n"
 
 
@@ -76,7 +76,7 @@ def table_lines(table: Table, colour: bool = False) -> list[str]:
     return [line.rstrip() for line in filter(None, [groups, *lines])]
 
 
-def _wrapped(text: str) -> list[str]:
+def wrapped(text: str) -> list[str]:
     return textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 

@@ -15,12 +15,13 @@ from harness.core.step import StepId
 from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
 from harness.explore.coverage import Coverage
 from harness.explore.edges import varied
-from harness.explore.generate import draw_script, generate
+from harness.explore.generate import generate
 from harness.explore.trials import Trial
 from harness.explore.variant import Variant
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.matrix import read_matrix
+from harness.scenarios.drawing.story import draw_script
 from harness.scenarios.file import read_scenarios, scenario_file
 from harness.scenarios.placement import placement
 from harness.scenarios.scenario import short_form

@@ -3,9 +3,9 @@ from random import Random
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.explore.generate import draw_script
 from harness.planning.matrix import read_matrix
 from harness.scenarios.adapters import assign_adapters
+from harness.scenarios.drawing.story import draw_script
 from harness.scenarios.schedule import schedule
 from tests.seeded import given
 

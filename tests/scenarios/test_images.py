@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from harness.core.limits import Limits
-from harness.explore.generate import draw_script
+from harness.scenarios.drawing.story import draw_script
 from harness.scenarios.images import ROWS
 from harness.scenarios.scenario import short_form
 from harness.scenarios.schedule import schedule

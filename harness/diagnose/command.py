@@ -1,0 +1,113 @@
+"""`cgcheck diagnose` from its options to its exit status."""
+
+import argparse
+import contextlib
+import functools
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.files import write_atomically
+from harness.core.text import say_since
+from harness.diagnose import verdict
+from harness.diagnose.diagnosis import Diagnosis, Request
+from harness.diagnose.known_bugs import bug_of, known_bugs
+from harness.diagnose.line import read_line
+from harness.planning.host import launch_vllm
+from harness.planning.machine import visible_gpus
+from harness.planning.options import check_hang_timeout, read_own_scenarios
+from harness.planning.selection import Selection
+from harness.process.launcher import interrupt_on_sigterm
+from harness.results.folder import ResultsFolder
+from harness.results.lock import FILE_NAME, locked, mark_stale
+from harness.results.run import FORMAT, Run
+from harness.scenarios.file import scenario_file
+
+FAILING = "failing.toml"
+_MOST_MINUTES, _MOST_WORKERS = 1_000_000, 256
+
+
+def diagnose(options: argparse.Namespace) -> Status:
+    request, folder = _request(options), options.results.expanduser()
+    os.environ.update(request.line.variables)
+    gpus = () if options.emulate else visible_gpus()
+    if options.require_gpu and not gpus:
+        raise BrokenRun("--require-gpu was given, and no NVIDIA GPU is visible")
+    say = functools.partial(say_since, time.monotonic())
+    with interrupt_on_sigterm(), locked(folder), open(os.dup(2), "wb") as notices:
+        mark_stale(folder)
+        with launch_vllm(not gpus, notices.fileno()) as launcher:
+            diagnosis = Diagnosis(request, launcher, gpus, say)
+            with contextlib.closing(diagnosis.workers):
+                return _conclude(diagnosis, folder)
+
+
+def _request(options: argparse.Namespace) -> Request:
+    if not 0 <= options.minutes <= _MOST_MINUTES:
+        raise BadInput(f"--minutes must be from 0 to {_MOST_MINUTES:,}")
+    if options.workers is not None and not 0 < options.workers <= _MOST_WORKERS:
+        raise BadInput(f"--workers must be from 1 to {_MOST_WORKERS}")
+    check_hang_timeout(options.hang_timeout)
+    # The line says what the engine is, whatever a scenario's own table does.
+    scenarios = tuple(replace(each, engine=None) for each in read_own_scenarios(options))
+    seed = random.randrange(1 << 30) if options.seed is None else options.seed
+    seconds, patience = 60 * options.minutes, options.hang_timeout
+    return Request(read_line(options.words), scenarios, seconds, seed, options.workers, patience)
+
+
+def _conclude(diagnosis: Diagnosis, folder: Path) -> Status:
+    """An interruption loses neither the failures so far, nor what has been tried."""
+    attempts: list[verdict.Attempt] = []
+    stopped = ""
+    try:
+        diagnosis.check()
+        if diagnosis.trial.having("fail"):
+            _report(diagnosis, folder, attempts, "")
+            bugs = (
+                bug_of(each, diagnosis.twin.resolved, known_bugs())
+                for each in diagnosis.trial.having("fail")
+            )
+            attempts.extend(diagnosis.attempts(list(filter(None, bugs))))
+    except KeyboardInterrupt:
+        stopped = "interrupted"
+    diagnosis.workers.close()
+    print(_report(diagnosis, folder, attempts, stopped))
+    print(f"Results: {folder / FILE_NAME}", file=sys.stderr)
+    if stopped and not diagnosis.trial.having("fail"):
+        return Status.INTERRUPTED
+    return verdict.status(diagnosis.trial)
+
+
+def _report(
+    diagnosis: Diagnosis, folder: Path, attempts: list[verdict.Attempt], stopped: str
+) -> str:
+    """Saves the results, and gives the text for the terminal."""
+    twin, trial, gaps, known = diagnosis.twin, diagnosis.trial, diagnosis.gaps, known_bugs()
+    failures = trial.having("fail")
+    bugs = [bug_of(failure, twin.resolved, known) for failure in failures]
+    advice = verdict.advice(trial, gaps, bugs, attempts)
+    if stopped and not failures:
+        advice = ["No verdict: the diagnosis was interrupted."]
+    run = Run(
+        format=FORMAT,
+        environment=twin.resolved.environment,
+        incomplete=stopped,
+        selection=Selection(model=diagnosis.models.published.name, command="diagnose"),
+        shrunk=tuple(twin.changes),
+        not_checked=(*gaps, *verdict.ALWAYS_LACKING),
+        advice=tuple(advice),
+        engines=list(trial.engines.values()),
+        cases=[outcome.case for outcome in trial.outcomes],
+    )
+    results = ResultsFolder(folder, run)
+    for engine, text in trial.logs:
+        results.add_log(engine, text)
+    (folder / FAILING).unlink(missing_ok=True)
+    if failing := {each.planned.scenario.slug: each.planned.scenario for each in failures}:
+        write_atomically(folder / FAILING, scenario_file(failing.values()).encode())
+    return verdict.render(twin, trial, gaps, advice, attempts[-1].line if attempts else None)

@@ -1,0 +1,170 @@
+"""One diagnosis: reads the line, checks its twin, and after a failure tries other lines."""
+
+import functools
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.core.deployment import Deployment, ServeLine
+from harness.core.errors import BadInput, BrokenRun
+from harness.core.spec import EngineSpec
+from harness.core.text import counted
+from harness.diagnose.arguments import sort_arguments
+from harness.diagnose.known_bugs import KnownBug
+from harness.diagnose.line import Line
+from harness.diagnose.models import shrink_models
+from harness.diagnose.remedies import Remedy, describe, remedies
+from harness.diagnose.trial import Exploring, Trial
+from harness.diagnose.twin import Twin, make_twin
+from harness.diagnose.verdict import Attempt, describe_twin
+from harness.diagnose.workers import Workers, fitting
+from harness.planning.machine import Gpu, engines_that_fit, gpu_slots
+from harness.planning.matrix import read_matrix
+from harness.planning.user_matrix import engine_bytes
+from harness.process.group import ask
+from harness.scenarios.scenario import Scenario
+
+_SECONDS_BETWEEN_LINES = 10
+_Assigned = list[tuple[EngineSpec, Sequence[Scenario]]]
+
+
+class Request(NamedTuple):
+    line: Line
+    scenarios: tuple[Scenario, ...]
+    """The user's, in place of the gate's."""
+    seconds: float
+    seed: int
+    workers: int | None
+    hang_timeout: float
+
+
+class Diagnosis:
+    def __init__(
+        self, request: Request, launcher: Path, gpus: tuple[Gpu, ...], say: Callable[[str], None]
+    ) -> None:
+        self._request, self._say, self._matrix = request, say, read_matrix(emulated=not gpus)
+        self._ask = functools.partial(ask, launcher, gpu=next(iter(gpu_slots(gpus)), None))
+        self._deployment: Deployment = self._ask(ServeLine(request.line.arguments))
+        say(f"shrinking {self._deployment.model}")
+        drafter = sort_arguments(self._deployment, os.environ).speculation.get("model")
+        self.models = shrink_models(self._deployment, drafter, self._ask)
+        self._lost_drafter = ""
+        self.twin = self._twin_of(self._deployment)
+        self.trial = Trial(0, ends_at_a_failure=False)
+        setups = [engine.setup for engine in self.twin.engines]
+        size = engine_bytes(setups, self.models.shrunk)
+        fit = engines_that_fit(gpus, size, [setup.ranks.count for setup in setups])
+        self.workers = Workers(launcher, gpus, size, request.workers or fit, request.hang_timeout)
+        self._shares_a_gpu = 0 < len(gpus) < self.models.ranks.count
+
+    @property
+    def gaps(self) -> list[str]:
+        gaps = [*self.twin.gaps, *filter(None, [self._lost_drafter])]
+        longest = self.twin.engines[0].setup.limits.max_model_len
+        if longest < self.twin.resolved.limits.max_model_len:
+            gaps.append(f"contexts above {longest:,} tokens")
+        return gaps + ["custom all-reduce and links between GPUs"] * self._shares_a_gpu
+
+    def check(self) -> None:
+        request = self._request
+        self._say(f"twin: {describe_twin(self.twin)}")
+        assigned = self._assigned(self.twin)
+        if unfit := [s for s in request.scenarios if not any(s in own for _, own in assigned)]:
+            limits = self.twin.engines[0].setup.limits
+            raise BadInput(
+                f"the scenario {unfit[0].name!r} does not fit the twin, which has "
+                f"{counted(self.twin.resolved.drafts, 'draft')} and takes {limits.max_num_seqs} "
+                f"requests, {limits.max_num_batched_tokens} tokens a step and contexts of "
+                f"{limits.max_model_len}"
+            )
+        exploring = Exploring(request.seconds, request.seed, self._matrix.explore)
+        self.trial, futures = self.workers.start(assigned, self.workers.count, exploring)
+        self._await(futures, [self.trial], "")
+        unstarted = [each for each in self.trial.having("error") if not each.evidence.facts]
+        # That cgcheck cannot build a drafter is no reason to leave its target unchecked.
+        if cause := next((e.case.reason for e in unstarted if e.planned.engine.setup.drafter), ""):
+            self._lost_drafter = f"the drafter, whose twin does not start ({cause[:160]})"
+            self.twin = self._twin_of(self._deployment)
+            self.check()
+
+    def attempts(self, bugs: Sequence[KnownBug]) -> Iterator[Attempt]:
+        """Ends with the first that passes. As many as fit run side by side."""
+        failures = self.trial.having("fail")
+        faults = [f for each in failures for f in each.case.findings if not f.hazard]
+        failing = list(
+            {each.planned.scenario.slug: each.planned.scenario for each in failures}.values()
+        )
+        left = iter(remedies(self._deployment.given, self.twin.resolved, faults, bugs))
+        at_once = max(1, self.workers.count // len(self.twin.engines))
+        while wave := list(itertools.islice(left, at_once)):
+            self._say(f"trying {'; '.join(map(describe, wave))}")
+            room = self.workers.count // len(wave)
+            with ThreadPoolExecutor(len(wave)) as pool:
+                twins = list(pool.map(self._remedied, wave))
+            started = {
+                number: self.workers.start(self._assigned(twin, failing), room, None, True)
+                for number, twin in enumerate(twins)
+                if isinstance(twin, Twin)
+            }
+            for number, remedy in enumerate(wave):
+                if number not in started:
+                    yield Attempt(describe(remedy), str(twins[number]))
+                    continue
+                trial, futures = started[number]
+                self._await(futures, [trial], f"with {describe(remedy)}: ")
+                if trial.passed:
+                    cases = counted(len(trial.outcomes), "case")
+                    yield Attempt(
+                        describe(remedy), f"all {cases} pass", self._request.line.changed(remedy)
+                    )
+                    return
+                yield Attempt(describe(remedy), _what_went_wrong(trial))
+
+    def _remedied(self, remedy: Remedy) -> Twin | str:
+        """vLLM reads the changed line anew, so what is printed is what was checked."""
+        try:
+            twin = self._twin_of(self._ask(ServeLine(self._request.line.changed(remedy).arguments)))
+        except (BadInput, BrokenRun) as error:
+            return str(error).partition("\n")[0][:200].rstrip(".")
+        return "vLLM would run the same" if twin.engines == self.twin.engines else twin
+
+    def _twin_of(self, deployment: Deployment) -> Twin:
+        most = self._matrix.diagnose
+        return make_twin(
+            deployment, self.models, os.environ, most, self._ask, not self._lost_drafter
+        )
+
+    def _assigned(self, twin: Twin, first: Sequence[Scenario] = ()) -> _Assigned:
+        matrix, assigned = self._matrix, []
+        for engine in twin.engines:
+            slow = engine.setup.ranks.count > 1 and matrix.few
+            own = (s for s in matrix.scenarios if not slow or s.ranks or s.name in matrix.few)
+            due = [*first, *(self._request.scenarios or (s for s in own if not s.engine))]
+            assigned.append((engine, fitting(engine, list({s.slug: s for s in due}.values()))))
+        return list(assigned)
+
+    def _await(self, futures: list[Future[None]], trials: Sequence[Trial], prefix: str) -> None:
+        while wait(futures, _SECONDS_BETWEEN_LINES).not_done:
+            self._say(prefix + "; ".join(map(_progress, trials)))
+        for future in futures:
+            future.result()
+
+
+def _progress(trial: Trial) -> str:
+    done, starting = len(trial.outcomes), Counter(slot.starting for slot in trial.slots)
+    parts = [f"{min(done, trial.planned)} of {counted(trial.planned, 'case')}"]
+    parts += [f"{done - trial.planned} explored"] * (done > trial.planned)
+    parts += [f"{len(trial.having('fail'))} failed"] * bool(trial.having("fail"))
+    parts += [f"{counted(n, 'engine')} {doing}" for doing, n in starting.items() if doing]
+    return ", ".join(parts)
+
+
+def _what_went_wrong(trial: Trial) -> str:
+    for outcome in trial.having("fail")[:1]:
+        return f"still {outcome.case.findings[0].kind}"
+    reasons = (outcome.case.reason[:160].rstrip(".") for outcome in trial.having("error"))
+    return f"it could not run ({next(reasons, 'no scenario fits')})"

@@ -1,0 +1,78 @@
+"""Tells whether a twin's failure is one of the bugs in docs/bugs.md."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from harness.core.deployment import Resolved
+from harness.core.files import read_toml
+from harness.core.finding import Kind
+from harness.core.known import KnownFailure, StepFilter
+from harness.core.spec import EngineSpec
+from harness.diagnose.configs import text_of
+from harness.diagnose.trial import Outcome
+from harness.planning.matrix import CASES
+from harness.results.known import excuses, matches
+
+
+class KnownBug(Struct, frozen=True, forbid_unknown_fields=True):
+    title: str
+    """Its heading in docs/bugs.md."""
+    backends: tuple[str, ...]
+    finding: tuple[Kind, ...]
+    vllm: str
+    needs: dict[str, str] = {}
+    """Patterns for the engine's traits."""
+    step: StepFilter | None = None
+    workaround: dict[str, Any] = {}
+    """Engine arguments to try before the usual ones."""
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    format: int
+    bug: tuple[KnownBug, ...]
+
+
+def known_bugs() -> tuple[KnownBug, ...]:
+    return read_toml(CASES / "bugs.toml", _File, 1).bug
+
+
+def bug_of(failure: Outcome, resolved: Resolved, bugs: tuple[KnownBug, ...]) -> KnownBug | None:
+    """The first that explains all of its faults."""
+    planned, evidence, case = failure
+    own = traits(planned.engine, resolved.head_size)
+    faults = [finding for finding in case.findings if not (finding.hazard or finding.only_explains)]
+    for bug in bugs:
+        if not all(re.fullmatch(pattern, own[name]) for name, pattern in bug.needs.items()):
+            continue
+        for backend in bug.backends:
+            entry = KnownFailure(backend, bug.finding, bug.title, "", bug.vllm, step=bug.step)
+            applies = entry.holds_for(resolved.environment.vllm) and matches(
+                entry, planned, evidence
+            )
+            if applies and all(excuses(entry, fault, planned, evidence) for fault in faults):
+                return bug
+    return None
+
+
+def traits(engine: EngineSpec, head_size: int) -> dict[str, str]:
+    setup, model = engine.setup, text_of(engine.setup.model)
+    values = {
+        "graphs": engine.graphs,
+        "compiler": setup.compiler,
+        "dtype": setup.dtype,
+        "cache": setup.options.get("kv_cache_dtype", "auto"),
+        "model_type": model.get("model_type"),
+        "head_size": head_size,
+        "window": bool(model.get("sliding_window") and model.get("use_sliding_window", True)),
+        "soft_cap": bool(model.get("attn_logit_softcapping")),
+        "images": setup.images,
+        "drafts": setup.drafts > 0,
+        "dcp": setup.ranks.decode_context > 1,
+        "pcp": setup.ranks.prefill_context > 1,
+    }
+    return {
+        name: str(value).lower() if type(value) is bool else str(value)
+        for name, value in values.items()
+    }

@@ -1,0 +1,117 @@
+"""Runs a twin's engines side by side on given scenarios, and then on generated ones."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from harness.core.evidence import Evidence
+from harness.core.limits import Limits
+from harness.core.spec import EngineSpec
+from harness.planning.assignment import fits
+from harness.planning.cases import PlannedCase
+from harness.planning.matrix import ExploreLimits, MatrixEntry
+from harness.process.engine_slot import EngineSlot
+from harness.process.group import Cancelled
+from harness.results.run import Case, EngineRecord
+from harness.results.verdict import decide, engine_record
+from harness.scenarios.drawing.story import draw_script
+from harness.scenarios.scenario import Scenario
+
+_MOST_RESTARTS = 2
+"""Each costs the start of an engine, and the line has failed anyway."""
+_ATTEMPTS = 100
+
+
+class Outcome(NamedTuple):
+    planned: PlannedCase
+    evidence: Evidence
+    """Kept only if the case did not pass."""
+    case: Case
+
+
+class Exploring(NamedTuple):
+    seconds: float
+    seed: int
+    most: ExploreLimits
+
+
+class Trial:
+    """One twin's cases. Workers call `work`, each with a part of one engine's scenarios."""
+
+    def __init__(self, planned: int, ends_at_a_failure: bool) -> None:
+        self.planned, self._ends_at_a_failure = planned, ends_at_a_failure
+        self.outcomes: list[Outcome] = []
+        self.engines: dict[str, EngineRecord] = {}
+        self.logs: list[tuple[str, str]] = []
+        self.slots: list[EngineSlot] = []
+        self.cancelled = threading.Event()
+        self._spoilt = False
+
+    def having(self, verdict: str) -> list[Outcome]:
+        return [outcome for outcome in list(self.outcomes) if outcome.case.verdict == verdict]
+
+    @property
+    def passed(self) -> bool:
+        return not (self._spoilt or self.cancelled.is_set()) and bool(self.having("pass"))
+
+    def work(
+        self,
+        new_slot: Callable[[Callable[[], bool]], EngineSlot],
+        engine: EngineSpec,
+        scenarios: Sequence[Scenario],
+        exploring: Exploring | None,
+    ) -> None:
+        if self.cancelled.is_set():
+            return
+        self.slots.append(slot := new_slot(self.cancelled.is_set))
+        blocks: list[int] = [16]
+        generated = self._generated(engine, blocks, exploring) if exploring else iter(())
+        restarts = 0
+        with contextlib.closing(slot), contextlib.suppress(Cancelled):
+            for scenario in itertools.chain(scenarios, generated):
+                evidence = slot.run(engine, scenario)
+                self._note(PlannedCase(engine, scenario, None), evidence)
+                self.logs.append((engine.id, slot.new_log_text()))
+                restarts += bool(evidence.failure)
+                if not evidence.facts or restarts > _MOST_RESTARTS:
+                    return
+                blocks[:] = evidence.facts.block_sizes or blocks
+
+    def _note(self, planned: PlannedCase, evidence: Evidence) -> None:
+        case = decide(planned, evidence)
+        if last := evidence.last_step:  # A deployment runs each batch in the mode that it has.
+            case = replace(case, mode=last.dispatched)
+            if case.verdict == "unsupported" and not evidence.failure:
+                case = replace(case, verdict="pass", reason="")
+        if case.verdict == "unsupported":
+            case = replace(case, verdict="error")
+        if record := engine_record(planned.engine.id, evidence):
+            self.engines.setdefault(record.id, replace(record, stable=(), moving=()))
+        passes = case.verdict == "pass"
+        self.outcomes.append(Outcome(planned, Evidence() if passes else evidence, case))
+        self._spoilt |= not passes
+        if self._ends_at_a_failure and not passes:
+            self.cancelled.set()
+
+    def _generated(
+        self, engine: EngineSpec, blocks: Sequence[int], exploring: Exploring
+    ) -> Iterator[Scenario]:
+        """Its time begins with its first scenario, and a failure anywhere ends it."""
+        rng, deadline = Random(exploring.seed), time.monotonic() + exploring.seconds
+        own, most = engine.setup.limits, exploring.most
+        names = ("max_num_seqs", "max_num_batched_tokens", "max_model_len", "cache_tokens")
+        limits = own.changed_by(Limits(*(min(getattr(own, n), getattr(most, n)) for n in names)))
+        setup, entry = replace(engine.setup, limits=limits), MatrixEntry(engine.setup, ())
+        for number in itertools.count(1):
+            steps = (rng.randint(1, most.steps_a_scenario) for _ in range(_ATTEMPTS))
+            drawn = (draw_script(rng, setup, blocks, count).scenario() for count in steps)
+            scenario = next((each for each in drawn if each and fits([entry], each)), None)
+            if not scenario or time.monotonic() > deadline or self.having("fail"):
+                return
+            yield replace(scenario, name=f"explored {exploring.seed} {number}")

@@ -1,0 +1,175 @@
+"""The engines that stand in for a deployment."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from harness.core.deployment import Deployment, Resolved, ResolveTask
+from harness.core.errors import BadInput
+from harness.core.limits import Limits, thinned
+from harness.core.spec import DRAFT_MODEL, EngineSpec, Setup
+from harness.diagnose.arguments import RESOLVED, Arguments, sort_arguments
+from harness.diagnose.configs import fitted_drafter, rank_options
+from harness.diagnose.models import Ask, Models
+from harness.planning.matrix import TwinLimits
+from harness.planning.user_matrix import fitted_setup
+
+_ABOUT_RANKS = re.compile(r"\w+_parallel(_size)?|d?cp_\w+|\w*all_reduce|enable_batch_sharded\w+")
+_ABOUT_ADAPTERS = re.compile(r"\w*lora\w*")
+_ABOUT_THE_CHECKPOINT = re.compile(
+    r"model|method|num_speculative_tokens|\w*revision|quantization|max_model_len|subfolder"
+    r"|\w*tensor_parallel_size|draft_load_config|moe_backend|prompt_lookup_\w+|suffix_\w+"
+    r"|\w+_sample_method|synthetic_\w+"
+)
+
+
+class Twin(NamedTuple):
+    engines: list[EngineSpec]
+    """The first is the one that is most like the deployment."""
+    resolved: Resolved
+    changes: list[str]
+    gaps: list[str]
+    """What the deployment has and the twin lacks."""
+
+
+def make_twin(
+    deployment: Deployment,
+    models: Models,
+    variables: Mapping[str, str],
+    most: TwinLimits,
+    ask: Ask,
+    with_drafter: bool = True,
+) -> Twin:
+    arguments = sort_arguments(deployment, variables)
+    shrunk, given = models.shrunk, deployment.given
+    images = bool(shrunk.with_images) and not given.get("language_model_only")
+    options = arguments.options | rank_options(models.ranks)
+    published = Setup(
+        model=models.config,
+        options=options | {name: given[name] for name in RESOLVED if name in given},
+        drafter=models.drafter.config if models.drafter else None,
+        speculation=arguments.speculation,
+        recurrent=None if shrunk.attends else shrunk.recurrent[0],
+        images=images,
+        sinks=shrunk.sinks,
+        sparse=shrunk.sparse,
+        dictated=shrunk.dictated,
+    )
+    drafter_name = models.drafter.name if models.drafter else ""
+    breakable = variables.get("VLLM_USE_BREAKABLE_CUDAGRAPH")
+    resolved: Resolved = ask(ResolveTask(published, drafter_name, breakable))
+    gaps = [*arguments.gaps, *models.gaps, *resolved.gaps]
+    setup = _setup(resolved, arguments._replace(options=options), most, gaps)
+    setup = replace(setup, recurrent=published.recurrent)
+    if resolved.method and with_drafter:
+        setup = _with_drafter(setup, resolved.method, arguments, models, ask, gaps)
+    setups = [_fitted(each, models, resolved) for each in _setups(setup, models, resolved, images)]
+    if options.get("enable_lora") and not any(each.adapters for each in setups):
+        gaps.append("LoRA, as adapters need 16 bits and a model that Transformers builds")
+    backend = resolved.backend or shrunk.recurrent[0]
+    changes = [*shrunk.changes, *models.changes, *_shrunk_limits(resolved.limits, setups[0].limits)]
+    engines = [EngineSpec(backend, each, resolved.graphs) for each in setups]
+    return Twin(engines, resolved, [c for c in changes if "`quantized`" not in c], gaps)
+
+
+def _setup(resolved: Resolved, arguments: Arguments, most: TwinLimits, gaps: list[str]) -> Setup:
+    own, options = resolved.limits, dict(arguments.options)
+    tokens = min(own.max_num_batched_tokens, most.max_num_batched_tokens)
+    seats = min(own.max_num_seqs, most.max_num_seqs, max(1, tokens // (1 + resolved.drafts)))
+    sizes = thinned((s for s in own.capture_sizes if s <= max(most.capture_sizes)), most.captured)
+    limits = Limits(
+        seats, tokens, min(own.max_model_len, most.max_model_len), most.cache_tokens, sizes
+    )
+    setup = Setup(
+        dtype=resolved.dtype,
+        limits=limits,
+        options=options | {"kv_cache_dtype": resolved.cache_dtype},
+        drafts=resolved.drafts,
+        compiler=resolved.compiler,
+        compilation=arguments.compilation,
+        has_piecewise_engine=False,
+    )
+    if not resolved.environment.emulated:
+        return setup
+    gaps.append("all that emulation cannot see: the GPU's own backends, Inductor and 16-bit types")
+    if "fp8" in resolved.cache_dtype:
+        gaps.append("the fp8 cache, which cannot be emulated")
+        setup = replace(setup, options=options)
+    compiler = "none" if resolved.compiler == "none" else "eager"
+    return replace(setup, dtype="float32", compiler=compiler)
+
+
+def _with_drafter(
+    setup: Setup, method: str, arguments: Arguments, models: Models, ask: Ask, gaps: list[str]
+) -> Setup:
+    stated = arguments.speculation.items()
+    kept = {key: value for key, value in stated if not _ABOUT_THE_CHECKPOINT.fullmatch(key)}
+    drafter: dict[str, Any] = models.shrunk.config
+    try:
+        if models.drafter and method == DRAFT_MODEL:
+            drafter = ask(models.drafter).config
+        elif models.drafter:
+            drafter = fitted_drafter(models.drafter.config, models.shrunk.config)
+    except (BadInput, KeyError) as error:
+        gaps.append(f"the drafter, which cannot be shrunk ({error!r:.160})")
+        return setup
+    return replace(setup, drafter=drafter, speculation=kept | {"method": method})
+
+
+def _setups(setup: Setup, models: Models, resolved: Resolved, images: bool) -> Iterator[Setup]:
+    """No one engine can have all checks: steps in flight rule out audits, for example."""
+    quantized, ranks = bool(models.shrunk.quantized), models.ranks
+    deployed = replace(
+        setup, quantized=quantized, no_reference="its weights are quantized" * quantized
+    )
+    if ranks.prefill_context > 1:
+        deployed = replace(deployed, drafts=0, drafter=None, speculation={})
+    yield replace(deployed, name="twin")
+    alone = replace(setup, options=_less(setup.options, _ABOUT_RANKS))
+    scheduling = {
+        "enable_prefix_caching": resolved.prefix_caching,
+        "async_scheduling": resolved.async_scheduling,
+    }
+    served = alone if ranks.prefill_context > 1 else deployed
+    yield replace(
+        served, name="twin-served", vllm_scheduler=True, options=served.options | scheduling
+    )
+    if quantized or ranks.count > 1:
+        yield replace(alone, name="twin-plain")
+    if images:
+        alone = replace(alone, drafter=None, speculation={}, no_reference="its prompts have images")
+        yield replace(alone, name="twin-images", images=True)
+
+
+def _fitted(setup: Setup, models: Models, resolved: Resolved) -> Setup:
+    fitted = fitted_setup(setup, "", models.shrunk)
+    options, limits = fitted.options | setup.options, fitted.limits
+    dtype = fitted.dtype if resolved.environment.emulated else setup.dtype
+    if resolved.environment.emulated and (
+        options.get("enable_lora") or "kv_cache_dtype" in options
+    ):
+        needs_16_bits = options.get("enable_lora") or options["kv_cache_dtype"] != "auto"
+        dtype = "float16" if needs_16_bits else dtype
+    if fitted.no_reference or dtype == "float32":
+        options = _less(options, _ABOUT_ADAPTERS)
+    if "block_size" in options and not (setup.vllm_scheduler or models.shrunk.recurrent):
+        options |= {"enable_prefix_caching": resolved.prefix_caching}
+    most = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
+    sizes = tuple(size for size in limits.capture_sizes if size <= most) or (1,)
+    return replace(
+        fitted, dtype=dtype, options=options, limits=replace(limits, capture_sizes=sizes)
+    )
+
+
+def _less(options: Mapping[str, Any], names: re.Pattern[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if not names.fullmatch(name)}
+
+
+def _shrunk_limits(own: Limits, twin: Limits) -> Iterator[str]:
+    for name in ("max_num_seqs", "max_num_batched_tokens", "max_model_len"):
+        if getattr(own, name) != getattr(twin, name):
+            yield f"{name} {getattr(own, name)} -> {getattr(twin, name)}"
+    if own.capture_sizes and own.capture_sizes != twin.capture_sizes:
+        yield f"{len(twin.capture_sizes)} of its {len(own.capture_sizes)} captured sizes"

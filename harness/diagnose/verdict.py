@@ -1,0 +1,102 @@
+"""What a diagnosis says, on the terminal and in its results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from harness.core.errors import Status
+from harness.core.text import counted, printable
+from harness.diagnose.known_bugs import KnownBug
+from harness.diagnose.line import Line
+from harness.diagnose.trial import Outcome, Trial
+from harness.diagnose.twin import Twin
+from harness.report.failure import describe_failure
+from harness.report.terminal import wrapped
+
+ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
+_FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
+
+
+class Attempt(NamedTuple):
+    change: str
+    result: str
+    line: Line | None = None
+    """Only if it passed."""
+
+
+def status(trial: Trial) -> Status:
+    if trial.having("fail"):
+        return Status.FAILED
+    return Status.PASSED if trial.passed else Status.BROKEN
+
+
+def describe_twin(twin: Twin) -> str:
+    engine, resolved = twin.engines[0], twin.resolved
+    setup, sizes = engine.setup, engine.setup.limits.capture_sizes
+    drafter = setup.speculation.get("method")
+    parts = [
+        " and ".join(dict.fromkeys([engine.backend, *setup.also_runs])),
+        f"{engine.graphs} graphs up to {max(sizes)} tokens"
+        if engine.graphs != "NONE"
+        else "no graphs",
+        {"none": "not compiled", "eager": "torch.compile", "inductor": "Inductor"}[setup.compiler],
+        f"{setup.dtype}, cache {setup.options.get('kv_cache_dtype', 'auto')}",
+        "quantized weights" * setup.quantized,
+        (counted(setup.drafts, "draft") + f" from {drafter}" * bool(drafter)) * bool(setup.drafts),
+        "LoRA" * any(each.setup.adapters for each in twin.engines),
+        counted(setup.ranks.count, "rank"),
+        "prefix caching" * resolved.prefix_caching,
+        "async scheduling" * resolved.async_scheduling,
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def advice(
+    trial: Trial, gaps: Sequence[str], bugs: Sequence[KnownBug | None], attempts: Sequence[Attempt]
+) -> list[str]:
+    """`bugs` has one for each failure. No serve line is among it, as one may hold a secret."""
+    failures, errors, cases = trial.having("fail"), trial.having("error"), len(trial.outcomes)
+    if errors and not failures:
+        return [f"No verdict: {counted(len(errors), 'case')} of the twin could not run."]
+    if not failures:
+        weaker = ", but the twin lacks parts of your deployment that could have one" * bool(gaps)
+        return [
+            f"No fault found in {counted(cases, 'case')}{weaker}.",
+            "If the server still goes wrong, run it under `cgcheck watch`.",
+        ]
+    failing = f"{len(failures):,} of {counted(cases, 'case')}"
+    lines = [f"Your deployment is affected: its twin fails {failing}."]
+    titles = dict.fromkeys(bug.title for bug in bugs if bug)
+    lines += [f'This is a known bug: "{title}", in docs/bugs.md.' for title in titles]
+    if not all(bugs):
+        lines.append(f"{counted(list(bugs).count(None), 'failure')} fit no known bug.")
+    lines += [f"With {attempt.change}: {attempt.result}." for attempt in attempts]
+    if attempts and not attempts[-1].line:
+        lines.append("No single change passed.")
+    return lines
+
+
+def render(
+    twin: Twin, trial: Trial, gaps: Sequence[str], advised: Sequence[str], passing: Line | None
+) -> str:
+    notes = [
+        f"Twin: {describe_twin(twin)} ({twin.resolved.environment.text}).",
+        f"Shrunk: {'; '.join(twin.changes) or 'nothing'}.",
+        f"The verdict says nothing of: {'; '.join([*gaps, *ALWAYS_LACKING])}.",
+    ]
+    blocks = ["\n".join(line for note in notes for line in wrapped(note))]
+    examples = _examples(trial.having("fail") or trial.having("error"))
+    blocks += [describe_failure(each.case, _FINDINGS_SHOWN) for each in examples]
+    blocks.append("\n".join(line for each in advised for line in wrapped(each)))
+    if passing:
+        blocks.append(f"This line passes:\n{printable(passing.text)}")
+    return "\n\n".join(blocks)
+
+
+def _examples(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The smallest of each cause."""
+    by_cause: dict[object, Outcome] = {}
+    for each in sorted(
+        outcomes, key=lambda each: sum(s.tokens for s in each.planned.scenario.steps)
+    ):
+        by_cause.setdefault(next((f.kind for f in each.case.findings), each.case.reason), each)
+    return list(by_cause.values())[:_CAUSES_SHOWN]

@@ -1,0 +1,74 @@
+"""This machine's workers, which the twins of one diagnosis share."""
+
+import functools
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from harness.core.spec import EngineSpec
+from harness.diagnose.trial import Exploring, Trial
+from harness.planning.assignment import fits
+from harness.planning.machine import Gpu, gpus_of_worker
+from harness.planning.matrix import MatrixEntry
+from harness.process.engine_slot import EngineSlot
+from harness.scenarios.scenario import Scenario
+
+_LEAST_SHARE = 30
+"""Starting an engine takes about as long as this many scenarios."""
+
+
+class Workers:
+    def __init__(
+        self, launcher: Path, gpus: tuple[Gpu, ...], engine_bytes: int, count: int, patience: float
+    ) -> None:
+        self.count = count
+        self._launcher, self._patience = launcher, patience
+        self._pool = ThreadPoolExecutor(count)
+        self._trials: list[Trial] = []
+        self._free: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
+        for number in range(count):
+            self._free.put(gpus_of_worker(gpus, engine_bytes, number))
+
+    def start(
+        self,
+        scenarios: Sequence[tuple[EngineSpec, Sequence[Scenario]]],
+        room: int,
+        exploring: Exploring | None = None,
+        ends_at_a_failure: bool = False,
+    ) -> tuple[Trial, list[Future[None]]]:
+        """`room` is how many workers it may take."""
+        parts = list(_parts(scenarios, room))
+        self._trials.append(trial := Trial(sum(len(each) for _, each in parts), ends_at_a_failure))
+        futures = []
+        for number, (engine, part) in enumerate(parts):
+            own = exploring and exploring._replace(seed=exploring.seed + number)
+            work = functools.partial(trial.work, engine=engine, scenarios=part, exploring=own)
+            futures.append(self._pool.submit(self._on_free_gpus, work))
+        return trial, futures
+
+    def close(self) -> None:
+        for trial in self._trials:
+            trial.cancelled.set()
+        self._pool.shutdown()
+
+    def _on_free_gpus(self, work: Callable[..., None]) -> None:
+        gpus = self._free.get()
+        try:
+            work(functools.partial(EngineSlot, self._launcher, gpus, self._patience))
+        finally:
+            self._free.put(gpus)
+
+
+def fitting(engine: EngineSpec, scenarios: Sequence[Scenario]) -> list[Scenario]:
+    return [each for each in scenarios if fits([MatrixEntry(engine.setup, ())], each)]
+
+
+def _parts(
+    scenarios: Sequence[tuple[EngineSpec, Sequence[Scenario]]], room: int
+) -> Iterator[tuple[EngineSpec, Sequence[Scenario]]]:
+    """Ranks that share a GPU gain nothing from a second engine."""
+    for engine, own in scenarios:
+        count = max(1, min(room // len(scenarios), len(own) // _LEAST_SHARE))
+        count = 1 if engine.setup.ranks.count > 1 else count
+        yield from ((engine, own[first::count]) for first in range(count) if own)

@@ -1,0 +1,1 @@
+"""Asks vLLM what a `vllm serve` line means."""

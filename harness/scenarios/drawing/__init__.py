@@ -1,0 +1,1 @@
+"""Draws scenarios at random, for whoever explores an engine."""
