@@ -18,10 +18,11 @@ from harness.diagnose.known_bugs import KnownBug
 from harness.diagnose.line import Line
 from harness.diagnose.models import shrink_models
 from harness.diagnose.remedies import Remedy, describe, remedies
+from harness.diagnose.scenarios import fitting, of_the_gate
 from harness.diagnose.trial import Exploring, Trial
 from harness.diagnose.twin import Twin, make_twin
 from harness.diagnose.verdict import Attempt, describe_twin
-from harness.diagnose.workers import Workers, fitting
+from harness.diagnose.workers import Workers
 from harness.planning.machine import Gpu, engines_that_fit, gpu_slots
 from harness.planning.matrix import read_matrix
 from harness.planning.user_matrix import engine_bytes
@@ -83,7 +84,7 @@ class Diagnosis:
             )
         exploring = Exploring(request.seconds, request.seed, self._matrix.explore)
         self.trial, futures = self.workers.start(assigned, self.workers.count, exploring)
-        self._await(futures, [self.trial], "")
+        self._await(futures, self.trial, "")
         unstarted = [each for each in self.trial.having("error") if not each.evidence.facts]
         # That cgcheck cannot build a drafter is no reason to leave its target unchecked.
         if cause := next((e.case.reason for e in unstarted if e.planned.engine.setup.drafter), ""):
@@ -115,7 +116,7 @@ class Diagnosis:
                     yield Attempt(describe(remedy), str(twins[number]))
                     continue
                 trial, futures = started[number]
-                self._await(futures, [trial], f"with {describe(remedy)}: ")
+                self._await(futures, trial, f"with {describe(remedy)}: ")
                 if trial.passed:
                     cases = counted(len(trial.outcomes), "case")
                     yield Attempt(
@@ -139,17 +140,15 @@ class Diagnosis:
         )
 
     def _assigned(self, twin: Twin, first: Sequence[Scenario] = ()) -> _Assigned:
-        matrix, assigned = self._matrix, []
-        for engine in twin.engines:
-            slow = engine.setup.ranks.count > 1 and matrix.few
-            own = (s for s in matrix.scenarios if not slow or s.ranks or s.name in matrix.few)
-            due = [*first, *(self._request.scenarios or (s for s in own if not s.engine))]
-            assigned.append((engine, fitting(engine, list({s.slug: s for s in due}.values()))))
-        return list(assigned)
+        own = self._request.scenarios
+        return [
+            (engine, fitting(engine, [*first, *(own or of_the_gate(self._matrix, engine.setup))]))
+            for engine in twin.engines
+        ]
 
-    def _await(self, futures: list[Future[None]], trials: Sequence[Trial], prefix: str) -> None:
+    def _await(self, futures: list[Future[None]], trial: Trial, prefix: str) -> None:
         while wait(futures, _SECONDS_BETWEEN_LINES).not_done:
-            self._say(prefix + "; ".join(map(_progress, trials)))
+            self._say(prefix + _progress(trial))
         for future in futures:
             future.result()
 

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from harness.core.spec import EngineSpec
 from harness.diagnose.trial import Exploring, Trial
-from harness.planning.assignment import fits
 from harness.planning.machine import Gpu, gpus_of_worker
-from harness.planning.matrix import MatrixEntry
 from harness.process.engine_slot import EngineSlot
 from harness.scenarios.scenario import Scenario
 
@@ -58,10 +56,6 @@ class Workers:
             work(functools.partial(EngineSlot, self._launcher, gpus, self._patience))
         finally:
             self._free.put(gpus)
-
-
-def fitting(engine: EngineSpec, scenarios: Sequence[Scenario]) -> list[Scenario]:
-    return [each for each in scenarios if fits([MatrixEntry(engine.setup, ())], each)]
 
 
 def _parts(

@@ -55,7 +55,9 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
     elif compilation.mode:
         gaps.append(f"the compilation mode {compilation.mode.name}, as the twin is not compiled")
     graphs: GraphConfig = compilation.cudagraph_mode.name
-    if compiler == "none" and os.environ.get(_BREAKABLE) != "1":
+    # Older releases turn breakable graphs on by setting the variable.
+    breakable = getattr(compilation, "use_breakable_cudagraph", os.environ.get(_BREAKABLE) == "1")
+    if compiler == "none" and not breakable:
         graphs = _WITHOUT_PIECES.get(graphs, graphs)
     speculation = config.speculative_config
     has_a_model = speculation and not speculation.method.startswith(("ngram", "suffix"))
@@ -69,7 +71,7 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
             scheduler.max_num_seqs,
             scheduler.max_num_batched_tokens,
             config.model_config.max_model_len,
-            capture_sizes=tuple(compilation.cudagraph_capture_sizes or ()),
+            capture_sizes=_captured(compilation, setup.options.get("compilation_config", {})),
         ),
         str(config.model_config.dtype).removeprefix("torch."),
         config.cache_config.cache_dtype,
@@ -80,6 +82,13 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
         speculation.method if has_a_model else "",
         tuple(gaps),
     )
+
+
+def _captured(compilation: Any, stated: dict[str, Any]) -> tuple[int, ...]:
+    """A twin has one list, from which vLLM derives the sizes of decodes as it does by default."""
+    prefills = getattr(compilation, "prefill_cudagraph_capture_token_sizes", None)
+    derived = not any("decode_cudagraph" in key for key in stated)
+    return tuple((derived and prefills) or compilation.cudagraph_capture_sizes or ())
 
 
 def _configured(task: ResolveTask, speculation: dict[str, Any], scratch: Path) -> Any:

@@ -1,0 +1,45 @@
+"""Which scenarios an engine of a twin runs."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from harness.core.spec import EngineSpec, Setup
+from harness.planning.assignment import fits
+from harness.planning.matrix import Matrix, MatrixEntry
+from harness.scenarios.scenario import Scenario
+from harness.scenarios.script import Action, script_of
+
+
+def of_the_gate(matrix: Matrix, setup: Setup) -> Iterator[Scenario]:
+    """With the setup's own number of drafts, since only that has decode graphs."""
+    slow = setup.ranks.count > 1 and matrix.few
+    all_drafts = max(scenario.drafts for scenario in matrix.scenarios)
+    for scenario in matrix.scenarios:
+        if scenario.engine or (slow and not scenario.ranks and scenario.name not in matrix.few):
+            continue
+        if not (scenario.drafts and setup.drafts) or setup.drafts == all_drafts:
+            yield scenario
+        elif redrafted := _redrafted(scenario, all_drafts, setup.drafts):
+            yield replace(redrafted, name=scenario.name)
+
+
+def fitting(engine: EngineSpec, scenarios: Iterable[Scenario]) -> list[Scenario]:
+    """Of two with one name, the first that fits."""
+    found: dict[str, Scenario] = {}
+    for scenario in scenarios:
+        if scenario.slug not in found and fits([MatrixEntry(engine.setup, ())], scenario):
+            found[scenario.slug] = scenario
+    return list(found.values())
+
+
+def _redrafted(scenario: Scenario, old: int, new: int) -> Scenario | None:
+    def edit(action: Action) -> Action:
+        if action.verb not in ("decode", "pad"):
+            return action
+        drafts = action.tokens - 1
+        resized = action.resized(1 + (new if drafts == old else min(drafts, new)))
+        all_rejected = action.rejected == drafts
+        return resized._replace(rejected=resized.tokens - 1) if all_rejected else resized
+
+    return script_of(scenario).edited(edit).scenario()
