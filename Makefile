@@ -13,7 +13,7 @@ has = $(shell $(PYTHON) -c 'import sys, importlib.util as u; \
 python_for = $(if $(call has,$(1)),$(PYTHON),.venv/bin/python)
 setup_for = $(if $(call has,$(1)),,.venv/ready)
 
-.PHONY: check test report baseline faults rare-faults bench bench-report
+.PHONY: check test report baseline faults rare-faults watch-faults bench bench-report bench-watch
 
 check: $(call setup_for,$(RUN_NEEDS))
 	$(call python_for,$(RUN_NEEDS)) -m pytest -n auto cases $(ARGS)
@@ -37,6 +37,12 @@ faults: $(call setup_for,$(RUN_NEEDS))
 
 rare-faults: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m tests.rare_table $(ARGS)
+
+watch-faults: $(call setup_for,$(RUN_NEEDS))
+	@$(call python_for,$(RUN_NEEDS)) -m tests.watch_table $(ARGS)
+
+bench-watch: $(call setup_for,$(RUN_NEEDS))
+	@$(call python_for,$(RUN_NEEDS)) -m benchmarks.watch $(ARGS)
 
 bench: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m benchmarks.gate $(ARGS)

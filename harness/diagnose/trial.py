@@ -58,7 +58,7 @@ class Trial:
 
     @property
     def passed(self) -> bool:
-        return not (self._spoilt or self.cancelled.is_set()) and bool(self.having("pass"))
+        return not self._spoilt and bool(self.having("pass"))
 
     def work(
         self,

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -21,6 +22,8 @@ _PASSED_ON = {
 }
 _FROM_A_TERMINAL = 0x80
 """SI_KERNEL. A terminal signals the command itself, as it is in the same process group."""
+_SECONDS_TO_SAVE = 0.5
+"""A server that is told to end kills its workers at once, before they have saved its last steps."""
 _UNWATCHED = (
     "no vLLM worker was watched; the command must start one, from a Python that has cgcheck "
     "installed"
@@ -62,6 +65,7 @@ def _run(command: list[str], environment: Mapping[str, str]) -> int:
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             got = signal.sigwaitinfo(awaited)
             if got.si_signo != signal.SIGCHLD and got.si_code != _FROM_A_TERMINAL:
+                time.sleep(_SECONDS_TO_SAVE)
                 os.kill(pid, got.si_signo)
     except OSError as error:
         raise BadInput(f"cannot run {command[0]!r}: {error.strerror}") from None

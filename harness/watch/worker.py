@@ -46,7 +46,7 @@ class WatchedWorker:
         self._findings: dict[tuple[str, str], tuple[_Group, Finding]] = {}
         self._off = ""
         self._saving = threading.RLock()
-        self._saved = self._seen = 0
+        self._saved = self._seen = self._quiet = 0
         self._due = 0.0
 
     def started(self, facts: LiveFacts) -> None:
@@ -75,14 +75,15 @@ class WatchedWorker:
 
     def save(self, now: bool) -> None:
         """While the server is busy, only now and then."""
-        steps, began = sum(dict(self._steps).values()), time.monotonic()
-        idle, self._seen = steps == self._seen, steps
-        if now or (steps != self._saved and (idle or began >= self._due)):
+        steps, began = sum(dict(self._steps).values()), time.thread_time()
+        # A slow step must not pass for a pause.
+        self._quiet, self._seen = (self._quiet + 1) * (steps == self._seen), steps
+        if now or (steps != self._saved and (self._quiet > 1 or time.monotonic() >= self._due)):
             with self._saving:
                 save_worker(self._own, self._run())
                 self._write_scenarios()
-            self._saved = steps
-            self._due = began + _PAUSE_FOR_A_SECOND_S_WORK * (time.monotonic() - began)
+            self._saved, work = steps, time.thread_time() - began
+            self._due = time.monotonic() + _PAUSE_FOR_A_SECOND_S_WORK * work
 
     def _found(self, batch: LiveBatch, findings: Iterable[Finding]) -> None:
         known = len(self._findings)

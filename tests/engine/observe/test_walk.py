@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from harness.engine.observe.snapshot import compare, readers, take_snapshot
-from harness.engine.observe.walk import reachable_tensors
+from harness.engine.observe.walk import reachable_tensors, route
 from harness.graphs import Launch, Reader
 
 
@@ -46,3 +46,16 @@ def test_one_sure_reader_settles_that_a_tensor_is_read():
     assert read_by() == ((), False)
     assert read_by(doubtful, doubtful) == (("copy",), True)
     assert read_by(doubtful, sure) == (("attend",), False)
+
+
+def test_a_route_finds_the_same_place_in_the_next_step_s_metadata():
+    def metadata():
+        hidden = torch.zeros(1)
+        tables = {1: [torch.zeros(1), torch.zeros(1)], "1x": torch.zeros(1)}
+        return SimpleNamespace(a=torch.zeros(1), ab=SimpleNamespace(of=tables), mask=lambda: hidden)
+
+    first, second = metadata(), metadata()
+    found = reachable_tensors(second)
+    assert len(found) == 5
+    for path, tensor in found.items():
+        assert functools.reduce(lambda at, lookup: lookup(at), route(first, path), second) is tensor

@@ -1,6 +1,7 @@
 """Run-time patches of real vLLM, loaded as a vLLM plugin when this folder is on PYTHONPATH.
 
-PLANTED_FAULT names the patch. `@FILE` reads the name from a file as each engine starts.
+PLANTED_FAULT names the patch, or several with `+`. `@FILE` reads the name from
+a file as each engine starts.
 """
 
 import functools
@@ -14,6 +15,7 @@ from . import (  # noqa: F401
     harmless,
     images,
     launches,
+    live,
     memory,
     ranks,
     rare,
@@ -29,5 +31,5 @@ def plant():
     name = os.environ.get("PLANTED_FAULT", "")
     if name.startswith("@"):
         name = Path(name[1:]).read_text()
-    if name:
-        PATCHES[name]()
+    for each in filter(None, name.split("+")):
+        PATCHES[each]()

@@ -16,7 +16,7 @@ from harness.engine.patching import after, before
 if TYPE_CHECKING:
     from harness.engine.observe.live.recorder import LiveRecorder
 
-_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_BETWEEN_LOOKS = 0.1
 _PAUSE_FOR_A_SECOND_S_WORK = 200
 """Listing the allocator's blocks holds up the worker, and may take half a percent of its time."""
 

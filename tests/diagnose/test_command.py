@@ -1,0 +1,118 @@
+"""`cgcheck diagnose` as a user runs it, emulated."""
+
+import json
+import re
+import shlex
+import signal
+
+import pytest
+
+from harness.results.run import read_run
+from harness.scenarios.file import read_scenarios
+from tests.processes import CGCHECK, call, environment, finish, marked, start
+
+MODEL = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "vocab_size": 1000,
+    "max_position_embeddings": 64,
+}
+ONE_RANK = [
+    "--hf-overrides",
+    '{"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128}',
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/config.json").write_text(json.dumps(MODEL))
+    return tmp_path
+
+
+def diagnose(*flags, options=("--minutes=0", "--batch=3q1s5")):
+    return [*CGCHECK, "diagnose", "--results=out", *options, "--", "vllm", "serve", *flags]
+
+
+def test_a_failing_line_comes_back_with_the_cheapest_change_that_passes(folder):
+    (folder / "serve.yaml").write_text("max-num-seqs: 4\ncompilation-config:\n  mode: 0\n")
+    line = ["tiny", "--config", "serve.yaml", "--api-key", "hunter2", *ONE_RANK]
+    variables = environment("cloned-seq-lens", VLLM_USE_BREAKABLE_CUDAGRAPH="1")
+    status, output = call(diagnose(*line), folder, variables)
+    assert status == 1 and "moved-pointer: seq_lens" in output, output
+    passing = shlex.split(output.partition("This line passes:\n")[2].splitlines()[0])
+    assert passing[:-1] == ["vllm", "serve", *line, "--compilation-config"]
+    assert json.loads(passing[-1]) == {"mode": 0, "cudagraph_mode": "PIECEWISE"}
+    assert [each.text for each in read_scenarios(folder / "out/failing.toml")] == ["3q1s5"]
+    status, report = call([*CGCHECK, "report", "out"], folder)
+    assert status == 1 and "all 2 cases pass" in " ".join(report.split())
+    assert not any("hunter2" in file.read_text() for file in (folder / "out").rglob("*.*"))
+
+
+def test_a_healthy_line_with_many_ranks_is_explored_and_says_what_its_twin_lacks(folder):
+    line = ["tiny", "-tp", "4", "-pp", "2", "--max-num-seqs=4", "-cc.mode=0"]
+    options = "--minutes=0.02", "--seed=1", "--batch=3q1s5"
+    status, output = call(diagnose(*line, options=options), folder)
+    assert status == 0, output
+    run = read_run(folder / "out")
+    assert "2 ranks with the heads of 4 ranks each" in run.shrunk
+    assert run.not_checked[0].startswith("--pipeline-parallel-size, as")
+    assert "but the twin lacks" in run.advice[0]
+    assert sorted(engine.ranks for engine in run.engines) == [1, 2, 2]
+    assert any("/explored-" in case.id for case in run.cases)
+
+
+def test_a_drafter_is_fitted_to_the_twin_and_checked(folder):
+    head = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128}
+    drafter = MODEL | head | {"architectures": ["Eagle3LlamaForCausalLM"], "num_hidden_layers": 1}
+    (folder / "head").mkdir()
+    (folder / "head/config.json").write_text(json.dumps(drafter | {"draft_vocab_size": 800}))
+    speculation = json.dumps({"method": "eagle3", "model": "head", "num_speculative_tokens": 2})
+    (folder / "drafts.toml").write_text(
+        '[[scenario]]\nname = "drafts"\nrequests.a = [3, 6]\nsteps = [{ a = "draft 2 accept 1" }]'
+    )
+    line = [
+        "tiny",
+        *ONE_RANK,
+        "--max-num-seqs=2",
+        "-cc.mode=0",
+        "--speculative-config",
+        speculation,
+    ]
+    options = "--minutes=0", "--scenarios=drafts.toml"
+    status, output = call(diagnose(*line, options=options), folder)
+    assert status == 0 and "2 drafts from eagle3" in " ".join(output.split()), output
+    assert not any("drafter" in gap for gap in read_run(folder / "out").not_checked)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["tiny", "--max-num-sqs", "4"], "vllm serve: unrecognized arguments: --max-num-sqs"),
+        (["tiny", "--max-model-len", "65"], "vLLM cannot serve this line here: .*max_model_len"),
+    ],
+)
+def test_a_line_that_vllm_refuses_is_refused_in_one_line(folder, flags, cause):
+    status, output = call(diagnose(*flags), folder)
+    assert status == 4 and re.match(f"cgcheck: {cause}", output.splitlines()[-1]), output
+    assert not (folder / "out").exists()
+
+
+@pytest.mark.parametrize("options", [["--minutes=-1"], ["--minutes=x"], ["--batch=q"], ["--nope"]])
+def test_a_bad_option_has_the_status_that_it_has_for_a_run(folder, options):
+    assert call(diagnose("tiny", options=options), folder)[0] == 4
+
+
+def test_an_interruption_gives_no_verdict_and_leaves_no_process(folder):
+    variables = environment()
+    process = start(diagnose("tiny", *ONE_RANK, options=["--minutes=5"]), folder, variables)
+    next(line for line in process.stdout if line.endswith("] starting\n"))
+    process.send_signal(signal.SIGTERM)
+    status, output = finish(process)
+    assert status == 2 and "No verdict" in output and not marked(variables)
+    assert read_run(folder / "out").incomplete == "interrupted"

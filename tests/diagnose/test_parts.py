@@ -1,0 +1,106 @@
+"""The pure parts of a diagnosis: arguments, configs, scenarios, bugs and remedies."""
+
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from harness.core.deployment import Deployment, Resolved
+from harness.core.evidence import Evidence, RowError
+from harness.core.finding import Finding
+from harness.core.ranks import Ranks
+from harness.core.survey import Environment
+from harness.diagnose.arguments import sort_arguments
+from harness.diagnose.configs import fewest_ranks, with_a_rank_s_heads
+from harness.diagnose.known_bugs import bug_of, known_bugs, traits
+from harness.diagnose.remedies import describe, remedies
+from harness.diagnose.scenarios import fitting, of_the_gate
+from harness.diagnose.trial import Outcome
+from harness.planning.matrix import read_matrix
+from harness.results.verdict import decide
+from tests.samples import FACTS, LIMITS, MOVED, engine, planned, step
+
+RESOLVED = Resolved(
+    *(Environment("GPU", vllm="0.35.0"), "FLASH_ATTN", ("TRITON_ATTN",), "FULL", "inductor"),
+    *(LIMITS, "bfloat16", "fp8", 64, True, True, 3, "", ()),
+)
+GPU = read_matrix(emulated=False)
+
+
+def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
+    given = {
+        **{"block_size": 32, "hf_token": "secret", "pipeline_parallel_size": 2, "runner": "x"},
+        **{"spec_tokens": 2, "compilation_config": {"mode": 0, "custom_ops": ["all"]}},
+    }
+    deployment = Deployment("m", given, frozenset({"hf_token"}))
+    options, compilation, speculation, gaps = sort_arguments(
+        deployment, {"VLLM_USE_V2_MODEL_RUNNER": "0"}
+    )
+    assert (options, compilation) == ({"block_size": 32}, {"custom_ops": ["all"]})
+    assert speculation == {"num_speculative_tokens": 2}
+    named = ["VLLM_USE_V2_MODEL_RUNNER=0", "--pipeline-parallel-size", "--runner"]
+    assert [gap.partition(",")[0] for gap in gaps] == named
+
+
+@pytest.mark.parametrize(
+    ("stated", "kept"),
+    [(Ranks(8, 4), Ranks(2, 2)), (Ranks(data=16), Ranks(data=2)), (Ranks(4, 2, 2), Ranks(2, 2))],
+)
+def test_many_ranks_shrink_to_two_of_each_kind(stated, kept):
+    assert fewest_ranks(stated) == kept
+
+
+def test_fewer_ranks_keep_each_rank_s_heads_and_their_size():
+    text = {"hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 4}
+    narrow = with_a_rank_s_heads({"text_config": text | {"index_n_heads": 64}}, 8, 2)["text_config"]
+    assert list(narrow.values()) == [2048, 16, 1, 64]
+    assert with_a_rank_s_heads(text | {"head_dim": 256}, 8, 2)["hidden_size"] == 8192
+
+
+@pytest.mark.parametrize("drafts", [1, 2, 3, 7])
+def test_the_gate_s_drafts_become_the_deployment_s(drafts):
+    spec = replace(engine(), setup=replace(GPU.entries[0].setup, drafts=drafts))
+    by_name = {each.name: each for each in fitting(spec, of_the_gate(GPU, spec.setup))}
+    for name in ("drafts 3", "placeholder drafts on a new prompt"):
+        assert by_name[name].drafts == drafts
+    assert spec.setup.is_full_decode(by_name["drafts 3"].steps[-1])
+
+
+def test_every_known_bug_has_its_section_and_needs_only_traits_that_exist():
+    page = (Path(__file__).parents[2] / "docs/bugs.md").read_text()
+    sections = {part.partition("\n")[0]: part for part in page.split("\n## ")[1:]}
+    bugs = {bug.title: bug for bug in known_bugs()}
+    assert set(bugs) == {title for title in sections if not title.startswith("NaN in")}
+    assert all(set(bug.needs) <= set(traits(engine(), 64)) for bug in bugs.values())
+
+
+@pytest.mark.parametrize(
+    ("graphs", "head_size", "batch", "named"),
+    [("FULL", 64, "2q1", True), ("FULL", 128, "2q1", False), ("FULL", 64, "q9", False)],
+)
+def test_a_bug_is_named_only_with_its_traits_and_its_step(graphs, head_size, batch, named):
+    case = replace(planned(batch), engine=engine(graphs, "FLASH_ATTN"))
+    facts = replace(FACTS, backends={"layer 0": "FLASH_ATTN"})
+    evidence = Evidence(facts, [step(batch, against_eager=(RowError(0, 0, 1.4),))])
+    failure = Outcome(case, evidence, decide(case, evidence))
+    bug = bug_of(failure, replace(RESOLVED, head_size=head_size), known_bugs())
+    assert (bug and bug.title) == (
+        "FLASH_ATTN: wrong decodes with heads of 64 in FULL mode" * named or None
+    )
+
+
+def test_remedies_go_from_a_lower_mode_to_eager_and_keep_the_rest_of_a_config():
+    given = {"compilation_config": {"mode": 3}, "kv_cache_dtype": "fp8", "spec_tokens": 3}
+    assert list(map(describe, remedies(given, RESOLVED, [MOVED], []))) == [
+        '--compilation-config {"mode":3,"cudagraph_mode":"FULL_AND_PIECEWISE"}',
+        '--compilation-config {"mode":3,"cudagraph_mode":"PIECEWISE"}',
+        "--attention-backend TRITON_ATTN",
+        "--kv-cache-dtype auto",
+        "no --spec-tokens",
+        "--enforce-eager",
+    ]
+
+
+def test_no_graph_mode_is_tried_for_what_is_as_wrong_without_graphs():
+    found = remedies({}, replace(RESOLVED, drafts=0), [Finding("reference-mismatch", "")], [])
+    assert found == [{"attention_backend": "TRITON_ATTN"}, {"kv_cache_dtype": "bfloat16"}]

@@ -1,0 +1,12 @@
+"""vLLM's own command, on the emulated platform. A spawned engine runs this file too."""
+
+from harness.engine.entry import preload
+
+preload(emulated=True)
+
+from vllm.entrypoints.cli.main import main  # noqa: E402
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner  # noqa: E402
+
+GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None  # It crashes the interpreter.
+if __name__ == "__main__":
+    main()

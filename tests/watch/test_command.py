@@ -1,0 +1,60 @@
+"""`cgcheck watch` around commands that start no vLLM, and its plugin where it is off."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.processes import CGCHECK, call, environment, finish, start
+
+WATCH = [*CGCHECK, "watch", "--"]
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+@pytest.mark.parametrize(
+    ("code", "status"), [("exit(7)", 7), ("import os; os.kill(os.getpid(), 9)", 137), ("pass", 0)]
+)
+def test_it_ends_as_its_command_does_and_says_that_nothing_was_watched(tmp_path, code, status):
+    ended, output = call([*WATCH, *python(code)], tmp_path)
+    assert ended == status and "no vLLM worker was watched" in output
+    assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_reaches_the_command(tmp_path, number):
+    code = (
+        f"import signal as s; s.signal({number}, lambda *_: exit(42)); print(flush=True); s.pause()"
+    )
+    process = start([*WATCH, *python(code)], tmp_path)
+    process.stdout.readline()
+    process.send_signal(number)
+    assert finish(process)[0] == 42
+
+
+def test_the_command_gets_its_own_options_and_a_list_of_plugins_gets_this_one(tmp_path):
+    code = "import os, sys; print(sys.argv[1:], os.environ['VLLM_PLUGINS'])"
+    command = [*WATCH, *python(code), "--results", "--"]
+    _, output = call(command, tmp_path, environment(VLLM_PLUGINS="mine"))
+    assert "['--results', '--'] mine,cgcheck_watch" in output
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [([], "name the command"), (["vlm"], "no command 'vlm'")]
+)
+def test_a_missing_command_is_refused(tmp_path, words, cause):
+    status, output = call([*WATCH, *words], tmp_path)
+    assert status == 2 and cause in output
+
+
+def test_the_plugin_imports_nothing_else_while_it_is_off(tmp_path):
+    code = (
+        "import importlib, os, sys; before = set(sys.modules); "
+        "from harness.watch.plugin import register; register(); "
+        "print(sorted(set(sys.modules) - before))"
+    )
+    assert (
+        call(python(code), tmp_path)[1] == "['harness', 'harness.watch', 'harness.watch.plugin']\n"
+    )

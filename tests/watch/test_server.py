@@ -1,0 +1,111 @@
+"""`cgcheck watch` around a real `vllm serve`, emulated, with a client on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from benchmarks.server import serving
+from harness.engine.models.folders import model_folder
+from harness.results.run import read_run
+from harness.scenarios.file import read_scenarios
+from tests.engines import SETUPS
+from tests.processes import CGCHECK, call, environment
+
+VLLM = (sys.executable, str(Path(__file__).with_name("emulated_vllm.py")))
+PROMPTS = [[417] * 3, [417] * 14, [417] * 2]
+
+
+@contextlib.contextmanager
+def server(folder, fault="", watched=True, graphs="FULL_DECODE_ONLY", start="fork"):
+    compilation = {
+        "mode": 0,
+        "cudagraph_mode": graphs,
+        "cudagraph_capture_sizes": [2, 4],
+        "custom_ops": ["none"],
+    }
+    arguments = [
+        *(str(model_folder(SETUPS["llama"].model)), "--dtype=float32", "--max-model-len=256"),
+        *("--max-num-seqs=4", "--max-num-batched-tokens=256", f"--kv-cache-memory-bytes={1 << 21}"),
+        *(
+            "--compilation-config",
+            json.dumps(compilation),
+            "--kernel-config.enable_jit_warmup=false",
+        ),
+    ]
+    variables = environment(fault, VLLM_WORKER_MULTIPROC_METHOD=start)
+    with serving(arguments, folder, watched, variables, VLLM) as started:
+        started.wait_until_ready()
+        yield started
+
+
+def printed(folder):
+    lines = (folder / "server.log").read_text().splitlines()
+    return [line.partition("cgcheck watch: ")[2] for line in lines if "cgcheck watch: " in line]
+
+
+def findings(folder):
+    return [finding for case in read_run(folder).cases for finding in case.findings]
+
+
+def test_a_healthy_server_gives_the_same_tokens_and_its_steps_become_a_scenario(tmp_path):
+    with server(tmp_path, graphs="FULL_AND_PIECEWISE") as watched:
+        tokens = [watched.complete([prompt], 3) for prompt in PROMPTS]
+    with server(tmp_path / "plain", watched=False, graphs="FULL_AND_PIECEWISE") as plain:
+        assert tokens == [plain.complete([prompt], 3) for prompt in PROMPTS]
+    assert watched.process.returncode == plain.process.returncode and not printed(
+        tmp_path / "plain"
+    )
+    run = read_run(tmp_path)
+    steps = {
+        mode: sum(c.steps for c in run.cases if c.mode == mode) for mode in ("piecewise", "full")
+    }
+    assert (steps, findings(tmp_path), run.incomplete) == ({"piecewise": 2, "full": 6}, [], "")
+    (scenario,) = read_scenarios(tmp_path / "steps.toml")
+    assert scenario.text == "q3,q1s4,q1s5,q14,q1s15,q1s16,q2,q1s3,q1s4"
+    assert call([*CGCHECK, "report", tmp_path], tmp_path)[0] == 0
+
+
+def test_a_moved_tensor_is_printed_once_and_its_result_survives_a_kill(tmp_path):
+    with server(tmp_path, "cloned-seq-lens", start="spawn") as watched:
+        watched.complete(PROMPTS, 4)
+        os.killpg(watched.process.pid, signal.SIGKILL)
+    (line,) = [line for line in printed(tmp_path) if "moved-pointer" in line]
+    assert "seq_lens of model.layers.0" in line and ": q1s" in line
+    status, output = call([*CGCHECK, "report", tmp_path], tmp_path)
+    assert status == 1 and "moved-pointer: seq_lens" in output
+    assert read_scenarios(tmp_path / "steps.toml")[0].name == "the first finding"
+
+
+@pytest.mark.parametrize(
+    ("faults", "kinds"),
+    [
+        (
+            "repacked-block-table+workspace-grows-after-capture+graph-gives-nan",
+            {"changed-layout", "dangling-pointer", "non-finite"},
+        ),
+        ("graphs-never-dispatched", {"wrong-mode"}),
+    ],
+)
+def test_faults_are_named_and_fail_the_command(tmp_path, faults, kinds):
+    def found():
+        return {finding.kind for finding in findings(tmp_path)}
+
+    with server(tmp_path, faults) as watched:
+        watched.complete([[417] * 201], 2)
+        deadline = time.monotonic() + 60
+        while not kinds <= found() and time.monotonic() < deadline:
+            watched.complete(PROMPTS[:2], 2)
+    assert (found(), watched.process.returncode) == (kinds, 1)
+
+
+def test_an_error_of_its_own_turns_it_off_and_the_server_goes_on(tmp_path):
+    with server(tmp_path, "metadata-that-cannot-be-walked") as watched:
+        assert len(watched.complete(PROMPTS[:1], 3)[0]) == 3
+    assert "turned itself off" in printed(tmp_path)[0]
+    assert "turned itself off: ZeroDivisionError" in read_run(tmp_path).incomplete
