@@ -48,6 +48,7 @@ def join(rank: Rank) -> None:
         _require_nccl_that_shares(rank.count)
         os.environ.update(_SHARING_A_GPU)
         _deny_symmetric_memory()
+        _deny_fused_all_reduce()
 
 
 def rank_arguments(setup: Setup) -> dict[str, Any]:
@@ -83,6 +84,13 @@ def _deny_symmetric_memory() -> None:
 
     around(nvlink_fabric, "in_the_same_node_as")(lambda *args, **kwargs: [False])
     around(nvlink_fabric, "has_cross_node_nvlink")(lambda *args, **kwargs: False)
+
+
+def _deny_fused_all_reduce() -> None:
+    """DeepSeek V3.2 asks for it whatever the options say, and it takes minutes to build."""
+    from vllm.distributed.device_communicators import flashinfer_all_reduce
+
+    around(flashinfer_all_reduce, "_create_workspace")(lambda *args, **kwargs: None)
 
 
 def _require_nccl_that_shares(ranks: int) -> None:
