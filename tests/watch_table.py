@@ -68,9 +68,10 @@ def try_server(name, steps):
             )
             for how in ("watched", "plain")[: 1 if fault else 2]
         ]
-        for server in (watched, *plain):
-            server.wait_until_ready()
-        with contextlib.suppress(*[OSError] * bool(fault)):  # A fault may kill its server.
+        # A fault may kill its server, even in the warm-up.
+        with contextlib.suppress(*(OSError, RuntimeError) * bool(fault)):
+            for server in (watched, *plain):
+                server.wait_until_ready()
             tokens = [one_at_a_time(server) for server in (watched, *plain)]
             traffic(watched, 100 if fault else steps)
     run = read_run(FOLDER / name / "watched")

@@ -23,8 +23,8 @@ from harness.results.verdict import decide, engine_record
 from harness.scenarios.drawing.story import draw_script
 from harness.scenarios.scenario import Scenario
 
-_MOST_RESTARTS = 2
-"""Each costs the start of an engine, and the line has failed anyway."""
+_MOST_FAILURES = 4
+"""Of one worker. More take long, a crash the start of an engine, and the line has failed anyway."""
 _ATTEMPTS = 100
 
 
@@ -72,18 +72,18 @@ class Trial:
         self.slots.append(slot := new_slot(self.cancelled.is_set))
         blocks: list[int] = [16]
         generated = self._generated(engine, blocks, exploring) if exploring else iter(())
-        restarts = 0
+        failures = 0
         with contextlib.closing(slot), contextlib.suppress(Cancelled):
             for scenario in itertools.chain(scenarios, generated):
                 evidence = slot.run(engine, scenario)
-                self._note(PlannedCase(engine, scenario, None), evidence)
+                failures += not self._passes(PlannedCase(engine, scenario, None), evidence)
                 self.logs.append((engine.id, slot.new_log_text()))
-                restarts += bool(evidence.failure)
-                if not evidence.facts or restarts > _MOST_RESTARTS:
+                if not evidence.facts or failures == _MOST_FAILURES:
                     return
                 blocks[:] = evidence.facts.block_sizes or blocks
 
-    def _note(self, planned: PlannedCase, evidence: Evidence) -> None:
+    def _passes(self, planned: PlannedCase, evidence: Evidence) -> bool:
+        """Keeps the outcome."""
         case = decide(planned, evidence)
         if last := evidence.last_step:  # A deployment runs each batch in the mode that it has.
             case = replace(case, mode=last.dispatched)
@@ -98,6 +98,7 @@ class Trial:
         self._spoilt |= not passes
         if self._ends_at_a_failure and not passes:
             self.cancelled.set()
+        return passes
 
     def _generated(
         self, engine: EngineSpec, blocks: Sequence[int], exploring: Exploring

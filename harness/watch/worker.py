@@ -50,9 +50,10 @@ class WatchedWorker:
         self._due = 0.0
 
     def started(self, facts: LiveFacts) -> None:
-        self._facts = facts
-        self._say(f"watching {facts.backend} with {facts.graphs}")
-        self.save(now=True)
+        if facts != self._facts:
+            self._facts = facts
+            self._say(f"watching {facts.backend} with {facts.graphs}")
+            self.save(now=True)
 
     def stepped(self, batch: LiveBatch, replayed: bool) -> None:
         self._steps[_group(batch)] += 1
@@ -144,7 +145,7 @@ def _group(batch: LiveBatch) -> _Group:
     requests = len(batch.names)
     kind: BatchKind = "mixed"
     if not batch.prompts:
-        kind = "decode" if batch.tokens == requests else "speculative"
+        kind = "speculative" if batch.tokens > requests > 0 else "decode"
     elif batch.prompts == requests:
         kind = "prefill"
     return batch.dispatched, kind, batch.padded_tokens > batch.tokens

@@ -76,10 +76,11 @@ def test_a_moved_tensor_is_printed_once_and_its_result_survives_a_kill(tmp_path)
         watched.complete(PROMPTS, 4)
         os.killpg(watched.process.pid, signal.SIGKILL)
     (line,) = [line for line in printed(tmp_path) if "moved-pointer" in line]
-    assert "seq_lens of model.layers.0" in line and ": q1s" in line
+    assert "seq_lens of model.layers.0" in line and line.startswith("step 0 "), (
+        "the warm-up meets it"
+    )
     status, output = call([*CGCHECK, "report", tmp_path], tmp_path)
     assert status == 1 and "moved-pointer: seq_lens" in output
-    assert read_scenarios(tmp_path / "steps.toml")[0].name == "the first finding"
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,12 @@ def test_faults_are_named_and_fail_the_command(tmp_path, faults, kinds):
         while not kinds <= found() and time.monotonic() < deadline:
             watched.complete(PROMPTS[:2], 2)
     assert (found(), watched.process.returncode) == (kinds, 1)
+    first, last = read_scenarios(tmp_path / "steps.toml")
+    assert (first.name, first.steps[0].text, last.name) == (
+        "the first finding",
+        "q201",
+        "the last steps",
+    )
 
 
 def test_an_error_of_its_own_turns_it_off_and_the_server_goes_on(tmp_path):

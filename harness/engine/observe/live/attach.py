@@ -55,11 +55,15 @@ def _watch(worker: Any, watcher: Watcher) -> None:
         prepared = guarded(lambda batch, *_: recorder.batch_prepared(runner.req_states, batch))
         before(runner.model_state, "prepare_attn", prepared)
 
+    def captured(*_: Any) -> None:
+        recorder.captured_all(live_facts(runner, emulated))
+
     def warmed_up(*_: Any) -> None:
-        if not recorder.facts:
+        captured()  # An eager engine has had no capture.
+        if not recorder.serves:
+            recorder.serves = True
             look = guarded(functools.partial(_keep_looking, recorder, watcher, ended))
             threading.Thread(target=look, name="cgcheck watch", daemon=True).start()
-        recorder.warmed_up(live_facts(runner, emulated))
 
     def end() -> None:
         ended.set()
@@ -69,6 +73,7 @@ def _watch(worker: Any, watcher: Watcher) -> None:
 
     patches.watch_process(recorder, emulated)
     after(runner, "load_model", guarded(loaded))
+    after(runner, "capture_model", guarded(captured))
     after(worker, "compile_or_warm_up_model", guarded(warmed_up))
     after(runner, "execute_model", guarded(lambda *_: recorder.step_launched()))
     before(runner, "sample", guarded(lambda rows, batch, *_: recorder.sampling(rows, batch)))

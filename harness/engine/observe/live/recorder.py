@@ -27,7 +27,9 @@ class LiveRecorder:
         self._watcher, self._allocator, self._rows = watcher, allocator, RowSums(pinned)
         self.off = False
         self.facts: LiveFacts | None = None
-        """Once the engine serves. The steps of its warm-up are not checked."""
+        """Once the graphs are captured."""
+        self.serves = False
+        """Until then only addresses are checked, as a stale one can crash the warm-up."""
         self._captures: WeakKeyDictionary[Any, Capture] = WeakKeyDictionary()
         self._capturing: tuple[Capture, Snapshot, list[Block]] | None = None
         self._role: Role = "target"
@@ -54,7 +56,7 @@ class LiveRecorder:
 
         return call
 
-    def warmed_up(self, facts: LiveFacts) -> None:
+    def captured_all(self, facts: LiveFacts) -> None:
         self._capturing, self._built, self._of_target = None, Built(), Built()
         self.facts = facts
         self.look_for_frees()
@@ -76,7 +78,8 @@ class LiveRecorder:
         slots = batch.idx_mapping_np[: None if real else 0]
         starts = states.num_computed_tokens_np[slots]
         prompting = starts < states.prefill_len.np[slots]
-        self.steps, self._untold = self.steps + real, real
+        self._untold = real and self.serves
+        self.steps += self._untold
         self._batch = LiveBatch(
             self.steps,
             batch.req_ids if real else (),
@@ -123,7 +126,7 @@ class LiveRecorder:
         self._untold = False
 
     def sampling(self, hidden_states: Any, batch: Any) -> None:
-        if self._batch and self._batch.names:
+        if self.serves and self._batch and self._batch.names:
             indices = batch.logits_indices
             every = indices.shape[0] == batch.num_tokens
             rows = hidden_states[: batch.num_tokens] if every else hidden_states[indices]
