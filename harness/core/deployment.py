@@ -49,3 +49,7 @@ class Resolved(Struct, frozen=True):
     method: str
     """That of the drafts, if a model makes them."""
     gaps: tuple[str, ...]
+    too_old: str = ""
+    """Why this release of vLLM gets a twin without ranks, a drafter or sleep."""
+    may_run_v1: bool = False
+    """This release may serve the line with the runner that cgcheck does not check."""

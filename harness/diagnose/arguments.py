@@ -21,7 +21,14 @@ SPECULATION = {
     "spec_tokens": "num_speculative_tokens",
 }
 _READ_APART = {
-    *("model", "trust_remote_code", "hf_overrides", "quantization", "speculative_config"),
+    *(
+        "model",
+        "trust_remote_code",
+        "hf_overrides",
+        "hf_config_path",
+        "quantization",
+        "speculative_config",
+    ),
     *(*SPECULATION, *OPTIONS.values(), *RESOLVED),
 }
 _OWN_KERNELS = ("moe_backend", "kernel_config", "enable_flashinfer_autotune", "all2all_backend")

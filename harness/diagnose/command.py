@@ -28,7 +28,6 @@ from harness.results.lock import FILE_NAME, locked, mark_stale
 from harness.results.run import FORMAT, Run
 from harness.scenarios.file import scenario_file
 
-FAILING = "failing.toml"
 _MOST_MINUTES, _MOST_WORKERS = 1_000_000, 256
 
 
@@ -42,7 +41,10 @@ def diagnose(options: argparse.Namespace) -> Status:
     with interrupt_on_sigterm(), locked(folder), open(os.dup(2), "wb") as notices:
         mark_stale(folder)
         with launch_vllm(not gpus, notices.fileno()) as launcher:
-            diagnosis = Diagnosis(request, launcher, gpus, say)
+            try:
+                diagnosis = Diagnosis(request, launcher, gpus, say)
+            except BadInput as error:  # Its user has given no option of that name.
+                raise BadInput(str(error).replace("--model ", "the model ", 1)) from None
             with contextlib.closing(diagnosis.workers):
                 return _conclude(diagnosis, folder)
 
@@ -107,7 +109,7 @@ def _report(
     results = ResultsFolder(folder, run)
     for engine, text in trial.logs:
         results.add_log(engine, text)
-    (folder / FAILING).unlink(missing_ok=True)
+    (folder / verdict.FAILING).unlink(missing_ok=True)
     if failing := {each.planned.scenario.slug: each.planned.scenario for each in failures}:
-        write_atomically(folder / FAILING, scenario_file(failing.values()).encode())
+        write_atomically(folder / verdict.FAILING, scenario_file(failing.values()).encode())
     return verdict.render(twin, trial, gaps, advice, attempts[-1].line if attempts else None)

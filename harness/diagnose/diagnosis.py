@@ -18,7 +18,7 @@ from harness.diagnose.known_bugs import KnownBug
 from harness.diagnose.line import Line
 from harness.diagnose.models import shrink_models
 from harness.diagnose.remedies import Remedy, describe, remedies
-from harness.diagnose.scenarios import fitting, of_the_gate
+from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
 from harness.diagnose.trial import Exploring, Trial
 from harness.diagnose.twin import Twin, make_twin
 from harness.diagnose.verdict import Attempt, describe_twin
@@ -141,6 +141,8 @@ class Diagnosis:
 
     def _assigned(self, twin: Twin, first: Sequence[Scenario] = ()) -> _Assigned:
         own = self._request.scenarios
+        if self.twin.resolved.drafts and not twin.resolved.drafts:
+            own, first = tuple(map(without_drafts, own)), list(map(without_drafts, first))
         return [
             (engine, fitting(engine, [*first, *(own or of_the_gate(self._matrix, engine.setup))]))
             for engine in twin.engines
@@ -158,7 +160,7 @@ def _progress(trial: Trial) -> str:
     parts = [f"{min(done, trial.planned)} of {counted(trial.planned, 'case')}"]
     parts += [f"{done - trial.planned} explored"] * (done > trial.planned)
     parts += [f"{len(trial.having('fail'))} failed"] * bool(trial.having("fail"))
-    parts += [f"{counted(n, 'engine')} {doing}" for doing, n in starting.items() if doing]
+    parts += [f"{n} starting ({doing[:40]})" for doing, n in starting.items() if doing]
     return ", ".join(parts)
 
 

@@ -50,7 +50,9 @@ class Models(NamedTuple):
 def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Models:
     given, changes, gaps = deployment.given, [], []
     trusted = bool(given.get("trust_remote_code"))
-    model = read_model(deployment.model, trusted, given.get("revision"))
+    model = read_model(
+        given.get("hf_config_path", deployment.model), trusted, given.get("revision")
+    )
     config = overridden(model.config, given.get("hf_overrides", {}))
     if (method := given.get("quantization")) and not _quantization_of(config):
         if method == "fp8":

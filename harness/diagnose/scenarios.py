@@ -24,6 +24,12 @@ def of_the_gate(matrix: Matrix, setup: Setup) -> Iterator[Scenario]:
             yield replace(redrafted, name=scenario.name)
 
 
+def without_drafts(scenario: Scenario) -> Scenario:
+    """For a line that has given up its speculation."""
+    plain = _redrafted(scenario, scenario.drafts, 0) if scenario.drafts else None
+    return replace(plain, name=scenario.name) if plain else scenario
+
+
 def fitting(engine: EngineSpec, scenarios: Iterable[Scenario]) -> list[Scenario]:
     """Of two with one name, the first that fits."""
     found: dict[str, Scenario] = {}
@@ -39,6 +45,8 @@ def _redrafted(scenario: Scenario, old: int, new: int) -> Scenario | None:
             return action
         drafts = action.tokens - 1
         resized = action.resized(1 + (new if drafts == old else min(drafts, new)))
+        if action.verb == "pad" and not new:
+            return resized._replace(verb="prompt")
         all_rejected = action.rejected == drafts
         return resized._replace(rejected=resized.tokens - 1) if all_rejected else resized
 

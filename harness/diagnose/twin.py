@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from harness.core.deployment import Deployment, Resolved, ResolveTask
 from harness.core.errors import BadInput
 from harness.core.limits import Limits, thinned
+from harness.core.ranks import Ranks
 from harness.core.spec import DRAFT_MODEL, EngineSpec, Setup
 from harness.diagnose.arguments import RESOLVED, Arguments, sort_arguments
 from harness.diagnose.configs import fitted_drafter, rank_options
@@ -61,6 +62,12 @@ def make_twin(
     breakable = variables.get("VLLM_USE_BREAKABLE_CUDAGRAPH")
     resolved: Resolved = ask(ResolveTask(published, drafter_name, breakable))
     gaps = [*arguments.gaps, *models.gaps, *resolved.gaps]
+    if resolved.may_run_v1 and "VLLM_USE_V2_MODEL_RUNNER" not in variables:
+        gaps.append("the V1 runner, which this release of vLLM may pick")
+    if resolved.too_old:
+        gaps.append(f"ranks, a drafter or sleep, as {resolved.too_old}")
+        options = _less(options, _ABOUT_RANKS) | {"enable_sleep_mode": False}
+        models, with_drafter = models._replace(ranks=Ranks()), False
     setup = _setup(resolved, arguments._replace(options=options), most, gaps)
     setup = replace(setup, recurrent=published.recurrent)
     if resolved.method and with_drafter:
@@ -76,6 +83,8 @@ def make_twin(
 
 def _setup(resolved: Resolved, arguments: Arguments, most: TwinLimits, gaps: list[str]) -> Setup:
     own, options = resolved.limits, dict(arguments.options)
+    if attention := options.get("attention_config"):  # vLLM takes a backend's name only once.
+        options["attention_config"] = {k: v for k, v in attention.items() if k != "backend"}
     tokens = min(own.max_num_batched_tokens, most.max_num_batched_tokens)
     seats = min(own.max_num_seqs, most.max_num_seqs, max(1, tokens // (1 + resolved.drafts)))
     sizes = thinned((s for s in own.capture_sizes if s <= max(most.capture_sizes)), most.captured)

@@ -12,6 +12,7 @@ from harness.diagnose.twin import Twin
 from harness.report.failure import describe_failure
 from harness.report.terminal import wrapped
 
+FAILING = "failing.toml"
 ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
 _FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
 
@@ -68,7 +69,8 @@ def advice(
     titles = dict.fromkeys(bug.title for bug in bugs if bug)
     lines += [f'This is a known bug: "{title}", in docs/bugs.md.' for title in titles]
     if not all(bugs):
-        lines.append(f"{counted(list(bugs).count(None), 'failure')} fit no known bug.")
+        unknown = counted(list(bugs).count(None), "failure")
+        lines.append(f"No known bug fits {unknown}; {FAILING} beside the results repeats them.")
     lines += [f"With {attempt.change}: {attempt.result}." for attempt in attempts]
     if attempts and not attempts[-1].line:
         lines.append("No single change passed.")

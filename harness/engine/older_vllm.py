@@ -90,6 +90,10 @@ def too_old_for(setup: Setup) -> str:
     return f"this release of vLLM has no {lacking}" if lacking and _is_before((0, 35)) else ""
 
 
+def has_the_v1_runner_by_default() -> bool:
+    return _is_before((0, 34))
+
+
 def _is_before(release: tuple[int, int]) -> bool:
     """A build from a checkout without tags calls itself 0.1, and is taken for a new one."""
     return (0, 2) <= Version(metadata.version("vllm")).release < release

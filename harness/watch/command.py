@@ -25,7 +25,7 @@ _FROM_A_TERMINAL = 0x80
 _SECONDS_TO_SAVE = 0.5
 """A server that is told to end kills its workers at once, before they have saved its last steps."""
 _UNWATCHED = (
-    "no vLLM worker was watched; the command must start one, from a Python that has cgcheck "
+    "no vLLM worker was watched: none got through its start, or its Python does not have cgcheck "
     "installed"
 )
 

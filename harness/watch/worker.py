@@ -52,7 +52,8 @@ class WatchedWorker:
     def started(self, facts: LiveFacts) -> None:
         if facts != self._facts:
             self._facts = facts
-            self._say(f"watching {facts.backend} with {facts.graphs}")
+            rank = "" if facts.rank is None else f" on rank {facts.rank}"
+            self._say(f"watching {facts.backend} with {facts.graphs}{rank}")
             self.save(now=True)
 
     def stepped(self, batch: LiveBatch, replayed: bool) -> None:

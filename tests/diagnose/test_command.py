@@ -42,6 +42,7 @@ def diagnose(*flags, options=("--minutes=0", "--batch=3q1s5")):
 def test_a_failing_line_comes_back_with_the_cheapest_change_that_passes(folder):
     (folder / "serve.yaml").write_text("max-num-seqs: 4\ncompilation-config:\n  mode: 0\n")
     line = ["tiny", "--config", "serve.yaml", "--api-key", "hunter2", *ONE_RANK]
+    line += ["--attention-config.backend", "TRITON_ATTN"]
     variables = environment("cloned-seq-lens", VLLM_USE_BREAKABLE_CUDAGRAPH="1")
     status, output = call(diagnose(*line), folder, variables)
     assert status == 1 and "moved-pointer: seq_lens" in output, output
@@ -94,6 +95,7 @@ def test_a_drafter_is_fitted_to_the_twin_and_checked(folder):
     ("flags", "cause"),
     [
         (["tiny", "--max-num-sqs", "4"], "vllm serve: unrecognized arguments: --max-num-sqs"),
+        (["no/such/folder"], "the model 'no/such/folder' is neither a folder nor"),
         (["tiny", "--max-model-len", "65"], "vLLM cannot serve this line here: .*max_model_len"),
     ],
 )

@@ -14,7 +14,7 @@ from harness.diagnose.arguments import sort_arguments
 from harness.diagnose.configs import fewest_ranks, with_a_rank_s_heads
 from harness.diagnose.known_bugs import bug_of, known_bugs, traits
 from harness.diagnose.remedies import describe, remedies
-from harness.diagnose.scenarios import fitting, of_the_gate
+from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
 from harness.diagnose.trial import Outcome
 from harness.planning.matrix import read_matrix
 from harness.results.verdict import decide
@@ -66,11 +66,18 @@ def test_the_gate_s_drafts_become_the_deployment_s(drafts):
     assert spec.setup.is_full_decode(by_name["drafts 3"].steps[-1])
 
 
+def test_a_line_without_its_drafts_still_runs_the_scenarios_that_failed():
+    padded = next(s for s in GPU.scenarios if s.name == "placeholder drafts on a new prompt")
+    plain = without_drafts(padded)
+    assert (plain.drafts, plain.name, len(plain.steps)) == (0, padded.name, len(padded.steps))
+
+
 def test_every_known_bug_has_its_section_and_needs_only_traits_that_exist():
     page = (Path(__file__).parents[2] / "docs/bugs.md").read_text()
     sections = {part.partition("\n")[0]: part for part in page.split("\n## ")[1:]}
     bugs = {bug.title: bug for bug in known_bugs()}
     assert set(bugs) == {title for title in sections if not title.startswith("NaN in")}
+    assert all("### Workaround" in sections[title] for title in bugs)
     assert all(set(bug.needs) <= set(traits(engine(), 64)) for bug in bugs.values())
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from harness.results.folder import pointer_lines
 from harness.results.verdict import engine_record
-from tests.engines import kinds
+from tests.engines import SETUPS, kinds
 from tests.faults.planted_faults.catalogue import EXPECTED
 
 GRAPHS = "FULL_AND_PIECEWISE"
@@ -56,6 +56,11 @@ def test_a_drafter_and_the_solo_truth_keep_in_step_with_an_idle_rank(start):
     run = start("", GRAPHS, setup="dp2-eagle", sizes=(4, 16), no_reference="it is a test")
     case = run("drafts beside an idle rank")
     assert (case.verdict, set(case.checks)) == ("pass", {*ALL_CHECKS, "solo"})
+
+
+def test_ranks_that_each_have_some_experts_are_together_the_one_rank_model(start):
+    options = SETUPS["dp2"].options | {"enable_expert_parallel": True}
+    assert start("", "NONE", setup="dp2", options=options)("q4|q2").verdict == "pass"
 
 
 def test_vllm_s_own_schedulers_keep_in_step(start):

@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
@@ -13,6 +14,7 @@ from harness.core.deployment import Resolved, ResolveTask
 from harness.core.errors import BadInput
 from harness.core.limits import Limits
 from harness.core.spec import Compiler, GraphConfig
+from harness.engine import older_vllm
 from harness.engine.environment import environment
 from harness.engine.models.folders import write_config
 from harness.engine.models.loading import model_arguments
@@ -81,6 +83,8 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
         speculation.num_speculative_tokens if speculation else 0,
         speculation.method if has_a_model else "",
         tuple(gaps),
+        older_vllm.too_old_for(setup if has_a_model else replace(setup, speculation={})),
+        older_vllm.has_the_v1_runner_by_default(),
     )
 
 

@@ -59,6 +59,8 @@ def _apply(
 ) -> torch.Tensor:
     """Every expert takes every row, since a graph cannot branch on the routing."""
     total = torch.zeros_like(x)
+    if layer.expert_map is not None:  # Under expert parallelism, a rank has only some.
+        topk_ids = layer.expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
     for expert, (up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
         routed = topk_ids == expert
         share = (topk_weights * routed).sum(-1, keepdim=True).to(x.dtype)
