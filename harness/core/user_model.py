@@ -8,6 +8,12 @@ from harness.core.spec import GraphSupport
 
 CODE = "cgcheck_code"
 """The key of a config under which a model's own Python files travel."""
+_TEXT_KEYS = ("text_config", "llm_config", "language_config")
+
+
+def text_key(values: dict[str, Any]) -> str | None:
+    """Where a multimodal config has that of its text model."""
+    return next((key for key in _TEXT_KEYS if isinstance(values.get(key), dict)), None)
 
 
 class UserModel(Struct, frozen=True):

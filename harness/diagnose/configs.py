@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.core.ranks import OPTIONS, Ranks
+from harness.core.user_model import text_key
 
 _FEWEST = 2
-_TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _SPLIT_BY_RANK = re.compile(
     r"(swa_)?num_(global_)?(attention|key_value)_(heads|groups)|linear_num_\w+_heads|o_groups"
 )
@@ -35,7 +35,7 @@ def with_a_rank_s_heads(config: dict[str, Any], before: int, after: int) -> dict
     if not (text.get("head_dim") or text.get("qk_nope_head_dim")):
         scaled += {"hidden_size"} & set(text)  # The size of a head follows from it.
     changes = {key: max(1, text[key] * after // before) for key in scaled if type(text[key]) is int}
-    return overridden(config, {key: changes} if (key := _text_key(config)) else changes)
+    return overridden(config, {key: changes} if (key := text_key(config)) else changes)
 
 
 def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
 
 
 def text_of(config: dict[str, Any]) -> dict[str, Any]:
-    return config[key] if (key := _text_key(config)) else config
+    return config[key] if (key := text_key(config)) else config
 
 
 def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +73,3 @@ def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str,
     }
     nested = {key: value for key, value in nested.items() if key in drafter}
     return overridden(fitted, nested | ({} if "dflash_config" in drafter else inputs))
-
-
-def _text_key(config: Mapping[str, Any]) -> str | None:
-    return next((key for key in _TEXT_KEYS if isinstance(config.get(key), dict)), None)

@@ -65,9 +65,12 @@ class Diagnosis:
     @property
     def gaps(self) -> list[str]:
         gaps = [*self.twin.gaps, *filter(None, [self._lost_drafter])]
-        longest = self.twin.engines[0].setup.limits.max_model_len
-        if longest < self.twin.resolved.limits.max_model_len:
-            gaps.append(f"contexts above {longest:,} tokens")
+        kept, own = self.twin.engines[0].setup.limits, self.twin.resolved.limits
+        if kept.max_model_len < own.max_model_len:
+            gaps.append(f"contexts above {kept.max_model_len:,} tokens")
+        widths = (len(s.queries) for o in self.trial.outcomes for s in o.planned.scenario.steps)
+        if 0 < (widest := max(widths, default=0)) < own.max_num_seqs:
+            gaps.append(f"batches of more than {counted(widest, 'request')}")
         return gaps + ["custom all-reduce and links between GPUs"] * self._shares_a_gpu
 
     def check(self) -> None:

@@ -6,10 +6,9 @@ from transformers.models.auto import modeling_auto
 from vllm.model_executor.models import ModelRegistry, is_text_generation_model
 
 from harness.core.errors import BadInput
-from harness.core.user_model import CODE, UserModel
+from harness.core.user_model import CODE, UserModel, text_key
 from harness.engine.models.loading import is_known_type
 
-_TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _MOST_LAYERS = 500
 _POSITIONS, _MOST_POSITIONS = "max_position_embeddings", 1 << 18
 _MOST_STRETCHED_POSITIONS = 1 << 22
@@ -45,11 +44,6 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
         return values | {CODE: own.code}, changes
     values.pop("auto_map", None)
     return values, changes
-
-
-def text_key(values: dict[str, Any]) -> str | None:
-    """Where a multimodal config has that of its text model."""
-    return next((key for key in _TEXT_KEYS if isinstance(values.get(key), dict)), None)
 
 
 def _has_too_many_positions(text: dict[str, Any]) -> bool:

@@ -12,10 +12,10 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from harness.core.errors import BadInput, BrokenRun
-from harness.core.user_model import CODE, ShrunkModel, UserModel
+from harness.core.user_model import CODE, ShrunkModel, UserModel, text_key
 from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.folders import model_folder, write_config
-from harness.engine.models.language_model import language_model, text_key
+from harness.engine.models.language_model import language_model
 from harness.engine.models.reference import Reference
 from harness.engine.models.skeleton import Serving, Skeleton
 from harness.engine.models.weights.routing import ACTIVE_COUNTS, EXPERT_COUNTS

@@ -9,9 +9,10 @@ from vllm.model_executor.models import ModelRegistry, supports_multimodal
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from harness.core.errors import BadInput
+from harness.core.user_model import text_key
 from harness.engine.drive.images import embeddings, image_features
 from harness.engine.models.folders import write_config
-from harness.engine.models.language_model import stated_classes, text_key, without_weights
+from harness.engine.models.language_model import stated_classes, without_weights
 from harness.engine.models.skeleton import Serving, Skeleton
 
 _PLACEHOLDERS = ("image_token_id", "image_token_index")

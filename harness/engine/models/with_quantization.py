@@ -8,9 +8,8 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from harness.core.errors import BadInput
-from harness.core.user_model import Quantized
+from harness.core.user_model import Quantized, text_key
 from harness.engine.models.folders import write_config
-from harness.engine.models.language_model import text_key
 from harness.engine.models.skeleton import Serving, Skeleton
 from harness.engine.models.weights.quantized import check_quantization
 
