@@ -164,7 +164,10 @@ def test_two_specializations_of_a_triton_kernel_differ_though_their_names_do_not
     assert changes(old, fresh) == ("the variant of attend is 0x10 in the graph and 0x20 now",)
 
 
-def test_a_node_that_may_touch_memory_and_cannot_be_read_says_so():
+def test_a_node_that_may_touch_memory_and_cannot_be_read_says_so(monkeypatch):
+    address = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value
+    answer = driver.CUresult.CUDA_SUCCESS, SimpleNamespace(fn=address)
+    monkeypatch.setattr(driver, "cuGraphHostNodeGetParams", lambda node: answer)
     kinds = driver.CUgraphNodeType
     nodes = [(kinds.CU_GRAPH_NODE_TYPE_EMPTY, None), (kinds.CU_GRAPH_NODE_TYPE_HOST, None)]
     (found,) = cuda.ReadableGraph.launches(SimpleNamespace(_nodes=lambda: nodes))

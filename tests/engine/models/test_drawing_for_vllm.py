@@ -27,8 +27,10 @@ def linear(outputs, inputs=HIDDEN, dtype=torch.float32, **beside):
 
 
 def drawn(config=None, **layers):
-    model = holding(embeddings=torch.empty(VOCABULARY, HIDDEN), **layers)
-    draw_for_vllm(model, config, [model.embeddings])
+    whole = SimpleNamespace(org_vocab_start_index=0)
+    table = holding(weight=torch.empty(VOCABULARY, HIDDEN), shard_indices=whole)
+    model = holding(embeddings=table, **layers)
+    draw_for_vllm(model, config, [table.weight])
     return model
 
 
@@ -91,7 +93,7 @@ def test_an_indexer_ranks_a_token_s_own_key_first_by_a_wide_margin():
     layer = holding(
         indexer=indexer, fused_qkv_a_proj=linear(rank + 64), q_lora_rank=rank, qk_rope_head_dim=64
     )
-    rows = drawn(attention=layer).embeddings
+    rows = drawn(attention=layer).embeddings.weight
     queries = rows @ layer.fused_qkv_a_proj.weight[:rank].T @ indexer.wq_b.weight.T
     by_head = (queries.view(-1, heads, size) @ (rows @ indexer.wk.weight.T).T).relu()
     scores = (by_head * (rows @ indexer.weights_proj.weight.T)[..., None]).sum(1)
