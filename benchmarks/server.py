@@ -12,6 +12,9 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from harness.core.ranks import ON_LOOPBACK, SHARING_A_GPU
+from harness.watch.plugin import VARIABLE
+
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _SECONDS_TO_START, _SECONDS_TO_END = 1800, 60
@@ -51,8 +54,7 @@ def serving(
     vllm: Sequence[str] = VLLM,
 ) -> Iterator[Server]:
     """`folder` gets its log, and the results of `cgcheck watch`. It ends by SIGTERM."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = _free_port()
     watch = [sys.executable, "-m", "harness", "watch", f"--results={folder}", "--"] * watched
     where = ["--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init"]
     folder.mkdir(parents=True, exist_ok=True)
@@ -73,3 +75,32 @@ def serving(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextlib.contextmanager
+def serving_on_two_nodes(
+    arguments: Sequence[str],
+    folder: Path,
+    watched: bool,
+    variables: Mapping[str, str] = os.environ,
+    vllm: Sequence[str] = VLLM,
+) -> Iterator[Server]:
+    """Both are this machine, so that the two tensor-parallel ranks can share its first GPU."""
+    arguments = [
+        *arguments,
+        *("--tensor-parallel-size=2", "--nnodes=2", f"--master-port={_free_port()}"),
+        *("--disable-custom-all-reduce", "-cc.pass_config.fuse_allreduce_rms=false"),
+    ]
+    variables = {**variables, **ON_LOOPBACK, **SHARING_A_GPU, "GLOO_SOCKET_IFNAME": "lo"}
+    second = [*arguments, "--node-rank=1", "--headless"]
+    its_variables = variables | ({VARIABLE: str(folder.resolve())} if watched else {})
+    with (
+        serving(second, folder / "second-node", False, its_variables, vllm),
+        serving(arguments, folder, watched, variables, vllm) as head,
+    ):
+        yield head
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])

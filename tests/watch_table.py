@@ -7,10 +7,10 @@ import argparse
 import contextlib
 import random
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from benchmarks.server import serving
+from benchmarks.server import serving, serving_on_two_nodes
 from harness.core.errors import BadInput, choose
 from harness.engine.models.folders import model_folder
 from harness.planning.matrix import read_matrix
@@ -26,6 +26,7 @@ HEALTHY = {
     "FLASHMLA": "mla",
     "FLASH_ATTN_MLA": "mla",
 }
+RANKS = "tp2"
 FAULTS = ("cloned-seq-lens", "repacked-block-table", "workspace-grows-after-capture")
 CLIENTS = 12
 MODELS = {entry.setup.name: entry.setup.model for entry in read_matrix(emulated=False).entries}
@@ -55,7 +56,8 @@ def traffic(server, steps):
 
 def try_server(name, steps):
     fault = name if name in FAULTS else ""
-    backend = EXPECTED[fault].backend if fault else name
+    backend = EXPECTED[fault].backend if fault else {RANKS: "FLASH_ATTN"}.get(name, name)
+    serve, ranks = (serving_on_two_nodes, 2) if name == RANKS else (serving, 1)
     arguments = [
         *(str(model_folder(MODELS[HEALTHY[backend]])), f"--attention-backend={backend}"),
         *("--max-num-seqs=16", "--max-model-len=1024", "--gpu-memory-utilization=0.01"),
@@ -64,7 +66,7 @@ def try_server(name, steps):
     with contextlib.ExitStack() as stack:
         watched, *plain = [
             stack.enter_context(
-                serving(arguments, FOLDER / name / how, how == "watched", planted(fault))
+                serve(arguments, FOLDER / name / how, how == "watched", planted(fault))
             )
             for how in ("watched", "plain")[: 1 if fault else 2]
         ]
@@ -76,7 +78,7 @@ def try_server(name, steps):
             traffic(watched, 100 if fault else steps)
     run = read_run(FOLDER / name / "watched")
     kinds = sorted({finding.kind for case in run.cases for finding in case.findings})
-    seen, status = sum(case.steps for case in run.cases), watched.process.returncode
+    seen, status = sum(case.steps for case in run.cases) // ranks, watched.process.returncode
     if fault:
         outcome = "caught" if EXPECTED[fault].kind in kinds and status == 1 else "MISSED"
     elif kinds or run.incomplete or seen < steps:
@@ -90,7 +92,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("names", nargs="*")
-    options, every = parser.parse_args(), [*HEALTHY, *FAULTS]
+    options, every = parser.parse_args(), [*HEALTHY, RANKS, *FAULTS]
     try:
         names = [choose("server", name, every) for name in options.names] or every
     except BadInput as error:
@@ -98,7 +100,10 @@ def main():
     print("| Server | Outcome | Steps | Findings |\n|---|---|--:|---|")
     good = True
     with ThreadPoolExecutor(len(names)) as pool:
-        for line in pool.map(lambda name: try_server(name, options.steps), names):
+        tried = {pool.submit(try_server, name, options.steps): name for name in names}
+        for done in as_completed(tried):
+            error = done.exception()
+            line = (tried[done], "BROKEN RUN", "", repr(error)) if error else done.result()
             print("|", " | ".join(line), "|", flush=True)
             good &= line[1].islower()
     return 0 if good else 1

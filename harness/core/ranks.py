@@ -11,6 +11,17 @@ OPTIONS = {
     "prefill_context": "prefill_context_parallel_size",
     "data": "data_parallel_size",
 }
+ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+SHARING_A_GPU = {
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    # These map the memory of one GPU into another.
+    "NCCL_NVLS_ENABLE": "0",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+    "VLLM_USE_DIRECT_DCP_A2A": "0",
+    "VLLM_USE_DIRECT_DCP_Q_GATHER": "0",
+    "VLLM_USE_DIRECT_DCP_KV_GATHER": "0",
+}
 
 
 class Ranks(Struct, frozen=True):

@@ -7,21 +7,11 @@ from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.v1.executor import uniproc_executor
 
 from harness.core.errors import BrokenRun
+from harness.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from harness.core.spec import Setup
 from harness.engine.patching import around
 from harness.process.messages import Rank
 
-_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
-_SHARING_A_GPU = {
-    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
-    # These map the memory of one GPU into another.
-    "NCCL_NVLS_ENABLE": "0",
-    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
-    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
-    "VLLM_USE_DIRECT_DCP_A2A": "0",
-    "VLLM_USE_DIRECT_DCP_Q_GATHER": "0",
-    "VLLM_USE_DIRECT_DCP_KV_GATHER": "0",
-}
 _NCCL_THAT_SHARES = 23000
 
 
@@ -41,12 +31,12 @@ def join(rank: Rank) -> None:
     _meet_in_a_file(f"file://{rank.store}")
     if rank.count == 1:
         return
-    os.environ.update(_ON_LOOPBACK)
+    os.environ.update(ON_LOOPBACK)
     # Only another launcher sends through these queues, and a kill would leave their shared memory.
     around(MessageQueue, "create_from_process_group")(lambda *args, **kwargs: None)
     if 0 < gpus < rank.count:
         _require_nccl_that_shares(rank.count)
-        os.environ.update(_SHARING_A_GPU)
+        os.environ.update(SHARING_A_GPU)
         _deny_symmetric_memory()
         _deny_fused_all_reduce()
 

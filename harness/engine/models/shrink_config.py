@@ -200,6 +200,8 @@ def _first_layers(key: str, value: Any, count: int, kept: int) -> Any:
     """Cuts a list that has an entry for each layer, and a table whose keys are their numbers."""
     if isinstance(value, dict) and "layer" in key and all(map(str.isdigit, value)):
         return {name: entry for name, entry in value.items() if int(name) < kept}
+    if key.endswith("target_layer_ids"):  # A built-in drafter reads the outputs of these layers.
+        return list(range(kept))[-len(value) :] if value else value
     by_layer = isinstance(value, list) or (isinstance(value, str) and "pattern" in key)
     if by_layer and count <= len(value) <= count + _MOST_DRAFTING_LAYERS:
         return value[:kept] + value[count:]
