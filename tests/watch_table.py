@@ -75,7 +75,7 @@ def try_server(name, steps):
             for server in (watched, *plain):
                 server.wait_until_ready()
             tokens = [one_at_a_time(server) for server in (watched, *plain)]
-            traffic(watched, 100 if fault else steps)
+            traffic(watched, min(steps, 2000) if fault else steps)
     run = read_run(FOLDER / name / "watched")
     kinds = sorted({finding.kind for case in run.cases for finding in case.findings})
     seen, status = sum(case.steps for case in run.cases) // ranks, watched.process.returncode

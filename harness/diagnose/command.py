@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from harness.core.files import write_atomically
 from harness.core.text import say_since
 from harness.diagnose import verdict
 from harness.diagnose.diagnosis import Diagnosis, Request
-from harness.diagnose.known_bugs import bug_of, known_bugs
+from harness.diagnose.known_bugs import KnownBug, bug_of, known_bugs
 from harness.diagnose.line import read_line
 from harness.planning.host import launch_vllm
 from harness.planning.machine import visible_gpus
@@ -46,7 +47,7 @@ def diagnose(options: argparse.Namespace) -> Status:
             except BadInput as error:  # Its user has given no option of that name.
                 raise BadInput(str(error).replace("--model ", "the model ", 1)) from None
             with contextlib.closing(diagnosis.workers):
-                return _conclude(diagnosis, folder)
+                return _conclude(diagnosis, folder, say)
 
 
 def _request(options: argparse.Namespace) -> Request:
@@ -62,7 +63,7 @@ def _request(options: argparse.Namespace) -> Request:
     return Request(read_line(options.words), scenarios, seconds, seed, options.workers, patience)
 
 
-def _conclude(diagnosis: Diagnosis, folder: Path) -> Status:
+def _conclude(diagnosis: Diagnosis, folder: Path, say: Callable[[str], None]) -> Status:
     """An interruption loses neither the failures so far, nor what has been tried."""
     attempts: list[verdict.Attempt] = []
     stopped = ""
@@ -70,10 +71,8 @@ def _conclude(diagnosis: Diagnosis, folder: Path) -> Status:
         diagnosis.check()
         if diagnosis.trial.having("fail"):
             _report(diagnosis, folder, attempts, "")
-            bugs = (
-                bug_of(each, diagnosis.twin.resolved, known_bugs())
-                for each in diagnosis.trial.having("fail")
-            )
+            bugs = _bugs(diagnosis)
+            say(" ".join(verdict.advice(diagnosis.trial, (), bugs, ())))
             attempts.extend(diagnosis.attempts(list(filter(None, bugs))))
     except KeyboardInterrupt:
         stopped = "interrupted"
@@ -85,16 +84,22 @@ def _conclude(diagnosis: Diagnosis, folder: Path) -> Status:
     return verdict.status(diagnosis.trial)
 
 
+def _bugs(diagnosis: Diagnosis) -> list[KnownBug | None]:
+    known, resolved = known_bugs(), diagnosis.twin.resolved
+    return [bug_of(failure, resolved, known) for failure in diagnosis.trial.having("fail")]
+
+
 def _report(
     diagnosis: Diagnosis, folder: Path, attempts: list[verdict.Attempt], stopped: str
 ) -> str:
     """Saves the results, and gives the text for the terminal."""
-    twin, trial, gaps, known = diagnosis.twin, diagnosis.trial, diagnosis.gaps, known_bugs()
+    twin, trial, gaps = diagnosis.twin, diagnosis.trial, diagnosis.gaps
     failures = trial.having("fail")
-    bugs = [bug_of(failure, twin.resolved, known) for failure in failures]
-    advice = verdict.advice(trial, gaps, bugs, attempts)
+    advice = verdict.advice(trial, gaps, _bugs(diagnosis), attempts)
     if stopped and not failures:
         advice = ["No verdict: the diagnosis was interrupted."]
+    elif stopped:
+        advice = [line for line in advice if line != verdict.NONE_PASSED]
     run = Run(
         format=FORMAT,
         environment=twin.resolved.environment,

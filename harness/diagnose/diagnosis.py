@@ -69,7 +69,8 @@ class Diagnosis:
         if kept.max_model_len < own.max_model_len:
             gaps.append(f"contexts above {kept.max_model_len:,} tokens")
         widths = (len(s.queries) for o in self.trial.outcomes for s in o.planned.scenario.steps)
-        if 0 < (widest := max(widths, default=0)) < own.max_num_seqs:
+        widest = 0 if self.trial.having("fail") else max(widths, default=0)
+        if 0 < widest < own.max_num_seqs:
             gaps.append(f"batches of more than {counted(widest, 'request')}")
         return gaps + ["custom all-reduce and links between GPUs"] * self._shares_a_gpu
 
@@ -104,7 +105,11 @@ class Diagnosis:
         )
         left = iter(remedies(self._deployment.given, self.twin.resolved, faults, bugs))
         at_once = max(1, self.workers.count // len(self.twin.engines))
-        while wave := list(itertools.islice(left, at_once)):
+        # A known workaround is likely to pass, and others beside it would only slow it down.
+        sizes = itertools.chain(
+            [1] * any(bug.workaround for bug in bugs), itertools.repeat(at_once)
+        )
+        while wave := list(itertools.islice(left, next(sizes))):
             self._say(f"trying {'; '.join(map(describe, wave))}")
             room = self.workers.count // len(wave)
             with ThreadPoolExecutor(len(wave)) as pool:

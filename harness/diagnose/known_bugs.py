@@ -26,7 +26,7 @@ class KnownBug(Struct, frozen=True, forbid_unknown_fields=True):
     """Patterns for the engine's traits."""
     step: StepFilter | None = None
     workaround: dict[str, Any] = {}
-    """Engine arguments to try before the usual ones."""
+    """Engine arguments to try before the usual ones. A false `speculative_config` drops it."""
 
 
 class _File(Struct, forbid_unknown_fields=True):

@@ -29,6 +29,8 @@ def remedies(
     # What only an independent truth shows is as wrong without graphs.
     graphs_matter = any(fault.kind != "reference-mismatch" for fault in faults)
     for changes in (*(bug.workaround for bug in bugs), *_usual(given, resolved, graphs_matter)):
+        if changes.get("speculative_config") is False:
+            changes = _without_speculation(given)
         whole = overridden(given, changes)
         if changes and (remedy := {name: whole[name] for name in changes}) not in found:
             found.append(remedy)
@@ -54,6 +56,10 @@ def _usual(given: Mapping[str, Any], resolved: Resolved, graphs_matter: bool) ->
     if resolved.cache_dtype != "auto":
         yield {"kv_cache_dtype": "auto" if "kv_cache_dtype" in given else resolved.dtype}
     if resolved.drafts:
-        yield dict.fromkeys(name for name in ("speculative_config", *SPECULATION) if name in given)
+        yield _without_speculation(given)
     if graphs_matter and (resolved.graphs, resolved.compiler) != ("NONE", "none"):
         yield {"enforce_eager": True}
+
+
+def _without_speculation(given: Mapping[str, Any]) -> Remedy:
+    return dict.fromkeys(name for name in ("speculative_config", *SPECULATION) if name in given)

@@ -12,10 +12,13 @@ from harness.scenarios.script import Action, script_of
 
 
 def of_the_gate(matrix: Matrix, setup: Setup) -> Iterator[Scenario]:
-    """With the setup's own number of drafts, since only that has decode graphs."""
+    """With the setup's own number of drafts, since only that has decode graphs.
+
+    The small ones come first, so that a failure shows early and workers end together.
+    """
     slow = setup.ranks.count > 1 and matrix.few
     all_drafts = max(scenario.drafts for scenario in matrix.scenarios)
-    for scenario in matrix.scenarios:
+    for scenario in sorted(matrix.scenarios, key=_tokens):
         if scenario.engine or (slow and not scenario.ranks and scenario.name not in matrix.few):
             continue
         if not (scenario.drafts and setup.drafts) or setup.drafts == all_drafts:
@@ -37,6 +40,10 @@ def fitting(engine: EngineSpec, scenarios: Iterable[Scenario]) -> list[Scenario]
         if scenario.slug not in found and fits([MatrixEntry(engine.setup, ())], scenario):
             found[scenario.slug] = scenario
     return list(found.values())
+
+
+def _tokens(scenario: Scenario) -> int:
+    return sum({q.request: q.end for step in scenario.steps for q in step.queries}.values())
 
 
 def _redrafted(scenario: Scenario, old: int, new: int) -> Scenario | None:

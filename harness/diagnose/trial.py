@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,8 +24,8 @@ from harness.results.verdict import decide, engine_record
 from harness.scenarios.drawing.story import draw_script
 from harness.scenarios.scenario import Scenario
 
-_MOST_FAILURES = 4
-"""Of one worker. More take long, a crash the start of an engine, and the line has failed anyway."""
+_SECONDS_AFTER_A_FAILURE = 5
+"""The line has failed anyway, but other workers may be about to show another cause."""
 _ATTEMPTS = 100
 
 
@@ -51,7 +52,7 @@ class Trial:
         self.logs: list[tuple[str, str]] = []
         self.slots: list[EngineSlot] = []
         self.cancelled = threading.Event()
-        self._spoilt = False
+        self._spoilt, self._end = False, math.inf
 
     def having(self, verdict: str) -> list[Outcome]:
         return [outcome for outcome in list(self.outcomes) if outcome.case.verdict == verdict]
@@ -67,23 +68,24 @@ class Trial:
         scenarios: Sequence[Scenario],
         exploring: Exploring | None,
     ) -> None:
-        if self.cancelled.is_set():
+        if self._is_over():
             return
-        self.slots.append(slot := new_slot(self.cancelled.is_set))
+        self.slots.append(slot := new_slot(self._is_over))
         blocks: list[int] = [16]
         generated = self._generated(engine, blocks, exploring) if exploring else iter(())
-        failures = 0
         with contextlib.closing(slot), contextlib.suppress(Cancelled):
             for scenario in itertools.chain(scenarios, generated):
                 evidence = slot.run(engine, scenario)
-                failures += not self._passes(PlannedCase(engine, scenario, None), evidence)
+                self._keep(PlannedCase(engine, scenario, None), evidence)
                 self.logs.append((engine.id, slot.new_log_text()))
-                if not evidence.facts or failures == _MOST_FAILURES:
+                if not evidence.facts or self._is_over():
                     return
                 blocks[:] = evidence.facts.block_sizes or blocks
 
-    def _passes(self, planned: PlannedCase, evidence: Evidence) -> bool:
-        """Keeps the outcome."""
+    def _is_over(self) -> bool:
+        return self.cancelled.is_set() or time.monotonic() > self._end
+
+    def _keep(self, planned: PlannedCase, evidence: Evidence) -> None:
         case = decide(planned, evidence)
         if last := evidence.last_step:  # A deployment runs each batch in the mode that it has.
             case = replace(case, mode=last.dispatched)
@@ -98,7 +100,8 @@ class Trial:
         self._spoilt |= not passes
         if self._ends_at_a_failure and not passes:
             self.cancelled.set()
-        return passes
+        elif case.verdict == "fail":
+            self._end = min(self._end, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
 
     def _generated(
         self, engine: EngineSpec, blocks: Sequence[int], exploring: Exploring

@@ -13,6 +13,7 @@ from harness.report.failure import describe_failure
 from harness.report.terminal import wrapped
 
 FAILING = "failing.toml"
+NONE_PASSED = "No single change passed."
 ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
 _FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
 
@@ -73,7 +74,7 @@ def advice(
         lines.append(f"No known bug fits {unknown}; {FAILING} beside the results repeats them.")
     lines += [f"With {attempt.change}: {attempt.result}." for attempt in attempts]
     if attempts and not attempts[-1].line:
-        lines.append("No single change passed.")
+        lines.append(NONE_PASSED)
     return lines
 
 

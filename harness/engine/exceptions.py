@@ -1,5 +1,6 @@
 """Says what an exception in an engine's process means."""
 
+import re
 import traceback
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from harness.engine.source_line import origin
 from harness.process.messages import Raised
 
 _LONGEST_CAUSE = 600
+_OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+"""Through PyTorch's stable ABI, which vLLM's kernels use, an error keeps only its text."""
 
 
 def raised(error: BaseException) -> Raised:
@@ -32,7 +35,7 @@ def raised(error: BaseException) -> Raised:
 
 def _is_blameless(error: BaseException) -> bool:
     short = isinstance(error, torch.OutOfMemoryError | MemoryError | BrokenRun)
-    return short or "CUDA error: out of memory" in str(error)
+    return short or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -108,6 +108,16 @@ def test_remedies_go_from_a_lower_mode_to_eager_and_keep_the_rest_of_a_config():
     ]
 
 
+def test_a_bug_of_drafts_has_them_dropped_before_any_backend_is_tried():
+    bugs = [bug for bug in known_bugs() if "placeholder drafts" in bug.title]
+    given, faults = {"speculative_config": {"method": "mtp"}}, [Finding("reference-mismatch", "")]
+    assert list(map(describe, remedies(given, RESOLVED, faults, bugs))) == [
+        "no --speculative-config",
+        "--attention-backend TRITON_ATTN",
+        "--kv-cache-dtype bfloat16",
+    ]
+
+
 def test_no_graph_mode_is_tried_for_what_is_as_wrong_without_graphs():
     found = remedies({}, replace(RESOLVED, drafts=0), [Finding("reference-mismatch", "")], [])
     assert found == [{"attention_backend": "TRITON_ATTN"}, {"kv_cache_dtype": "bfloat16"}]

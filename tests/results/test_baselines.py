@@ -19,13 +19,6 @@ RUNS = {
     for file in sorted(BASELINES.rglob("results.json"))
 }
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
-SETTLED = {
-    # A known failure now.
-    "FLASH_ATTN/dcp2/FULL_AND_PIECEWISE/idle-between-decodes",
-    # The solo truth no longer judges a prefix that vLLM only approximates.
-    "FLASHMLA_SPARSE_DSV41/shared-compressed-defaults/FULL_AND_PIECEWISE/decodes-on-a-shared-prefix",
-}
-"""The failures that the gate's baseline holds. This goes once that is renewed."""
 
 
 @pytest.fixture(params=OF_A_GPU)
@@ -52,9 +45,8 @@ def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_12
 
 
 @pytest.mark.parametrize("run", RUNS, indirect=True)
-def test_nothing_else_failed_and_every_pass_lists_the_checks_of_its_mode(run):
-    settled = SETTLED if run is RUNS["nvidia-h200"] else set()
-    assert {case.id for case in run.cases if case.verdict in ("fail", "error")} == settled
+def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
+    assert not [case.id for case in run.cases if case.verdict in ("fail", "error")]
     assert not run.unused_known_failures
     entries = read_matrix(run.environment.device == EMULATED, "nightly").entries
     served = {entry.setup.name for entry in entries if entry.setup.vllm_scheduler}
@@ -88,8 +80,6 @@ def test_every_mode_has_passed_padded_and_unpadded_decode_and_mixed_batches(run)
 def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
     planned, known = planned_cases(run), read_known(CASES / "known-failures.toml")
     for case in (case for case in run.cases if case.verdict != "unsupported"):
-        if case.id in SETTLED:
-            continue
         entries = [entry for entry in known if matches(entry, planned[case.id])]
         faults = {finding.kind for finding in case.findings if not finding.hazard}
         assert faults - {"frozen-launch"} <= {kind for entry in entries for kind in entry.kinds}

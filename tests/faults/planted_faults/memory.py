@@ -71,11 +71,12 @@ def workspace_grows_after_capture():
     """vllm#55336: nothing locks the workspace, so a longer context frees what the graphs use."""
     from vllm.v1.worker import workspace
 
-    workspace.WorkspaceManager.lock = lambda manager: None
+    captured = []
+    workspace.WorkspaceManager.lock = lambda manager: captured.append(True)
 
     def through_workspace(arguments):
         queries, manager = arguments["q"], workspace.current_workspace_manager()
-        long = not capturing() and int(arguments["seqused_k"].max()) > 200
+        long = captured and not capturing() and int(arguments["seqused_k"].max()) > 200
         rows = max(len(queries), 16384 if long else 8192)
         (scratch,) = manager.get_simultaneous(((rows, *queries.shape[1:]), queries.dtype))
         return {"q": scratch[: len(queries)].copy_(queries)}

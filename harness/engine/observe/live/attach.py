@@ -82,11 +82,12 @@ def _watch(worker: Any, watcher: Watcher) -> None:
 
 
 def _keep_looking(recorder: "LiveRecorder", watcher: Watcher, ended: threading.Event) -> None:
-    due, steps = 0.0, 0
+    due, looked, seen = 0.0, 0, 0
     while not (ended.wait(_SECONDS_BETWEEN_LOOKS) or recorder.off):
         recorder.look_at_rows()
-        if steps != recorder.steps and (began := time.monotonic()) >= due:
-            steps = recorder.steps
+        pauses, seen = seen == recorder.steps, recorder.steps
+        if looked != seen and (pauses or time.monotonic() >= due):
+            looked, began = seen, time.thread_time()  # A wait for the GIL holds nobody up.
             recorder.look_for_frees()
-            due = began + _PAUSE_FOR_A_SECOND_S_WORK * (time.monotonic() - began)
+            due = time.monotonic() + _PAUSE_FOR_A_SECOND_S_WORK * (time.thread_time() - began)
         watcher.save(now=False)
