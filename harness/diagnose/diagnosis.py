@@ -23,13 +23,15 @@ from harness.diagnose.trial import Exploring, Trial
 from harness.diagnose.twin import Twin, make_twin
 from harness.diagnose.verdict import Attempt, describe_twin
 from harness.diagnose.workers import Workers
-from harness.planning.machine import Gpu, engines_that_fit, gpu_slots
+from harness.planning.machine import GIB, Gpu, engines_that_fit, gpu_slots
 from harness.planning.matrix import read_matrix
 from harness.planning.user_matrix import engine_bytes
 from harness.process.group import ask
 from harness.scenarios.scenario import Scenario
 
 _SECONDS_BETWEEN_LINES = 10
+_WORKSPACE_BYTES = 4 * GIB
+"""vLLM sizes its workspaces for the limits, and a twin has a server's."""
 _Assigned = list[tuple[EngineSpec, Sequence[Scenario]]]
 
 
@@ -57,7 +59,7 @@ class Diagnosis:
         self.twin = self._twin_of(self._deployment)
         self.trial = Trial(0, ends_at_a_failure=False)
         setups = [engine.setup for engine in self.twin.engines]
-        size = engine_bytes(setups, self.models.shrunk)
+        size = engine_bytes(setups, self.models.shrunk) + _WORKSPACE_BYTES
         fit = engines_that_fit(gpus, size, [setup.ranks.count for setup in setups])
         self.workers = Workers(launcher, gpus, size, request.workers or fit, request.hang_timeout)
         self._shares_a_gpu = 0 < len(gpus) < self.models.ranks.count

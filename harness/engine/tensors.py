@@ -1,8 +1,12 @@
 """Comparisons and views of tensors that several parts of an engine need."""
 
+import math
+
 import torch
 
 from harness.core.evidence import NOT_FINITE
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def row_errors(rows: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
@@ -26,3 +30,10 @@ def as_floats(layer: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if layer.is_floating_point():
         return layer
     return layer.view(torch.float8_e4m3fn if layer.dtype == torch.uint8 else dtype)
+
+
+def as_words(layer: torch.Tensor) -> torch.Tensor:
+    """Wider elements are copied and compared that much faster."""
+    raw = layer.view(torch.uint8)
+    layout = raw.shape[-1], *raw.stride()[:-1], raw.storage_offset()
+    return raw.view(_WORDS[math.gcd(8, raw.untyped_storage().size(), *layout)])

@@ -7,7 +7,7 @@ from harness.core.limits import Limits
 from harness.core.step import Query, Step
 from harness.scenarios.scenario import Scenario
 
-MOST_ALONE, MOST_TOGETHER = 16, 8
+MOST_ALONE = MOST_TOGETHER = 8
 """A step takes tens of milliseconds on a large model, and a batch may have 136 requests."""
 
 

@@ -25,4 +25,4 @@ def test_only_a_wide_batch_shares_steps_and_some_of_its_requests_are_still_alone
         return [len(step.queries) for step in steps]
 
     assert widths(MOST_ALONE) == [1] * MOST_ALONE
-    assert widths(128) == [1] * MOST_ALONE + [8] * 14
+    assert widths(128) == [1] * MOST_ALONE + [8] * 15

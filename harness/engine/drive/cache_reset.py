@@ -7,7 +7,10 @@ import numpy
 import torch
 
 from harness.core.errors import BrokenRun
-from harness.engine.tensors import as_floats
+from harness.engine.tensors import as_floats, as_words
+
+_PERIOD = 127
+"""After this many blocks the noise repeats, since copying it is many times as fast as drawing."""
 
 
 class CacheReset:
@@ -31,10 +34,11 @@ class CacheReset:
         """
         seeded = torch.Generator(self._layers[0].device).manual_seed(seed)
         for layer in self._layers:
-            if layer.element_size() == 1:
-                layer.copy_(torch.empty_like(layer, dtype=torch.float16).normal_(generator=seeded))
-            else:
-                layer.normal_(generator=seeded)
+            noise = torch.randn(layer[:_PERIOD].shape, generator=seeded, device=layer.device)
+            words = as_words(layer)
+            drawn, rest = noise.to(layer.dtype).view(words.dtype), len(layer) % len(noise)
+            words[rest:].unflatten(0, (-1, len(drawn))).copy_(drawn)
+            words[:rest] = drawn[len(drawn) - rest :]
         # The layers of different cache groups share their memory.
         for layer, null_block in zip(self._layers, self._null_blocks, strict=True):
             layer[0] = null_block

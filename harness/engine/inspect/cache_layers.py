@@ -1,6 +1,5 @@
 """The cache as slots of raw words, layer by layer."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +9,10 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
 from harness.core.errors import BrokenRun
 from harness.engine import older_vllm
-from harness.engine.tensors import as_floats, row_errors
+from harness.engine.tensors import as_floats, as_words, row_errors
 from harness.graphs.memory import as_bytes
 
 NULL_BLOCK = 0
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SIGN = 0x80
 _SIGNS_BY_ROUNDING, _SIGNS_OF_SCALES = 0.25, 16
 """The most that may differ between right values: a share of a slot's, or all of a few scales."""
@@ -61,7 +59,7 @@ class Layer:
         self.name, self.group = name, group
         self.memory = as_bytes(view.untyped_storage())
         self.floats = as_floats(view, runner.model_config.dtype).transpose(1, 2)
-        self._words = _as_words(view.view(torch.uint8)).transpose(1, 2)
+        self._words = as_words(view).transpose(1, 2)
         self.per_page: int = view.shape[2]
         self.per_block: int = len(view) // config.num_blocks * self.per_page
         of_group = config.kv_cache_groups[group]
@@ -130,12 +128,6 @@ class Layer:
 
 def _laid_over(memory: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
     return memory.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
-
-
-def _as_words(view: torch.Tensor) -> torch.Tensor:
-    """Wider elements are copied and compared that much faster."""
-    layout = view.shape[-1], *view.stride()[:-1], view.storage_offset()
-    return view.view(_WORDS[math.gcd(8, view.untyped_storage().size(), *layout)])
 
 
 def is_packed(spec: Any) -> bool:

@@ -146,6 +146,8 @@ class _WithoutMatrices(TorchFunctionMode):
             unreal = function(*args, **kwargs | {"device": "meta"})
             if unreal.dim() > 1 and unreal.numel() > _SMALL:
                 return unreal
+        if function is torch.arange and kwargs.get("dtype") == torch.float32 and len(args) == 1:
+            args = (min(args[0], _SMALL),)  # A table of a million positions takes seconds.
         return function(*args, **kwargs)
 
 
