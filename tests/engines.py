@@ -14,6 +14,7 @@ from harness.planning.cases import PlannedCase
 from harness.planning.host import launch_vllm
 from harness.planning.matrix import CASES, read_matrix
 from harness.process.engine_slot import EngineSlot
+from harness.results.explaining import what_to_explain
 from harness.results.verdict import decide
 from harness.scenarios.scenario import short_form
 
@@ -48,6 +49,7 @@ def start(launcher):
         length=256,
         seats=4,
         backend="TRITON_ATTN",
+        explains=False,
         **changes,
     ):
         choice.write_text(fault)
@@ -62,6 +64,9 @@ def start(launcher):
                 scenario = SCENARIOS.get(batch) or short_form(None, batch.split(","))
             run.evidence = engine.run(spec, scenario, shares)
             run.planned = PlannedCase(spec, scenario, None)
+            case = decide(run.planned, run.evidence)
+            if explains and (asked := what_to_explain(run.planned, run.evidence, case)):
+                engine.explain(asked, run.evidence)
             return decide(run.planned, run.evidence)
 
         return run

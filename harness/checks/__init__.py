@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from harness.checks.backends import wrong_backend
+from harness.checks.contents import stale_contents
 from harness.checks.failures import engine_failures
 from harness.checks.invariance import batch_dependence
 from harness.checks.launches import frozen_launches, rerun_mismatches, unrepeatable
@@ -34,8 +35,9 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += graphs_in_eager_runs(step)
             stale = [*moved_pointers(step), *changed_layouts(step), *dangling_pointers(step)]
             found += stale
-            # Launches differ on healthy backends too, so they are blamed only if no address is.
-            if all(finding.hazard for finding in stale):
+            found += (contents := list(stale_contents(step)))
+            # Launches differ on healthy backends too, so they are blamed only if nothing else is.
+            if all(finding.hazard for finding in (*stale, *contents)):
                 found += frozen_launches(facts, step)
             found += stray_writes(facts, step)
             found += padding_leaks(facts, step)

@@ -51,4 +51,7 @@ def _mismatches(
     else:
         what = f"is NaN or infinite here or in {truth}"
     row = f"request {worst.request}, token {worst.token}"
-    yield finding_at(step, kind, f"{row} {what}. Wrong requests: {len(wrong)} of {len(rows)}.")
+    message = f"{row} {what}. Wrong requests: {len(wrong)} of {len(rows)}."
+    if layer := step.explanation.first_wrong_layer if step.explanation else "":
+        message += f" First wrong layer: {layer}."
+    yield finding_at(step, kind, message, layer=layer)

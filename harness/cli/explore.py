@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Exit status: 0 nothing found, 1 a finding, 2 bad input, 3 broken run, 130 stopped."
     )
     parser.set_defaults(batch=[], shard_id=None, num_shards=None)
+    parser.set_defaults(changed=None, debug_engine=False, dump=None)
     add = parser.add_argument
     add("--minutes", type=float, metavar="N", help="how long to search (default: 5)")
     add("--rounds", type=int, metavar="N", help="search on this many engines, and then stop")

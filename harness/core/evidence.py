@@ -150,6 +150,33 @@ class Inspection(Struct, omit_defaults=True):
     """The ranks whose graph changes the rows even while all others run eagerly."""
 
 
+class StaleField(Struct, frozen=True):
+    """A tensor at a stable address, parts of which the step has not refilled."""
+
+    layer: str
+    name: str
+    rows: tuple[int, ...]
+    """The first few, along its first axis."""
+    row_count: int
+    column: int | None
+    """Where the values below begin in the first such row, if the tensor has more axes."""
+    held: tuple[float, ...]
+    wanted: tuple[float, ...]
+    source: str
+    """What has the wanted values."""
+    repairs: bool
+    """With them the step is right. If not, they only change its rows."""
+
+
+class Explanation(Struct, frozen=True):
+    """What a second run has shown of a step that went wrong."""
+
+    stale: tuple[StaleField, ...] = ()
+    first_wrong_layer: str = ""
+    dump: str = ""
+    """The file with its tensors."""
+
+
 class StepEvidence(Struct, omit_defaults=True):
     id: StepId
     step: Step
@@ -174,6 +201,7 @@ class StepEvidence(Struct, omit_defaults=True):
     """Under data parallelism, that of each such rank, if all of them got as far."""
     approximated: tuple[int, ...] = ()
     """The requests whose cached prefix vLLM has rebuilt from its last window alone, by design."""
+    explanation: Explanation | None = None
 
     def exact(self, rows: tuple[RowError, ...]) -> tuple[RowError, ...]:
         """Those of `rows` that a truth without a prefix cache can judge."""

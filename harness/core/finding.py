@@ -15,6 +15,7 @@ Kind = Literal[
     "moved-pointer",
     "changed-layout",
     "dangling-pointer",
+    "stale-contents",
     "frozen-launch",
     "stray-write",
     "padding-leak",
@@ -26,6 +27,7 @@ Kind = Literal[
     "unrepeatable",
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+ADDRESSES: tuple[Kind, ...] = ("moved-pointer", "changed-layout", "dangling-pointer")
 Check = Literal[
     "backend",
     "mode",
@@ -59,8 +61,21 @@ class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     """That step's, which need not be the case's."""
     ranks: tuple[int, ...] = ()
     """On an engine of several, those that have it."""
+    layer: str = ""
+    """Of wrong rows, the first layer whose output is wrong, if that was found."""
 
     @property
     def only_explains(self) -> bool:
-        """Healthy backends can show the same, so it fails a case only beside its effect."""
-        return self.kind == "frozen-launch" or (self.doubtful and not self.hazard)
+        """It fails a case only beside its effect, as healthy backends can show the like."""
+        causes = "frozen-launch", "stale-contents"
+        return self.kind in causes or (self.doubtful and not self.hazard)
+
+
+def consequences(cause: Kind) -> tuple[Kind, ...]:
+    """The kinds that may follow from one, in its step or a later one."""
+    if cause in (*ADDRESSES, "stale-contents", "frozen-launch"):
+        return KINDS[KINDS.index("stray-write") : KINDS.index("unrepeatable")]
+    if cause in ("stray-write", "padding-leak", "output-mismatch"):
+        wrong_rows: tuple[Kind, ...] = "non-finite", "output-mismatch", "reference-mismatch"
+        return tuple(kind for kind in wrong_rows if KINDS.index(kind) > KINDS.index(cause))
+    return ()

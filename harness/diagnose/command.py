@@ -12,15 +12,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.errors import BadInput, Status
 from harness.core.files import write_atomically
 from harness.core.text import say_since
 from harness.diagnose import verdict
 from harness.diagnose.diagnosis import Diagnosis, Request
 from harness.diagnose.known_bugs import KnownBug, bug_of, known_bugs
 from harness.diagnose.line import read_line
-from harness.planning.host import launch_vllm
-from harness.planning.machine import visible_gpus
+from harness.planning.host import launch_vllm, usable_gpus
 from harness.planning.options import check_hang_timeout, read_own_scenarios
 from harness.planning.selection import Selection
 from harness.process.launcher import interrupt_on_sigterm
@@ -35,9 +34,7 @@ _MOST_MINUTES, _MOST_WORKERS = 1_000_000, 256
 def diagnose(options: argparse.Namespace) -> Status:
     request, folder = _request(options), options.results.expanduser()
     os.environ.update(request.line.variables)
-    gpus = () if options.emulate else visible_gpus()
-    if options.require_gpu and not gpus:
-        raise BrokenRun("--require-gpu was given, and no NVIDIA GPU is visible")
+    gpus = usable_gpus(options.emulate, options.require_gpu)
     say = functools.partial(say_since, time.monotonic())
     with interrupt_on_sigterm(), locked(folder), open(os.dup(2), "wb") as notices:
         mark_stale(folder)

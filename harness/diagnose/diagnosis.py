@@ -23,7 +23,8 @@ from harness.diagnose.trial import Exploring, Trial
 from harness.diagnose.twin import Twin, make_twin
 from harness.diagnose.verdict import Attempt, describe_twin
 from harness.diagnose.workers import Workers
-from harness.planning.machine import GIB, Gpu, engines_that_fit, gpu_slots
+from harness.planning.host import first_gpu
+from harness.planning.machine import GIB, Gpu, engines_that_fit
 from harness.planning.matrix import read_matrix
 from harness.planning.user_matrix import engine_bytes
 from harness.process.group import ask
@@ -50,7 +51,7 @@ class Diagnosis:
         self, request: Request, launcher: Path, gpus: tuple[Gpu, ...], say: Callable[[str], None]
     ) -> None:
         self._request, self._say, self._matrix = request, say, read_matrix(emulated=not gpus)
-        self._ask = functools.partial(ask, launcher, gpu=next(iter(gpu_slots(gpus)), None))
+        self._ask = functools.partial(ask, launcher, gpu=first_gpu(gpus))
         self._deployment: Deployment = self._ask(ServeLine(request.line.arguments))
         say(f"shrinking {self._deployment.model}")
         drafter = sort_arguments(self._deployment, os.environ).speculation.get("model")

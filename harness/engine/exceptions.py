@@ -1,5 +1,6 @@
 """Says what an exception in an engine's process means."""
 
+import bdb
 import re
 import traceback
 from pathlib import Path
@@ -23,6 +24,8 @@ def raised(error: BaseException) -> Raised:
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
         chain.append(earlier)
     cause = "; then ".join(dict.fromkeys(_one_line(link) for link in (chain[-1], error)))
+    if any(isinstance(link, bdb.BdbQuit) for link in chain):
+        return Raised("a debugger has ended; a breakpoint needs `cgcheck run --debug`", "error")
     if _is_refusal(error):
         return Raised(str(error), "refusal")
     if place := _misfit(error):

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 
 from harness.core.errors import BrokenRun
 from harness.core.evidence import EngineFacts, RowError
-from harness.core.spec import DrafterShape, EngineSpec
+from harness.core.spec import DrafterShape
 from harness.core.step import Query
 from harness.engine import older_vllm
 from harness.engine.config import require_fusions, vllm_config
@@ -19,7 +19,8 @@ from harness.engine.drive.driven_engine import DrivenEngine, Output, Purpose
 from harness.engine.drive.exact_steps import run_exact_steps
 from harness.engine.drive.page_layouts import page_layouts
 from harness.engine.drive.served_steps import run_served_steps
-from harness.engine.inspect.inspector import Inspector
+from harness.engine.explain.explainer import Explainer
+from harness.engine.inspect.inspector import Inspector, StepFollower
 from harness.engine.inspect.patches import beyond_the_recompile_limit
 from harness.engine.models.alone import last_drafts, same_queries
 from harness.engine.models.folders import checkpoints_of
@@ -31,7 +32,7 @@ from harness.engine.ranks import own_gpus
 from harness.engine.tensors import row_errors
 from harness.graphs.memory import release_spare_memory
 from harness.process.channel import Channel
-from harness.process.messages import SCENARIO_MARK, Compared, Truth
+from harness.process.messages import SCENARIO_MARK, Compared, EngineTask, Explain, Explained, Truth
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.tokens import Tokens, Weights
 
@@ -41,15 +42,16 @@ _AGREEMENT = 2
 
 class ScenarioRunner:
     def __init__(
-        self, spec: EngineSpec, channel: Channel, emulated: bool, shared: ReferenceCache | None
+        self, task: EngineTask, channel: Channel, emulated: bool, shared: ReferenceCache | None
     ) -> None:
+        spec = task.spec
         self._spec, self._channel, self._shared = spec, channel, shared
         self._worst, self._max_length = 0.0, spec.setup.limits.max_model_len
         channel.enter("load", "loading the model")
         backend = None if spec.setup.recurrent else spec.backend
         config = vllm_config(spec.setup, backend, spec.graphs, emulated)
         self._engine = engine = DrivenEngine(
-            spec.setup, config, checkpoints_of(spec.setup), channel, emulated
+            spec.setup, config, checkpoints_of(spec.setup), channel, emulated, task.scrutiny.dump
         )
         runner = engine.runner
         require_fusions(spec.setup)
@@ -99,6 +101,23 @@ class ScenarioRunner:
                     self._compare(output, "eager", eager.rows)
         self._check_against_solo(scenario, tokens, outputs)
         self._engine.downloads.finish()
+
+    def explain(self, asked: Explain) -> None:
+        """With other blocks than any earlier pass had, so that none has left the right ones."""
+
+        def run(follower: StepFollower) -> Iterator[Output]:
+            self._engine.begin("step")
+            self._cache.reset(asked.scenario.seed + 2)
+            return run_exact_steps(self._engine, asked.scenario, tokens, follower)
+
+        print(f"{SCENARIO_MARK}scenario {asked.scenario.slug!a}, again in search of a cause")
+        tokens = Tokens(asked.scenario, self._engine.runner.vocab_size, self._spec.setup)
+        self._channel.send(Explained(asked.step, self._explainer.explain(asked, tokens, run)))
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        assert self._inspector
+        return Explainer(self._engine, self._inspector, self._truths)
 
     def _check_against_solo(
         self, scenario: Scenario, tokens: Tokens, outputs: list[Output]

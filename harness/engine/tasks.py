@@ -57,10 +57,13 @@ def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, fol
     lock_builds(folder)
     join(channel.rank)
     cache = ReferenceCache(folder / "references") if task.shares_references else None
-    runner = ScenarioRunner(task.spec, channel, emulated, cache)
+    runner = ScenarioRunner(task, channel, emulated, cache)
     channel.send(runner.facts)
     while True:
-        runner.run(channel.receive())
+        if isinstance(asked := channel.receive(), messages.Explain):
+            runner.explain(asked)
+        else:
+            runner.run(asked)
         channel.send(messages.Done())
 
 

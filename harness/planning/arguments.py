@@ -4,9 +4,25 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 LATEST = Path("results/latest")
-PATH_OPTIONS = ("--results", "--scenarios", "--known-failures", "--model")
+PATH_OPTIONS = ("--results", "--scenarios", "--known-failures", "--model", "--dump")
+DEBUG_IN_PYTEST = "--debug-engine"
 Add = Callable[..., object]
 """argparse's `add_argument`, or pytest's `addoption`."""
+
+
+def add_run_options(add: Add, debug: str = "--debug") -> None:
+    """pytest has a `--debug` of its own, so it needs another name for ours."""
+    add_shared_options(add)
+    add_repeated(add, "--batch", "SPEC", "run these comma-separated steps, such as 3q1s200,2q1s201")
+    add_repeated(add, "--scenarios", "FILE", "run the scenarios of this TOML file")
+    text = "only the engines that the vLLM checkout's diff against REF can affect (default: HEAD)"
+    add("--changed", nargs="?", const="HEAD", metavar="REF", help=text)
+    add("--results", default=str(LATEST), metavar="DIR", help=f"default: {LATEST}")
+    add("--shard-id", type=int, metavar="N", help="run this shard, counted from 0")
+    add("--num-shards", type=int, metavar="N", help="split the engines into this many shards")
+    text = "run one engine on this terminal, with no hang timeout, so that breakpoints work"
+    add(debug, action="store_true", dest="debug_engine", help=text)
+    add("--dump", metavar="DIR", help="save the tensors of failing steps there, as safetensors")
 
 
 def add_shared_options(add: Add) -> None:

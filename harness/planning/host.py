@@ -31,33 +31,57 @@ class Host(Struct, frozen=True):
     model: ShrunkModel | None = None
 
 
-def launch_vllm(emulated: bool, notices: int | None = None) -> AbstractContextManager[Path]:
+def launch_vllm(
+    emulated: bool, notices: int | None = None, keyboard: int | None = None
+) -> AbstractContextManager[Path]:
     if notices is not None:
         os.write(notices, b"[cgcheck] importing vLLM\n")
-    return launch("harness.engine.entry", emulated, notices)
+    return launch("harness.engine.entry", emulated, notices, keyboard)
 
 
 @contextlib.contextmanager
-def open_host(options: RunOptions, notices: int | None) -> Iterator[Host]:
+def open_host(
+    options: RunOptions, notices: int | None, keyboard: int | None = None
+) -> Iterator[Host]:
     """Refuses what it can before the slow import of vLLM."""
-    gpus = () if options.emulate else visible_gpus()
-    if options.require_gpu and not gpus:
-        raise BrokenRun("--require-gpu was given, and no NVIDIA GPU is visible")
+    gpus = usable_gpus(options.emulate, options.require_gpu)
     if not options.model:
         assigned_entries(options, host_matrix(options, gpus, None))
-    with launch_vllm(not gpus, notices) as launcher:
-        gpu = next(iter(gpu_slots(gpus)), None)
-        cache = str(options.engine.options.get("kv_cache_dtype", "auto"))
-        own = options.model and replace(options.model, cache_dtype=cache)
-        model = ask(launcher, own, gpu) if own else None
+    with launch_vllm(not gpus, notices, keyboard) as launcher:
+        model = shrunk_model(options, launcher, gpus)
         entries = assigned_entries(options, host_matrix(options, gpus, model))
-        setups = tuple(entry.setup for entry in entries)
-        selection = options.selection
-        task = SurveyTask(setups, selection.backends, False, not selection.changes_engines)
-        survey = ask(launcher, task, gpu)
-        _check_configured(options, survey, setups[0])
-        environment = replace(survey.environment, driver=gpus[0].driver if gpus else "")
-        yield Host(str(launcher), gpus, replace(survey, environment=environment), model)
+        survey = surveyed(options, launcher, gpus, tuple(entry.setup for entry in entries))
+        yield Host(str(launcher), gpus, survey, model)
+
+
+def usable_gpus(emulate: bool, require_gpu: bool) -> tuple[Gpu, ...]:
+    gpus = () if emulate else visible_gpus()
+    if require_gpu and not gpus:
+        raise BrokenRun("--require-gpu was given, and no NVIDIA GPU is visible")
+    return gpus
+
+
+def shrunk_model(options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...]) -> ShrunkModel | None:
+    if not options.model:
+        return None
+    cache = str(options.engine.options.get("kv_cache_dtype", "auto"))
+    model: ShrunkModel = ask(launcher, replace(options.model, cache_dtype=cache), first_gpu(gpus))
+    return model
+
+
+def surveyed(
+    options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...], setups: tuple[Setup, ...]
+) -> Survey:
+    selection = options.selection
+    task = SurveyTask(setups, selection.backends, False, not selection.changes_engines)
+    survey: Survey = ask(launcher, task, first_gpu(gpus))
+    _check_configured(options, survey, setups[0])
+    environment = replace(survey.environment, driver=gpus[0].driver if gpus else "")
+    return replace(survey, environment=environment)
+
+
+def first_gpu(gpus: tuple[Gpu, ...]) -> str | None:
+    return next(iter(gpu_slots(gpus)), None)
 
 
 def host_matrix(options: RunOptions, gpus: tuple[Gpu, ...], model: ShrunkModel | None) -> Matrix:

@@ -31,6 +31,10 @@ class RunOptions(Struct, frozen=True):
     hang_timeout: float
     model: UserModel | None = None
     engine: EngineChanges = EngineChanges()
+    debug: bool = False
+    dump: str = ""
+    results: str = ""
+    """As the user has spelt it."""
 
 
 def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
@@ -59,7 +63,19 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
     files = dict.fromkeys(filter(None, options.known_failures)) or [CASES / "known-failures.toml"]
     known = tuple(entry for file in files for entry in read_known(Path(file).expanduser()))
     flags = strict, options.emulate, options.require_gpu
-    return RunOptions(selection, scenarios, known, *flags, options.hang_timeout, model, engine)
+    watching = options.debug_engine, _dump_folder(options.dump), str(options.results)
+    return RunOptions(
+        selection, scenarios, known, *flags, options.hang_timeout, model, engine, *watching
+    )
+
+
+def _dump_folder(given: str | None) -> str:
+    if given is None:
+        return ""
+    folder = Path(given).expanduser().absolute()
+    if not given.strip() or any(path.is_file() for path in (folder, *folder.parents)):
+        raise BadInput(f"--dump {given!r} cannot be a folder")
+    return str(folder)
 
 
 def check_hang_timeout(seconds: float) -> None:

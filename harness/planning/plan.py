@@ -10,7 +10,7 @@ from harness.core.errors import BadInput, BrokenRun
 from harness.core.known import KnownFailure
 from harness.core.spec import EngineSpec
 from harness.core.survey import Survey
-from harness.planning.cases import PlannedCase, backend_names, cross, select
+from harness.planning.cases import PlannedCase, backend_names, cross, running_engines, select
 from harness.planning.host import Host, assigned_entries, host_matrix
 from harness.planning.machine import engines_that_fit, gpus_of_worker
 from harness.planning.matrix import Matrix, MatrixEntry
@@ -18,6 +18,9 @@ from harness.planning.options import RunOptions
 from harness.planning.selection import Selection
 from harness.planning.user_matrix import engine_bytes
 from harness.process.engine_slot import EngineSlot
+from harness.process.messages import Scrutiny
+
+_MOST_NAMED = 6
 
 
 class Plan(Struct, frozen=True):
@@ -51,10 +54,13 @@ class Plan(Struct, frozen=True):
     def _rank_bytes(self) -> int:
         return engine_bytes([entry.setup for entry in self.matrix.entries], self.host.model)
 
-    def engine_slot(self, worker: int, cancelled: Callable[[], bool] = bool) -> EngineSlot:
-        gpus = gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
-        launcher, patience = Path(self.host.launcher), self.options.hang_timeout
-        return EngineSlot(launcher, gpus, patience, cancelled)
+    def engine_slot(
+        self, worker: int, cancelled: Callable[[], bool] = bool, alone: bool = False
+    ) -> EngineSlot:
+        """A worker that is `alone` has the terminal to itself, and shows its progress there."""
+        options, gpus = self.options, gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
+        scrutiny = Scrutiny(alone and not options.debug, options.debug, bool(options.dump))
+        return EngineSlot(Path(self.host.launcher), gpus, options.hang_timeout, cancelled, scrutiny)
 
     @property
     def repeat_options(self) -> tuple[str, ...]:
@@ -84,6 +90,11 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
         if broken:  # What the selection misses may be theirs.
             raise BrokenRun("; ".join(broken)) from None
         raise
+    if options.debug and len(engines := list(running_engines(cases))) > 1:
+        raise BadInput(
+            f"--debug runs one engine, and the selection has {len(engines)}. Pick one with "
+            f"--engine, such as {', '.join(engines[:_MOST_NAMED])}"
+        )
     return Plan(options, host, matrix, selection, every_case, cases, lost)
 
 

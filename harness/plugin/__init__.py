@@ -22,7 +22,7 @@ from harness.planning.matrix import CASES
 from harness.planning.options import RunOptions, read_options
 from harness.planning.plan import Plan, make_plan
 from harness.plugin.collector import Collector
-from harness.plugin.options import add_options, is_strict, results_folder
+from harness.plugin.options import add_options, is_strict, results_folder, shows_logs
 from harness.plugin.order import Durations, read_durations
 from harness.plugin.runner import Runner
 from harness.process.launcher import interrupt_on_sigterm
@@ -54,10 +54,13 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         _until_the_end(config, interrupt_on_sigterm())
         with _plain_errors(), _results_kept(config):
             options = config.stash[_OPTIONS] = read_options(config.option, is_strict(config))
+            if options.debug:
+                _keep_to_the_terminal(config)
             if _runs_cases_here(config):
-                # pytest will redirect descriptor 2, and progress is meant for the terminal.
-                with open(os.dup(2), "wb") as notices:
-                    host = _until_the_end(config, open_host(options, notices.fileno()))
+                # pytest will redirect these descriptors, and they are meant to be the terminal.
+                with open(os.dup(2), "wb") as notices, open(os.dup(0), "rb") as keyboard:
+                    terminal = notices.fileno(), keyboard.fileno() if options.debug else None
+                    host = _until_the_end(config, open_host(options, *terminal))
                 config.stash[_PLAN] = make_plan(options, host)
     return (yield)
 
@@ -84,9 +87,9 @@ def pytest_configure(config: pytest.Config) -> None:
         arguments = attach_paths(config.invocation_params.args)
         config.invocation_params = dataclasses.replace(config.invocation_params, args=arguments)
     elif plan:
-        config.pluginmanager.register(Runner(plan, {}, worker=0), "cgcheck-runner")
+        config.pluginmanager.register(Runner(plan, {}, worker=None), "cgcheck-runner")
     if not _is_dry(config):
-        collector = Collector(results_folder(config))
+        collector = Collector(results_folder(config), shows_logs(config))
         if plan:
             collector.introduce(blank_run(plan), len(plan.cases))
         config.pluginmanager.register(collector, "cgcheck-collector")
@@ -110,6 +113,13 @@ def pytest_report_header(config: pytest.Config) -> str | None:
     cases = counted(len(plan.cases), "case")
     engines = counted(len(running_engines(plan.cases)), "engine")
     return f"cgcheck: {cases} on {engines}; {plan.host.survey.environment.text}"
+
+
+def _keep_to_the_terminal(config: pytest.Config) -> None:
+    """No worker is started, and pytest gives back the standard input that it has taken."""
+    config.option.numprocesses, config.option.tx = 0, []
+    if capture := config.pluginmanager.get_plugin("capturemanager"):
+        capture.suspend_global_capture(in_=True)
 
 
 def _configure_worker(config: pytest.Config, workerinput: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, Status
+from harness.core.text import printable
 from harness.plugin.case_message import ATTRIBUTE, CaseMessage, unpack
 from harness.plugin.order import remember_durations
 from harness.report.terminal import render_summary
@@ -25,8 +26,8 @@ _UNFINISHED = "the run is still going, or was killed"
 
 
 class Collector:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, shows_logs: bool) -> None:
+        self._path, self._shows_logs = path, shows_logs
         self._blank: Run | None = None
         self._folder: ResultsFolder | None = None
         self._planned = self._collected = 0
@@ -120,6 +121,8 @@ class Collector:
         folder.add_pointers(message.pointers)
         if message.log:
             folder.add_log(message.case.engine, message.log)
+            if self._shows_logs:
+                print("", *map(printable, message.log.expandtabs().splitlines()), sep="\n")
         self._cases[message.case.id] = message.case
         if record := message.engine:
             earlier = self._engines.get(record.id, record)

@@ -1,8 +1,11 @@
 """The plugin of a process that runs cases: a worker, or pytest itself without xdist."""
 
+from collections import Counter
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from harness.core.evidence import EngineFailure, Evidence
 from harness.planning.cases import PlannedCase
@@ -11,21 +14,25 @@ from harness.plugin.case_message import ATTRIBUTE, CaseMessage, pack
 from harness.plugin.order import Durations, slowest_first
 from harness.report.failure import describe_failure
 from harness.results.blank import blank_run
-from harness.results.folder import pointer_lines
+from harness.results.explaining import what_to_explain
+from harness.results.folder import file_stem, log_of, pointer_lines
 from harness.results.run import Case, Run
 from harness.results.verdict import decide, engine_record
 from harness.scenarios.scenario import Scenario
 
 _MESSAGE = pytest.StashKey[CaseMessage]()
+_DUMPS_AN_ENGINE = 3
 
 
 class Runner:
     """The cases of an engine follow one another."""
 
-    def __init__(self, plan: Plan, durations: Durations, worker: int) -> None:
+    def __init__(self, plan: Plan, durations: Durations, worker: int | None) -> None:
+        """`worker` is None without xdist."""
         self._plan = plan
         self._seconds = durations.get(plan.host.survey.environment.device, {})
-        self._slot = plan.engine_slot(worker)
+        self._slot = plan.engine_slot(worker or 0, alone=worker is None)
+        self._dumps: Counter[str] = Counter()
         self._blank: Run | None = blank_run(plan)
         engines = {case.engine.id: case.engine for case in plan.cases if not case.unsupported}
         models = [engine.setup.model for engine in engines.values()]
@@ -48,12 +55,18 @@ class Runner:
     def result(self, request: pytest.FixtureRequest) -> Case:
         """A case that cannot run fails here, in its set-up, which pytest calls an error."""
         planned: PlannedCase = request.param
-        evidence, log = Evidence(), ""
+        evidence = Evidence()
         if not planned.unsupported:
             shares = planned.engine.id in self._sharing
             evidence = self._slot.run(planned.engine, planned.scenario, shares)
-            log = self._slot.new_log_text()
         case = self._decide(planned, evidence)
+        if asked := what_to_explain(planned, evidence, case, self._dump_file(planned)):
+            self._slot.explain(asked, evidence)
+            case = self._decide(planned, evidence)
+            self._dumps[planned.engine.id] += bool(case.dump)
+        log = "" if planned.unsupported else self._slot.new_log_text()
+        if log and case.verdict in ("fail", "error"):
+            case = replace(case, log=str(log_of(Path(self._plan.options.results), case.engine)))
         record = engine_record(planned.engine.id, evidence)
         pointers = pointer_lines(case.id, evidence)
         request.node.stash[_MESSAGE] = CaseMessage(case, record, pointers, log)
@@ -85,6 +98,12 @@ class Runner:
 
     def pytest_sessionfinish(self) -> None:
         self._slot.close()
+
+    def _dump_file(self, planned: PlannedCase) -> Path | None:
+        folder = self._plan.options.dump
+        if not folder or self._dumps[planned.engine.id] == _DUMPS_AN_ENGINE:
+            return None
+        return Path(folder, f"{file_stem(planned.id)}.safetensors")
 
     def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
         plan, engine = self._plan, planned.engine

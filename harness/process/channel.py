@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any, ClassVar, TypeVar
 
 from harness.core.step import StepId
-from harness.process.messages import Activity, Gather, Phase, Pulse, Rank, Waiting
+from harness.process.messages import PHASE_MARK, Activity, Gather, Phase, Pulse, Rank, Waiting
 
 _COMPILERS = re.compile(
     r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
@@ -22,14 +22,19 @@ _COLLECTIVES = re.compile(r"/(torch|vllm)/distributed/")
 _T = TypeVar("_T")
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOOKS_BEFORE_NOTICE = 6
+_SECONDS_OF_SILENCE = 5
 
 
 class Channel:
     progress: ClassVar[int] = 0
     """Counts the parts of slow work: a step's reruns, and an interpreted kernel's programs."""
 
-    def __init__(self, connection: Connection, notices: int, name: str, rank: Rank) -> None:
-        self.rank = rank
+    def __init__(
+        self, connection: Connection, notices: int, name: str, rank: Rank, talks: bool = False
+    ) -> None:
+        """One that `talks` tells the user what it does, while a start or a scenario takes long."""
+        self.rank, self._talks = rank, talks
+        self._doing, self._heard = "", time.monotonic()
         self._connection = connection
         self._notices = notices
         self._name = name
@@ -41,7 +46,10 @@ class Channel:
             self._connection.send(message)
 
     def receive(self) -> Any:
-        return self._connection.recv()
+        self._doing = ""
+        message = self._connection.recv()
+        self._heard = time.monotonic()
+        return message
 
     def gather(self, topic: str, value: _T) -> list[_T]:
         """The value of each rank. All of them must ask, and in the same order."""
@@ -54,10 +62,13 @@ class Channel:
         return any(self.gather(topic, bool(flag)))
 
     def enter(self, activity: Activity, during: str, at: StepId | None = None) -> None:
+        self._doing = during
+        os.write(1, f"{PHASE_MARK}{during}\n".encode())
         self.send(Phase(activity, during, at))
 
     def notify(self, text: str) -> None:
         """Shows a line on the user's terminal."""
+        self._heard = time.monotonic()
         if self.rank.number:
             return
         with contextlib.suppress(OSError):
@@ -74,6 +85,8 @@ class Channel:
             looks_compiling += compiling
             if compiling and looks_compiling == _LOOKS_BEFORE_NOTICE:
                 self.notify("compiling kernels; the first run on a machine can take minutes")
+            if self._talks and self._doing and time.monotonic() - self._heard > _SECONDS_OF_SILENCE:
+                self.notify(self._doing)
             if waited != (self.rank.count > 1 and any(map(_COLLECTIVES.search, files))):
                 self.send(Waiting(waited := not waited))
             if compiling or progress != Channel.progress:

@@ -100,7 +100,8 @@ class Child:
 
 def _excerpt(log: str) -> str:
     """The end of the log, or the innermost frames of the stack that a signal left there."""
-    log = log.rpartition(messages.SCENARIO_MARK)[2]
+    lines = log.rpartition(messages.SCENARIO_MARK)[2].splitlines(keepends=True)
+    log = "".join(line for line in lines if not line.startswith(messages.PHASE_MARK))
     _, found, stack = log.rpartition(_STACK)
     if found:
         return "\n".join([f"Stack {_STACK}", *stack.strip("\n").splitlines()[:_FRAMES]])

@@ -34,6 +34,13 @@ def add(steps: list[StepEvidence], message: Any) -> None:
                 step.against_reference = errors
 
 
+def add_explanation(steps: list[StepEvidence], rank: int, message: messages.Explained) -> None:
+    """`steps` are those of all ranks."""
+    for step in steps:
+        if replace(step.id, rank=None) == message.step and step.id.rank in (None, rank):
+            step.explanation = message.explanation
+
+
 def joined_steps(by_rank: Sequence[list[StepEvidence]], ranks: Ranks) -> list[StepEvidence]:
     """Step by step, and within a step rank by rank."""
     if ranks.count == 1:

@@ -1,5 +1,6 @@
 """The life of an engine: it starts at its first scenario, and ends when another is wanted."""
 
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from harness.process.group import Group
 from harness.process.launcher import new_log
 from harness.scenarios.scenario import Scenario
 
+_UNFOLLOWED = messages.Scrutiny()
+
 
 class EngineSlot:
     """Holds one engine at a time, and starts it again after a scenario that it did not survive."""
@@ -22,10 +25,13 @@ class EngineSlot:
         gpus: Sequence[str],
         patience: float,
         cancelled: Callable[[], bool] = bool,
+        scrutiny: messages.Scrutiny = _UNFOLLOWED,
     ) -> None:
         """An engine takes the first of `gpus`, one for each of its ranks."""
         self._launcher, self._gpus = launcher, gpus
-        self._patience, self._cancelled = patience, cancelled
+        self._patience = math.inf if scrutiny.debug else patience
+        self._cancelled, self._scrutiny = cancelled, scrutiny
+        self._explains = True
         self._id: str | None = None
         self._group: Group | None = None
         self._start: EngineFacts | EngineFailure | None = None
@@ -53,7 +59,8 @@ class EngineSlot:
         evidence = Evidence()
         steps: list[list[StepEvidence]] = [[] for _ in range(ranks.count)]
         try:
-            group = self._group or self._launch(messages.EngineTask(spec, shares_references))
+            task = messages.EngineTask(spec, shares_references, self._scrutiny)
+            group = self._group or self._launch(task)
             evidence.facts = self._start
             group.send(scenario)
             for rank, message in group.receive(messages.Done):
@@ -65,6 +72,19 @@ class EngineSlot:
             self._end_group()
         evidence.steps = collate.joined_steps(steps, ranks)
         return evidence
+
+    def explain(self, request: messages.Explain, evidence: Evidence) -> None:
+        """Adds to the evidence of the last run. An engine that dies of it is not asked again."""
+        if not (self._group and self._explains):
+            return
+        try:
+            self._group.send(request)
+            for rank, message in self._group.receive(messages.Done):
+                if isinstance(message, messages.Explained):
+                    collate.add_explanation(evidence.steps, rank, message)
+        except Stopped:
+            self._explains = False
+            self._end_group()
 
     def new_log_text(self) -> str:
         parts = []
@@ -80,6 +100,7 @@ class EngineSlot:
     def close(self) -> None:
         self._end_group()
         self._id = self._start = None
+        self._explains = True
 
     def _launch(self, task: messages.EngineTask) -> Group:
         count, store = len(self._logs), new_log(self._launcher).with_suffix(".store")

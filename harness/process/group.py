@@ -1,6 +1,7 @@
 """The children of one task, a rank each. They agree through the host, and stop together."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
@@ -73,6 +74,8 @@ class Group:
             self._count_votes(done)
             importing = any(child.phase.blame == "error" for child in self._children)
             patience = _IMPORT_SECONDS if importing else self._patience
+            if self._patience == math.inf:
+                continue
             if time.monotonic() - heard > patience:
                 if not any(child.runs_nvcc() for child in self._children):
                     raise self._hung(f"no progress for {patience:g} s", done)

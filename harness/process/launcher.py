@@ -22,17 +22,28 @@ _SECONDS_TO_END = 30
 
 
 @contextlib.contextmanager
-def launch(entry: str, emulated: bool, notices: int | None = None) -> Iterator[Path]:
+def launch(
+    entry: str, emulated: bool, notices: int | None = None, keyboard: int | None = None
+) -> Iterator[Path]:
     """Gives its folder, which only this user can enter, with the socket and the children's logs.
 
-    `entry` names their module. They write their progress to the file descriptor `notices`.
+    `entry` names their module. They write their progress to the file descriptor `notices`, and one
+    that is being debugged reads from `keyboard`.
     """
     too_long = len(tempfile.gettempdir().encode()) > _LONGEST_SOCKET_FOLDER
     folder = Path(tempfile.mkdtemp(prefix="cgcheck-", dir="/tmp" if too_long else None))
-    with socket.socket(socket.AF_UNIX) as listener, (folder / LOG).open("w") as log:
+    with (
+        socket.socket(socket.AF_UNIX) as listener,
+        (folder / LOG).open("w") as log,
+        open(os.devnull) as nothing,
+    ):
         listener.bind(str(folder / SOCKET))
         listener.listen(256)
-        descriptors = (listener.fileno(), log.fileno() if notices is None else notices)
+        descriptors = (
+            listener.fileno(),
+            log.fileno() if notices is None else notices,
+            nothing.fileno() if keyboard is None else keyboard,
+        )
         bootstrap = (
             f"import sys; sys.path.append({str(Path(harness.__file__).parent.parent)!r}); "
             "from harness.process.server import main; "

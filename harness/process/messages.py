@@ -7,16 +7,19 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from harness.core.deployment import ResolveTask, ServeLine
-from harness.core.evidence import FailureKind, Inspection, RowError
+from harness.core.evidence import Explanation, FailureKind, Inspection, RowError
 from harness.core.spec import EngineSpec, Mode
 from harness.core.step import StepId
 from harness.core.survey import SurveyTask
 from harness.core.user_model import UserModel
+from harness.scenarios.scenario import Scenario
 
 STACK_SIGNAL = signal.SIGRTMIN
 """Has a child write its stack to its log. LLVM, inside several compilers, takes SIGUSR1 over."""
 SCENARIO_MARK = "cgcheck: "
 """Begins the part of a child's log that belongs to one scenario."""
+PHASE_MARK = "cgcheck> "
+"""Begins the line of a log that says what the child does from there on."""
 Activity = Literal[
     "import",
     "survey",
@@ -32,10 +35,22 @@ Activity = Literal[
 Truth = Literal["eager", "solo", "alone", "reference"]
 
 
+class Scrutiny(Struct, frozen=True):
+    """How closely the user follows an engine."""
+
+    progress: bool = False
+    """It says what it does whenever it has been silent for a while."""
+    debug: bool = False
+    """It has the user's terminal in place of a log, and all the time that it needs."""
+    dump: bool = False
+    """Its graphs keep each layer's output."""
+
+
 class EngineTask(Struct):
     spec: EngineSpec
     shares_references: bool
     """Other engines of the run have the same model, and will want the same rows."""
+    scrutiny: Scrutiny = Scrutiny()
 
 
 Task = SurveyTask | UserModel | ServeLine | ResolveTask | EngineTask
@@ -113,6 +128,22 @@ class Repeated(Struct):
 class Inspected(Struct):
     step: StepId
     inspection: Inspection
+
+
+class Explain(Struct):
+    """Asks an engine to run a scenario again, and to look into the step that went wrong."""
+
+    scenario: Scenario
+    step: StepId
+    tolerance: float
+    stale_contents: bool
+    """Whether to look for those. A wrong address is explanation enough."""
+    dump: Path | None = None
+
+
+class Explained(Struct):
+    step: StepId
+    explanation: Explanation
 
 
 class Done(Struct):

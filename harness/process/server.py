@@ -21,13 +21,15 @@ from pathlib import Path
 from harness.core.survey import SurveyTask
 from harness.process.channel import Channel
 from harness.process.launcher import READY
-from harness.process.messages import STACK_SIGNAL, EngineTask, Exited, Job, Started
+from harness.process.messages import STACK_SIGNAL, EngineTask, Exited, Job, Scrutiny, Started
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_FOR_A_TRIAL = 120
 
 
-def main(entry: str, emulated: bool, folder: str, listener_fd: int, notices: int) -> None:
+def main(
+    entry: str, emulated: bool, folder: str, listener_fd: int, notices: int, keyboard: int
+) -> None:
     """The module `entry` has `preload(emulated)`, `prepare_forks()` and `serve(job, channel)`."""
     gc.disable()  # The imports make a million objects and little garbage.
     program = importlib.import_module(entry)
@@ -45,7 +47,7 @@ def main(entry: str, emulated: bool, folder: str, listener_fd: int, notices: int
                 job: Job = connection.recv()
             except (EOFError, OSError):
                 continue
-            arguments = (entry, job, connection.fileno(), notices)
+            arguments = (entry, job, connection.fileno(), notices, keyboard)
             forked = (
                 emulated or not isinstance(job.task, EngineTask) or _cuda_survives_a_fork(job.gpu)
             )
@@ -62,17 +64,20 @@ def main(entry: str, emulated: bool, folder: str, listener_fd: int, notices: int
     os._exit(0)
 
 
-def serve(entry: str, job: Job, descriptor: int, notices: int) -> None:
-    """The main function of a child."""
+def serve(entry: str, job: Job, descriptor: int, notices: int, keyboard: int) -> None:
+    """The main function of a child. Without a keyboard, a debugger ends at once."""
+    scrutiny = job.task.scrutiny if isinstance(job.task, EngineTask) else Scrutiny()
     log = os.open(job.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    on_the_terminal = scrutiny.debug and not job.rank.number
+    os.dup2(keyboard if on_the_terminal else os.open(os.devnull, os.O_RDONLY), 0)
+    for output in (1, 2):
+        os.dup2(notices if on_the_terminal else log, output)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
     if job.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = job.gpu
     name = job.task.spec.id if isinstance(job.task, EngineTask) else "cgcheck"
-    channel = Channel(Connection(descriptor), notices, name, job.rank)
+    channel = Channel(Connection(descriptor), notices, name, job.rank, scrutiny.progress)
     channel.send(Started(os.getpid()))
     importlib.import_module(entry).serve(job, channel)
 
@@ -96,11 +101,11 @@ def _cuda_survives_a_fork(gpu: str) -> bool:
     return survives
 
 
-def _serve_afresh(entry: str, job: Job, descriptor: int, notices: int) -> None:
+def _serve_afresh(entry: str, job: Job, descriptor: int, notices: int, keyboard: int) -> None:
     os.set_inheritable(descriptor, True)
     code = (
         f"import pickle, sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; "
-        f"serve({entry!r}, pickle.loads({pickle.dumps(job)!r}), {descriptor}, {notices})"
+        f"serve({entry!r}, pickle.loads({pickle.dumps(job)!r}), *{descriptor, notices, keyboard})"
     )
     os.execv(sys.executable, [sys.executable, "-P", "-c", code])
 

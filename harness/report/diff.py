@@ -93,7 +93,8 @@ def _verdict_changes(old: Case, new: Case) -> Iterator[Change]:
 
 
 def _fault_kinds(case: Case) -> set[str]:
-    return {finding.kind for finding in case.findings if not finding.hazard}
+    """A cause that is found in one run may be missed in the next."""
+    return {f.kind for f in case.findings if not (f.hazard or f.only_explains)}
 
 
 def _hazards(old: Case | None, new: Case) -> Iterator[Change]:

@@ -26,6 +26,7 @@ def describe_failure(case: Case, most_findings: int = 12) -> str:
         lines += [f"  | {line}" for line in finding.log.splitlines()[-_LOG_LINES:]]
     if case.reason:
         lines.append(f"{where}: {case.reason}")
+    lines += [f"{name}: {file}" for name, file in (("Log", case.log), ("Dump", case.dump)) if file]
     if case.repeat:
         lines.append(f"Repeat: {command(case.repeat)}")
     return "\n".join(map(printable, lines))

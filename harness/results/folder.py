@@ -32,8 +32,7 @@ class ResultsFolder:
             file.write(lines)
 
     def add_log(self, engine: str, text: str) -> None:
-        name = re.sub(r"[^\w.-]", ".", engine)
-        with (self.path / LOGS / f"{name}.log").open("a", encoding="utf-8") as file:
+        with log_of(self.path, engine).open("a", encoding="utf-8") as file:
             file.write(text)
 
     def add_files_of(self, other: Path) -> None:
@@ -43,6 +42,15 @@ class ResultsFolder:
                 shutil.copyfileobj(source, file)
         for log in (other / LOGS).glob("*.log"):
             shutil.copyfile(log, self.path / LOGS / log.name)
+
+
+def log_of(folder: Path, engine: str) -> Path:
+    return folder / LOGS / f"{file_stem(engine)}.log"
+
+
+def file_stem(name: str) -> str:
+    """For the id of an engine or a case."""
+    return re.sub(r"[^\w.-]", ".", name)
 
 
 def pointer_lines(case: str, evidence: Evidence) -> bytes:

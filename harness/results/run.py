@@ -49,6 +49,10 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Those that ran on every step that they apply to."""
     steps: int = 0
     """Of a watched server, how many of its steps the case stands for."""
+    log: str = ""
+    """Of a failure or an error, the file with all that its engine has printed."""
+    dump: str = ""
+    """The file with the failing step's tensors."""
 
     @property
     def engine(self) -> str:

@@ -42,6 +42,7 @@ def decide(
         repeat if findings or verdict in ("fail", "error") else (),
         tuple(pictures[-_PICTURED_STEPS:]) if verdict == "fail" else (),
         checks.ran,
+        dump=next((step.explanation.dump for step in evidence.steps if step.explanation), ""),
     )
 
 

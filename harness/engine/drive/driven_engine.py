@@ -1,5 +1,6 @@
 """vLLM's engine, started so that cgcheck can choose its batches and its tokens."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.kv_scales import set_kv_scales
 from harness.engine.drive.verification import AdmittedDrafts
 from harness.engine.drive.waiting import Downloads, sleep_while_waiting
+from harness.engine.inspect.taps import Taps
 from harness.engine.observe.patches import observe
 from harness.process.channel import Channel
 from harness.process.messages import Repeated
@@ -39,8 +41,15 @@ class Output(NamedTuple):
 
 class DrivenEngine:
     def __init__(
-        self, setup: Setup, config: Any, checkpoints: Checkpoints, channel: Channel, emulated: bool
+        self,
+        setup: Setup,
+        config: Any,
+        checkpoints: Checkpoints,
+        channel: Channel,
+        emulated: bool,
+        tapped: bool = False,
     ) -> None:
+        """If it is `tapped`, even its graphs keep each layer's output."""
         self.setup, self.checkpoints, self.channel = setup, checkpoints, channel
         self.data_rank = setup.ranks.data_rank(channel.rank.number)
         self.downloads = Downloads()
@@ -48,11 +57,14 @@ class DrivenEngine:
         self.drafter: Drafter | None = None
         self.admitted: AdmittedDrafts | None = None
         self.purpose: Purpose = "step"
+        self.taps: Taps | None = None
         self._stalls = not emulated
         patches.install(setup, channel, self._take_over)
+        if tapped:
+            patches.once_loaded(self._tap)
         if not emulated:
             sleep_while_waiting()
-        with patches.imports_stay_frozen():
+        with patches.imports_stay_frozen(), _warming_up(emulated):
             self.core: Any = EngineCore(config, Executor.get_class(config), False)
         self.runner: Any = self.recorder.runner
         self.pauses = Pauses(self.core, checkpoints)
@@ -99,6 +111,9 @@ class DrivenEngine:
         elif evidence.replayed:
             raise BrokenRun("it replayed a graph, so it is no truth")
 
+    def _tap(self, runner: Any) -> None:
+        self.taps = Taps.of_runner(runner, runner.scheduler_config.max_num_batched_tokens)
+
     def _take_over(self, runner: Any) -> None:
         self.channel.enter("start", "setting up the backend")
         patches.force_eager_steps(runner, lambda: self.eager_only)
@@ -107,3 +122,11 @@ class DrivenEngine:
             self.drafter = Drafter(runner)
         if self.setup.verifies_adaptively:
             self.admitted = AdmittedDrafts(runner)
+
+
+def _warming_up(emulated: bool) -> contextlib.AbstractContextManager[None]:
+    if not emulated:
+        return contextlib.nullcontext()
+    from harness.engine.emulation.patches import forwards_skip_their_kernels
+
+    return forwards_skip_their_kernels()

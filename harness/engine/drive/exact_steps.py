@@ -11,7 +11,7 @@ from harness.engine import older_vllm
 from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.driven_engine import DrivenEngine, Output
 from harness.engine.drive.scheduler import ExactScheduler
-from harness.engine.inspect.inspector import Inspector
+from harness.engine.inspect.inspector import StepFollower
 from harness.engine.patching import after
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.schedule import ScheduledStep, schedule
@@ -19,7 +19,7 @@ from harness.scenarios.tokens import Tokens
 
 
 def run_exact_steps(
-    engine: DrivenEngine, scenario: Scenario, tokens: Tokens, inspector: Inspector | None
+    engine: DrivenEngine, scenario: Scenario, tokens: Tokens, inspector: StepFollower | None
 ) -> Iterator[Output]:
     executor = engine.core.model_executor
     scheduler = ExactScheduler(engine, tokens)
@@ -56,7 +56,9 @@ def run_exact_steps(
     executor.execute_model(scheduler.last_release_step())
 
 
-def _launched(engine: DrivenEngine, scheduled: ScheduledStep, inspector: Inspector | None) -> None:
+def _launched(
+    engine: DrivenEngine, scheduled: ScheduledStep, inspector: StepFollower | None
+) -> None:
     # Sent before the GPU is waited for, so that it can explain a crash.
     engine.send_evidence(engine.recorder.evidence(scheduled.id, scheduled.step))
     if inspector:
@@ -65,7 +67,7 @@ def _launched(engine: DrivenEngine, scheduled: ScheduledStep, inspector: Inspect
 
 
 def _idle(
-    engine: DrivenEngine, scheduled: ScheduledStep, tokens: Tokens, inspector: Inspector | None
+    engine: DrivenEngine, scheduled: ScheduledStep, tokens: Tokens, inspector: StepFollower | None
 ) -> None:
     """The dummy run goes straight on to its drafter, and other ranks rerun their forward first."""
     runner = engine.runner

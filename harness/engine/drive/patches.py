@@ -35,6 +35,11 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
     older_vllm.skip_kernel_warm_up()
 
 
+def once_loaded(change: Callable[[Any], None]) -> None:
+    """`change` gets the runner before its model is compiled."""
+    after(model_runner.GPUModelRunner, "load_model", lambda _, runner, *args: change(runner))
+
+
 def force_eager_steps(runner: Any, forced: Callable[[], bool]) -> None:
     """Lets an engine with graphs repeat its steps without them."""
 

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from triton.runtime import interpreter
@@ -92,6 +94,29 @@ def _count_programs() -> None:
         Channel.progress += 1
 
     before(interpreter.InterpreterBuilder, "set_grid_idx", count)
+
+
+@contextlib.contextmanager
+def forwards_skip_their_kernels() -> Iterator[None]:
+    """For an engine's start, most of which they take. Nothing reads the rows of a warm-up."""
+    from vllm.forward_context import is_forward_context_available
+
+    launch, replay = interpreter.GridExecutor.__call__, Tape.replay
+    replaying: list[Tape] = []
+
+    def maybe_launch(*args: Any, **kwargs: Any) -> Any:
+        return None if replaying or is_forward_context_available() else launch(*args, **kwargs)
+
+    def noted_replay(graph: Tape) -> None:
+        replaying.append(graph)
+        replay(graph)
+        replaying.pop()
+
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", maybe_launch),
+        mock.patch.object(Tape, "replay", noted_replay),
+    ):
+        yield
 
 
 def _record_triton_launches() -> None:

@@ -1,7 +1,7 @@
 """Follows a scenario's steps, and sends what the audits and reruns of each have shown."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,6 +24,21 @@ from harness.process.messages import Inspected
 from harness.scenarios.schedule import ScheduledStep
 
 
+class StepFollower(Protocol):
+    """What a pass through a scenario's own steps tells of its way."""
+
+    def begin(self, seed: int) -> None: ...
+    def after_pause(self) -> None: ...
+    def before_step(
+        self, scheduled: ScheduledStep, output: Any, blocks: Blocks, busy: bool
+    ) -> None: ...
+    def after_forward(self) -> None: ...
+    def after_step(self) -> None: ...
+    def after_drafts(
+        self, first: StepId, spans: Sequence[Query], take_rows: Callable[[], torch.Tensor], /
+    ) -> None: ...
+
+
 class Inspector:
     _scheduled: ScheduledStep
     _allowed: AllowedWrites
@@ -32,28 +47,26 @@ class Inspector:
 
     def __init__(self, recorder: Recorder, channel: Channel, layouts: Layouts) -> None:
         self._recorder, self._channel = recorder, channel
-        self._layers = cache_layers(recorder.runner, recorder.caches, layouts)
-        self._audit = Audit(self._layers)
-        self._before = torch.empty_like(self._layers[0].memory)
-        self._seeded = torch.Generator(self._before.device)
+        self.layers = cache_layers(recorder.runner, recorder.caches, layouts)
+        self.audit = Audit(self.layers)
+        self.before = torch.empty_like(self.layers[0].memory)
+        self._seeded = torch.Generator(self.before.device)
         self._awaits_forward = self._busy = False
         self._lengths = PaddedLengths(recorder.runner)
         patches.before_forward(recorder.runner, self._before_forward)
         self._drafts: DraftRepeater | None = None
         if drafter_modules(recorder.runner.speculator):
-            self._drafts = DraftRepeater(
-                recorder, self._layers, self._before, self._seeded, channel
-            )
+            self._drafts = DraftRepeater(recorder, self.layers, self.before, self._seeded, channel)
 
     @torch.inference_mode()
     def begin(self, seed: int) -> None:
         self._seeded.manual_seed(seed)
-        self._audit.settle()
+        self.audit.settle()
 
     @torch.inference_mode()
     def after_pause(self) -> None:
         """A sleep has discarded the cache."""
-        self._audit.settle()
+        self.audit.settle()
 
     @torch.inference_mode()
     def before_step(
@@ -71,12 +84,12 @@ class Inspector:
         if not self._awaits_forward:
             return
         self._awaits_forward, self._inputs = False, inputs
-        self._audit.mark(self._allowed, self._seeded)
+        self.audit.mark(self._allowed, self._seeded)
         # A padding row that kept its old token would write what its old slot holds anyway.
         inputs.poison_padding(self._seeded)
         if not self._scheduled.id.context:
             inputs.keep()
-            self._before.copy_(self._layers[0].memory)
+            self.before.copy_(self.layers[0].memory)
 
     @torch.inference_mode()
     def after_forward(self) -> None:
@@ -88,18 +101,18 @@ class Inspector:
             return
         if scheduled.step.queries:
             seen.stale_lengths = self._lengths.stale(recorder.descriptor)
-        self._audit.look(self._allowed, seen)
+        self.audit.look(self._allowed, seen)
         self._report()  # It may explain a crash of the reruns.
         during = f"{scheduled.id.label}: {scheduled.step.text[:100]}"
         self._channel.enter("rerun", f"{during}, run again", scheduled.id)
         forward = Forward(recorder, self._inputs)
         repeater = Repeater(
-            forward, self._layers, self._allowed, self._before, self._seeded, self._channel
+            forward, self.layers, self._allowed, self.before, self._seeded, self._channel
         )
         with patches.beyond_the_recompile_limit(recorder):
             rerun(repeater, seen)
         repeater.reset()
-        self._audit.restore()
+        self.audit.restore()
         if self._drafts:
             self._drafts.due = True
 
@@ -107,9 +120,9 @@ class Inspector:
     def after_step(self) -> None:
         """The drafter and the runner write after the forward, too."""
         looked = self._busy and not self._scheduled.id.context
-        drafted = any(layer.of_drafter for layer in self._layers)
-        if drafted or not (looked and self._audit.is_settled()):
-            self._audit.look(self._allowed, self._seen)
+        drafted = any(layer.of_drafter for layer in self.layers)
+        if drafted or not (looked and self.audit.is_settled()):
+            self.audit.look(self._allowed, self._seen)
         self._seen.audited = True
         self._report()
 
@@ -122,7 +135,7 @@ class Inspector:
             self._channel.enter("rerun", f"{first.label}, run again", first)
             with patches.beyond_the_recompile_limit(self._recorder):
                 seen = self._drafts.inspect(self._allowed, spans, take_rows)
-            self._audit.restore()
+            self.audit.restore()
             self._channel.send(Inspected(first, seen))
 
     def _report(self) -> None:

@@ -134,6 +134,11 @@ class Repeater:
                 worst, position = float(errors.max()), self._allowed.position(layer, slot)
         return worst, position
 
+    def differing_layers(self, one: Outcome, other: Outcome, tolerance: float) -> list[Layer]:
+        """Those whose own slots the two runs have filled differently."""
+        parts = zip(self._parts, one.written_beside(other), other.written, strict=True)
+        return [x for x, a, b in parts if (_errors(x.errors, a, b) > tolerance).any()]
+
     def _own_slots(self, memory: torch.Tensor) -> tuple[list[Layer], list[torch.Tensor]]:
         """Each part of them, and its layer."""
         layers = (layer for layer in self._layers if not layer.of_drafter)

@@ -43,12 +43,15 @@ class Reference:
         """One sequence after another, each with its weights."""
         done: dict[int, torch.Tensor] = {}
         for each in dict.fromkeys(weights):
-            # A drafter has one checkpoint and no adapters, whatever its target has.
-            model = self._whole[each.checkpoint % len(self._whole)]
+            model = self.model_of(each)
             alike = {n: sequence for n, sequence in enumerate(sequences) if weights[n] == each}
             with self._adapted(model, each.adapter):
                 done |= self._in_batches(_decoder(model), alike)
         return torch.cat([done[n][: len(sequence)] for n, sequence in enumerate(sequences)])
+
+    def model_of(self, weights: Weights) -> Any:
+        """A drafter has one checkpoint and no adapters, whatever its target has."""
+        return self._whole[weights.checkpoint % len(self._whole)]
 
     def _adapted(self, model: Any, adapter: int) -> Any:
         if adapter and self._adapters:

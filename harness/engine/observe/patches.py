@@ -9,11 +9,12 @@ from typing import Any, Protocol
 import torch
 from torch._dynamo.callback import on_compile_start
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+from vllm.v1.worker.utils import AttentionGroup
 
 from harness.core.errors import BrokenRun
 from harness.core.step import Role
 from harness.engine.observe.recorder import Recorder
-from harness.engine.patching import after, before
+from harness.engine.patching import after, around, before
 from harness.engine.source_line import culprit
 from harness.graphs.memory import Allocator, cuda_allocator
 from harness.graphs.tape_memory import tape_allocator
@@ -46,6 +47,7 @@ def observe(emulated: bool) -> Recorder:
     after(model_runner, "init_kv_cache", lambda caches, *_: recorder.caches.update(caches))
     watch_process(recorder, emulated)
     _watch_compilation(recorder)
+    _note_how_builders_are_made(recorder)
     return recorder
 
 
@@ -165,6 +167,15 @@ def _drafter_inputs(runner: Any) -> object:
         drafter_block_tables=runner.block_tables.input_block_tables,
         drafter_slot_mappings=runner.block_tables.slot_mappings,
     )
+
+
+def _note_how_builders_are_made(recorder: Recorder) -> None:
+    """The search for a failure's cause makes new ones."""
+
+    @around(AttentionGroup, "create_metadata_builders")
+    def create(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.builder_arguments[tuple(group.layer_names)] = args, kwargs
+        return original(group, *args, **kwargs)
 
 
 def _watch_compilation(recorder: Recorder) -> None:

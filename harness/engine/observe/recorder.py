@@ -11,7 +11,7 @@ from harness.core.errors import BrokenRun
 from harness.core.evidence import RUNNER, FreedMemory, ScalarChange, StepEvidence, TensorField
 from harness.core.spec import Mode
 from harness.core.step import Query, Role, Step, StepId
-from harness.engine.observe.snapshot import Key, Snapshot, compare, readers, take_snapshot
+from harness.engine.observe.snapshot import Held, Key, Snapshot, compare, readers, take_snapshot
 from harness.engine.observe.walk import reachable_scalars
 from harness.graphs import Block, Reader
 from harness.graphs.memory import Allocator, blocks_held
@@ -54,6 +54,8 @@ class Recorder:
         self.allocator = allocator
         self.runner: Any = None
         self.caches: dict[str, Any] = {}
+        self.builder_arguments: dict[tuple[str, ...], tuple[Any, Any]] = {}
+        """By the layers of an attention group, those that its builders were made with."""
         self.follows_addresses = True
         """Without it, the evidence says only how each step was dispatched."""
         self.compilations = self.replays = 0
@@ -193,6 +195,20 @@ class Recorder:
     def replayed(self) -> list[Any]:
         """The graphs of the model's latest step."""
         return list(dict.fromkeys(self._passes["target"].replayed))
+
+    @property
+    def metadata(self) -> Snapshot:
+        """That of the model's latest step."""
+        return self._passes["target"].built()
+
+    @property
+    def captured_tensors(self) -> list[Held]:
+        return [held for capture in self._captures.values() for held in capture.snapshot.values()]
+
+    def captured_with(self, graphs: list[Any]) -> Snapshot:
+        """The tensors that these graphs read."""
+        captures = map(self._captures.__getitem__, graphs)
+        return {key: c.snapshot[key] for c in captures for key in c.read_by if c.read_by[key]}
 
     def scalar_changes(self, graph: Any) -> tuple[ScalarChange, ...]:
         """The numbers in the latest step's metadata that were others at the graph's capture."""

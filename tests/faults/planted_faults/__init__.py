@@ -22,6 +22,7 @@ from . import (  # noqa: F401
     runner,
     serving,
     special,
+    stale,
 )
 from .catalogue import PATCHES
 

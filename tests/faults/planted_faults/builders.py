@@ -47,7 +47,7 @@ def repacked_block_table():
     builder.build_for_cudagraph_capture = for_capture
 
 
-@fault("TRITON_ATTN", "reference-mismatch")
+@fault("TRITON_ATTN", "stale-contents")
 def buffer_partly_refilled():
     """vllm#39809: a fixed buffer has too few columns refilled for some graph sizes."""
 

@@ -1,6 +1,6 @@
 """Faults in what a backend's forward hands to its kernels."""
 
-from .catalogue import fault
+from .catalogue import fault, patch
 from .tools import after, capturing, change_triton_launch, model_runner, triton_attn
 
 
@@ -115,3 +115,28 @@ def fp8_graph_off_by_a_tenth():
 def kv_scale_frozen_at_capture():
     """The graph has the default scale of the keys, and not the one that was loaded."""
     change_triton_launch(lambda a: {"k_descale": a["k_descale"] ** 0} if capturing() else {})
+
+
+def _second_layer_has_another_scale(when):
+    impl = triton_attn().TritonAttentionImpl
+    original = impl.forward
+
+    def forward(self, layer, *args, **kwargs):
+        scale = self.scale
+        self.scale = scale / 2 if ".1." in f".{layer.layer_name}" and when() else scale
+        try:
+            return original(self, layer, *args, **kwargs)
+        finally:
+            self.scale = scale
+
+    impl.forward = forward
+
+
+@patch
+def second_layer_has_another_scale():
+    _second_layer_has_another_scale(lambda: True)
+
+
+@patch
+def second_layer_s_graph_has_another_scale():
+    _second_layer_has_another_scale(capturing)
