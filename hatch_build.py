@@ -8,6 +8,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class CheckoutPlugin(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
-            self.metadata.core.entry_points["pytest11"] = {"cgcheck": "harness.checkout_plugin"}
+            self.metadata.core.entry_points["pytest11"] = {
+                "cgcheck_checkout": "harness.checkout_plugin"
+            }
         else:
             build_data["force_include"]["cases"] = "harness/_cases"

@@ -5,7 +5,18 @@ import sys
 from collections.abc import Sequence
 
 from harness import __version__
-from harness.cli import backends, baseline, diagnose, explore, merge, report, run, watch
+from harness.cli import (
+    backends,
+    baseline,
+    diagnose,
+    explore,
+    known,
+    merge,
+    report,
+    repro,
+    run,
+    watch,
+)
 from harness.core.errors import BadInput, BrokenRun, Status
 from harness.core.text import printable
 
@@ -43,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"cgcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.__doc__)
-    for module in (diagnose, watch, explore, report, baseline, merge, backends):
+    for module in (diagnose, watch, explore, report, repro, known, baseline, merge, backends):
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
         command.set_defaults(command=module.run)
         module.add_arguments(command)

@@ -39,7 +39,28 @@ _UNHONOURED = {
     r"kv_sharing_fast_prefill": "it leaves out rows that cgcheck compares",
 }
 """By a pattern of their names, why these would go unchecked."""
+_DIAGNOSE = "give your serve line to `cgcheck diagnose`"
+_IN_ITS_PLACE = {
+    r"model|model_weights|hf_config_path": "use --model",
+    r"hf_overrides|model_class_overrides": "edit a copy of the config, and use --model",
+    r"quantization\w*": f"use --model with a quantized checkpoint's config, or {_DIAGNOSE}",
+    r"trust_remote_code": "use --trust-remote-code",
+    r"attention_backend": "use --backend",
+    r"enforce_eager": "use --mode eager",
+    r"compilation_config|cudagraph_mode": f"use --mode and `engine.capture_sizes`, or {_DIAGNOSE}",
+    r"speculative_config": f"use `engine.drafts`, a drafter's setup with --engine, or {_DIAGNOSE}",
+    r"async_scheduling|scheduler_cls": "use --engine defaults, which runs vLLM's own scheduler",
+    r"kv_cache_memory_bytes|num_gpu_blocks_override": "use `engine.cache_tokens`",
+    r"distributed_executor_backend": "give only the sizes, such as tensor_parallel_size",
+    r"load_format|worker_cls|runner|convert": "use `cgcheck watch`, which takes any real server",
+}
 MOST_ADAPTERS = 64
+
+
+def in_its_place(option: str) -> str:
+    """What to use for an option that is refused."""
+    found = (text for names, text in _IN_ITS_PLACE.items() if re.fullmatch(names, option))
+    return next(found, f"use `engine.{option}`" if option in RESERVED else "")
 
 
 def why_unhonoured(option: str) -> str:
@@ -54,11 +75,11 @@ class EngineChanges(Limits, frozen=True):
 
     def __post_init__(self) -> None:
         for name in filter(RESERVED.__contains__, self.options):
-            instead = f"; use `engine.{name}`" if name in self.__struct_fields__ else ""
-            raise ValueError(f"cgcheck sets the option {name!r} itself{instead}")
+            raise ValueError(f"cgcheck sets the option {name!r} itself; {in_its_place(name)}")
         for name in self.options:
             if why := why_unhonoured(name):
-                raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}")
+                watch = "" if "`engine." in why else "; `cgcheck watch` takes any real server"
+                raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}{watch}")
         ranks_of(self.options)
         if isinstance(most := self.options.get("max_loras"), int) and most > MOST_ADAPTERS:
             raise ValueError(f"'max_loras' is {most}, and cgcheck takes up to {MOST_ADAPTERS}")

@@ -283,6 +283,8 @@ class Evidence(Struct):
     facts: EngineFacts | None = None
     steps: list[StepEvidence] = []
     failure: EngineFailure | None = None
+    loaded: tuple[str, ...] = ()
+    """The files of vLLM that its engine has loaded since the last case."""
 
     @property
     def last_step(self) -> StepEvidence | None:

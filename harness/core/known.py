@@ -50,12 +50,13 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
         return None
 
 
-class KnownFailure(Struct, frozen=True, forbid_unknown_fields=True):
+class KnownFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     backend: str
     finding: Kind | tuple[Kind, ...]
     reason: str
-    link: str
-    vllm: str
+    link: str = ""
+    """Empty until there is a report."""
+    vllm: str = ""
     mode: Mode | None = None
     batch: BatchKind | None = None
     padded: bool | None = None
@@ -75,7 +76,7 @@ class KnownFailure(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def text(self) -> str:
-        return f"{self.reason.strip()} ({self.link.strip()})"
+        return self.reason.strip() + f" ({self.link.strip()})" * bool(self.link.strip())
 
     def holds_for(self, vllm_version: str) -> bool:
         return SpecifierSet(self.vllm).contains(vllm_version, prereleases=True)
@@ -111,7 +112,7 @@ def _problem(entry: KnownFailure) -> str | None:
         steps: StepFilter | None = getattr(entry, key)
         if problem := steps and steps.problem(key):
             return problem
-    if not re.fullmatch(r"https?://\S+", entry.link.strip(), re.IGNORECASE):
+    if not re.fullmatch(r"(https?://\S+)?", entry.link.strip(), re.IGNORECASE):
         return f"`link` is {entry.link!r}, and must be the http(s) address of a report"
     try:
         if SpecifierSet(entry.vllm):

@@ -147,6 +147,14 @@ class EngineSpec(Struct, frozen=True):
         return others.get(self.graphs, self.mode)
 
 
+class PlainEngine(Struct, frozen=True):
+    """What a script needs to start an engine without cgcheck."""
+
+    config: dict[str, Any]
+    arguments: dict[str, Any]
+    variables: dict[str, str]
+
+
 class DrafterShape(Struct, frozen=True):
     """The passes that a drafter makes after each step. The defaults are a draft model's."""
 

@@ -49,6 +49,9 @@ class Environment(Struct, frozen=True, forbid_unknown_fields=True):
     python: str = ""
     driver: str = ""
     cgcheck: str = ""
+    vllm_commit: str = ""
+    plugins: str = ""
+    """The name and the commit of each."""
 
     @property
     def emulated(self) -> bool:
@@ -75,3 +78,5 @@ class Survey(Struct, frozen=True):
     """The setups that vLLM or Transformers cannot configure, with the cause."""
     too_new: dict[str, str] = {}
     """The setups of which this release of vLLM has nothing to check, with the reason."""
+    package: str = ""
+    """The folder that vLLM is imported from."""

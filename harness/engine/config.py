@@ -21,6 +21,13 @@ _INVARIANT_BY_THE_USER = envs.VLLM_BATCH_INVARIANT
 
 
 def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool) -> Any:
+    return EngineArgs(**engine_arguments(setup, backend, graphs, emulated)).create_engine_config()
+
+
+def engine_arguments(
+    setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool
+) -> dict[str, Any]:
+    """It also sets the variables that go with them."""
     if emulated and (
         setup.dtype == "bfloat16" or "fp8" in str(setup.options.get("kv_cache_dtype"))
     ):
@@ -76,7 +83,7 @@ def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated
         raise BrokenRun("enable_lora needs a model that Transformers builds, to draw adapters for")
     if setup.adapters and setup.dtype == "float32":
         raise BrokenRun("enable_lora needs a `dtype` of 16 bits, as vLLM's LoRA kernels do")
-    return EngineArgs(**merged(arguments, setup.options)).create_engine_config()
+    return merged(arguments, setup.options)
 
 
 def require_fusions(setup: Setup) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import runpy
 import sys
 from collections.abc import Iterator
 from importlib import metadata
@@ -58,6 +59,19 @@ def preload(emulated: bool) -> None:
     # Most models bring this in. Their own modules are left to the engines: some start CUDA.
     with contextlib.suppress(ImportError):
         importlib.import_module("openai")
+
+
+def run_emulated() -> None:
+    """Runs the script that is the first argument on the emulated platform."""
+    preload(emulated=True)
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    from harness.engine.older_vllm import skip_kernel_warm_up
+
+    skip_kernel_warm_up()
+    GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None  # It crashes the interpreter.
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def prepare_forks() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from msgspec.structs import replace
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
@@ -17,6 +18,7 @@ from harness.core.spec import GraphConfig, GraphSupport, Setup
 from harness.core.survey import AcceptedSetup, Backend, Survey, SurveyTask
 from harness.engine.config import vllm_config
 from harness.engine.environment import environment
+from harness.engine.loaded import PACKAGE, plugin_commits, vllm_commit
 from harness.engine.not_offered import why_not_offered
 from harness.engine.observe.backends import declared_support
 from harness.engine.older_vllm import too_old_for
@@ -51,7 +53,8 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
         if (member.value or member.is_overridden()) and member.name not in taken
     ]
     backends.sort(key=lambda backend: backend.name)
-    return Survey(environment(emulated), tuple(backends), refusals, too_new)
+    found = replace(environment(emulated), vllm_commit=vllm_commit(), plugins=plugin_commits())
+    return Survey(found, tuple(backends), refusals, too_new, str(PACKAGE))
 
 
 def require_cuda() -> None:

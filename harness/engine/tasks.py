@@ -11,11 +11,14 @@ from vllm.plugins import load_general_plugins
 
 from harness.core.deployment import ResolveTask, ServeLine
 from harness.core.errors import BadInput, BrokenRun
+from harness.core.spec import EngineSpec
 from harness.core.user_model import ShrunkModel, UserModel
 from harness.engine.build_locks import lock_builds
 from harness.engine.exceptions import raised
+from harness.engine.loaded import newly_loaded
 from harness.engine.models.patches import ignore_kernel_packages
 from harness.engine.models.reference_cache import ReferenceCache
+from harness.engine.plain_engine import plain_engine
 from harness.engine.ranks import join
 from harness.engine.scenario_runner import ScenarioRunner
 from harness.engine.survey import survey
@@ -34,6 +37,9 @@ def run_task(job: messages.Job, channel: Channel) -> None:
         elif isinstance(task, UserModel):
             channel.enter("load", "shrinking the model")
             channel.send(_shrunk(task, emulated, job.log.parent))
+        elif isinstance(task, EngineSpec):
+            channel.enter("load", "describing the engine")
+            channel.send(plain_engine(task, emulated))
         elif isinstance(task, ServeLine | ResolveTask):
             channel.enter("load", "reading the serve line")
             channel.send(_deployed(task, emulated, job.log.parent))
@@ -64,7 +70,7 @@ def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, fol
             runner.explain(asked)
         else:
             runner.run(asked)
-        channel.send(messages.Done())
+        channel.send(messages.Done(newly_loaded()))
 
 
 def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | BadInput:

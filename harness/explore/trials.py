@@ -9,7 +9,7 @@ from harness.core.finding import Finding
 from harness.explore.variant import Variant
 from harness.planning.cases import PlannedCase
 from harness.planning.plan import Plan
-from harness.results.known import excuses, for_exploring, matches
+from harness.results.known import for_exploring, matches, unexcused
 from harness.results.run import Case
 from harness.results.verdict import decide
 from harness.scenarios.scenario import Scenario
@@ -76,8 +76,7 @@ class TrialRunner:
         entries = [entry for entry in self._known if matches(entry, planned, evidence)]
         new = [
             Symptom(case.backend, fault.kind, _detail(fault, evidence.failure))
-            for fault in faults
-            if not any(excuses(entry, fault, planned, evidence) for entry in entries)
+            for fault in unexcused(entries, faults, planned, evidence)
         ]
         return tuple(dict.fromkeys(new)), len(new) < len(faults)
 

@@ -15,8 +15,8 @@ def add_run_options(add: Add, debug: str = "--debug") -> None:
     add_shared_options(add)
     add_repeated(add, "--batch", "SPEC", "run these comma-separated steps, such as 3q1s200,2q1s201")
     add_repeated(add, "--scenarios", "FILE", "run the scenarios of this TOML file")
-    text = "only the engines that the vLLM checkout's diff against REF can affect (default: HEAD)"
-    add("--changed", nargs="?", const="HEAD", metavar="REF", help=text)
+    text = "only the engines that a vLLM checkout's diff against REF can affect (default: main)"
+    add("--changed", nargs="?", const="", metavar="REF", help=text)
     add("--results", default=str(LATEST), metavar="DIR", help=f"default: {LATEST}")
     add("--shard-id", type=int, metavar="N", help="run this shard, counted from 0")
     add("--num-shards", type=int, metavar="N", help="split the engines into this many shards")

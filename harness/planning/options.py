@@ -35,6 +35,8 @@ class RunOptions(Struct, frozen=True):
     dump: str = ""
     results: str = ""
     """As the user has spelt it."""
+    since: str | None = None
+    """The REF of `--changed`, which may be empty."""
 
 
 def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
@@ -64,8 +66,18 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
     known = tuple(entry for file in files for entry in read_known(Path(file).expanduser()))
     flags = strict, options.emulate, options.require_gpu
     watching = options.debug_engine, _dump_folder(options.dump), str(options.results)
+    if options.changed is not None and selection.shard:
+        raise BadInput("--changed may leave too few engines for shards; run it without them")
     return RunOptions(
-        selection, scenarios, known, *flags, options.hang_timeout, model, engine, *watching
+        selection,
+        scenarios,
+        known,
+        *flags,
+        options.hang_timeout,
+        model,
+        engine,
+        *watching,
+        options.changed,
     )
 
 

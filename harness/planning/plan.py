@@ -11,6 +11,9 @@ from harness.core.known import KnownFailure
 from harness.core.spec import EngineSpec
 from harness.core.survey import Survey
 from harness.planning.cases import PlannedCase, backend_names, cross, running_engines, select
+from harness.planning.changed.affected import affected
+from harness.planning.changed.diff import diff_of
+from harness.planning.changed.footprints import read_footprints
 from harness.planning.host import Host, assigned_entries, host_matrix
 from harness.planning.machine import engines_that_fit, gpus_of_worker
 from harness.planning.matrix import Matrix, MatrixEntry
@@ -85,17 +88,30 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
     lost = "; ".join([*broken, *_lost_setups(entries, selection, host.survey)])
     every_case = cross(entries, host.survey, named)
     try:
-        cases, selection = select(every_case, selection, options.scenarios)
+        cases, selection = select(every_case, replace(selection, changed=None), options.scenarios)
     except BadInput:
         if broken:  # What the selection misses may be theirs.
             raise BrokenRun("; ".join(broken)) from None
         raise
+    if changed := options.selection.changed:
+        cases = [case for case in cases if case.engine.id not in changed.skipped]
+        selection = replace(selection, changed=changed)
     if options.debug and len(engines := list(running_engines(cases))) > 1:
         raise BadInput(
             f"--debug runs one engine, and the selection has {len(engines)}. Pick one with "
             f"--engine, such as {', '.join(engines[:_MOST_NAMED])}"
         )
     return Plan(options, host, matrix, selection, every_case, cases, lost)
+
+
+def with_changes_weighed(options: RunOptions, host: Host) -> RunOptions:
+    """Settles `--changed`, once for all workers."""
+    if options.since is None:
+        return options
+    cases = make_plan(replace(options, debug=False), host).cases
+    package, footprints = Path(host.survey.package), read_footprints(host.survey.environment.device)
+    changed = affected(diff_of(package, options.since), package, running_engines(cases), footprints)
+    return replace(options, selection=replace(options.selection, changed=changed))
 
 
 def _broken_backends(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:

@@ -17,6 +17,15 @@ class Shard(Struct, frozen=True, forbid_unknown_fields=True):
     engines: tuple[str, ...] = ()
 
 
+class Changed(Struct, frozen=True, forbid_unknown_fields=True):
+    """What `--changed` has made of vLLM's diff."""
+
+    ref: str
+    skipped: tuple[str, ...] = ()
+    """Not those that ran, so that an engine which the diff has done away with is missed."""
+    why: tuple[str, ...] = ()
+
+
 class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """An empty field leaves nothing out."""
 
@@ -37,6 +46,7 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     engine_args: tuple[str, ...] = ()
     command: Literal["run", "diagnose", "watch"] = "run"
     """The others check a deployment in place of the matrix."""
+    changed: Changed | None = None
 
     @property
     def changes_engines(self) -> bool:
@@ -51,6 +61,7 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
             and _among(scenario, self.only)
             and _among(scenario, self.scenarios)
             and (not self.shard or _among(engine, self.shard.engines))
+            and not (self.changed and engine in self.changed.skipped)
         )
 
     def takes_engine(self, backend: str, engine: str) -> bool:
@@ -75,6 +86,8 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
             parts.append(", ".join(self.engine_args)[:200])
         if self.scenarios:
             parts.append(", ".join(self.files or self.scenarios)[:200])
+        if self.changed and self.changed.skipped:
+            parts.append(f"the engines that vLLM's changes since {self.changed.ref} can affect")
         if self.shard:
             parts.append(f"shard {self.shard.id} of {self.shard.count}")
         if self.picked:

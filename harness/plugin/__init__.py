@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 from collections.abc import Generator, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import pytest
@@ -14,19 +14,22 @@ import pytest
 from harness.core.errors import BadInput, BrokenRun, Status
 from harness.core.known import KnownFailure as KnownFailure
 from harness.core.known import read_known as read_known
-from harness.core.text import abridged, counted
+from harness.core.text import abridged, counted, printable
 from harness.planning.arguments import attach_paths
 from harness.planning.cases import running_engines
 from harness.planning.host import Host, open_host
 from harness.planning.matrix import CASES
 from harness.planning.options import RunOptions, read_options
-from harness.planning.plan import Plan, make_plan
+from harness.planning.plan import Plan, make_plan, with_changes_weighed
 from harness.plugin.collector import Collector
-from harness.plugin.options import add_options, is_strict, results_folder, shows_logs
+from harness.plugin.memory import Memory
+from harness.plugin.options import add_options, is_strict, results_folder, shows_logs, why_no_option
 from harness.plugin.order import Durations, read_durations
 from harness.plugin.runner import Runner
 from harness.process.launcher import interrupt_on_sigterm
+from harness.report.terminal import render_summary
 from harness.results.blank import blank_run
+from harness.results.folder import ResultsFolder
 from harness.results.lock import locked, mark_stale
 
 _T = TypeVar("_T")
@@ -45,6 +48,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser)
 
 
+def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser) -> None:
+    """Only `cgcheck run` loads the plugin this early. pytest would just call these unrecognized."""
+    if "--cgcheck-run" in (arguments := early_config.invocation_params.args):
+        _, unknown = parser.parse_known_and_unknown_args(arguments)
+        if flags := [argument for argument in unknown if argument.startswith("--")]:
+            raise pytest.UsageError(why_no_option(flags[0].partition("=")[0]))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     """Plans first, because the number of workers depends on the engines."""
@@ -61,7 +72,12 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
                 with open(os.dup(2), "wb") as notices, open(os.dup(0), "rb") as keyboard:
                     terminal = notices.fileno(), keyboard.fileno() if options.debug else None
                     host = _until_the_end(config, open_host(options, *terminal))
-                config.stash[_PLAN] = make_plan(options, host)
+                options = config.stash[_OPTIONS] = with_changes_weighed(options, host)
+                plan = config.stash[_PLAN] = make_plan(options, host)
+                if not running_engines(plan.cases):
+                    _end_with_nothing_to_run(config, plan)
+            elif options.since is not None:
+                raise BadInput("--changed reads this machine's checkout, so it needs local workers")
     return (yield)
 
 
@@ -89,7 +105,8 @@ def pytest_configure(config: pytest.Config) -> None:
     elif plan:
         config.pluginmanager.register(Runner(plan, {}, worker=None), "cgcheck-runner")
     if not _is_dry(config):
-        collector = Collector(results_folder(config), shows_logs(config))
+        memory = Memory(plan.host.survey.package if plan else "")
+        collector = Collector(results_folder(config), shows_logs(config), memory)
         if plan:
             collector.introduce(blank_run(plan), len(plan.cases))
         config.pluginmanager.register(collector, "cgcheck-collector")
@@ -107,12 +124,23 @@ def pytest_configure_node(node: Any) -> None:
         node.workerinput["cgcheck_number"] = next(stash.setdefault(_NUMBERS, itertools.count()))
 
 
-def pytest_report_header(config: pytest.Config) -> str | None:
+def pytest_report_header(config: pytest.Config) -> list[str] | None:
     if not (plan := config.stash.get(_PLAN, None)):
         return None
     cases = counted(len(plan.cases), "case")
     engines = counted(len(running_engines(plan.cases)), "engine")
-    return f"cgcheck: {cases} on {engines}; {plan.host.survey.environment.text}"
+    why = plan.selection.changed.why if plan.selection.changed else ()
+    header = f"cgcheck: {cases} on {engines}; {plan.host.survey.environment.text}"
+    return [header, *(printable(f"--changed: {line}") for line in why)]
+
+
+def _end_with_nothing_to_run(config: pytest.Config, plan: Plan) -> NoReturn:
+    """`--changed` has left every engine out, which pytest would take for a mistake."""
+    run = blank_run(plan)
+    if not _is_dry(config):
+        ResultsFolder(results_folder(config), run)
+    print(render_summary(run, colour=False), end="")
+    raise SystemExit(int(Status.BROKEN if run.incomplete else Status.PASSED))
 
 
 def _keep_to_the_terminal(config: pytest.Config) -> None:

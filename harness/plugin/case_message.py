@@ -16,6 +16,7 @@ class CaseMessage(Struct):
     engine: EngineRecord | None = None
     pointers: bytes = b""
     log: str = ""
+    loaded: tuple[str, ...] = ()
     blank: Run | None = None
     """Comes with a worker's first case: the controller may be on a machine without a GPU."""
     planned: int = 0

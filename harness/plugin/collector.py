@@ -1,9 +1,7 @@
 """The plugin of pytest's main process: gathers the cases into the results folder."""
 
 import contextlib
-import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from msgspec.structs import replace
 from harness.core.errors import BadInput, Status
 from harness.core.text import printable
 from harness.plugin.case_message import ATTRIBUTE, CaseMessage, unpack
-from harness.plugin.order import remember_durations
+from harness.plugin.memory import Memory
 from harness.report.terminal import render_summary
 from harness.results.folder import ResultsFolder
 from harness.results.lock import FILE_NAME
@@ -26,14 +24,13 @@ _UNFINISHED = "the run is still going, or was killed"
 
 
 class Collector:
-    def __init__(self, path: Path, shows_logs: bool) -> None:
-        self._path, self._shows_logs = path, shows_logs
+    def __init__(self, path: Path, shows_logs: bool, memory: Memory) -> None:
+        self._path, self._shows_logs, self._memory = path, shows_logs, memory
         self._blank: Run | None = None
         self._folder: ResultsFolder | None = None
         self._planned = self._collected = 0
         self._cases: dict[str, Case] = {}
         self._engines: dict[str, EngineRecord] = {}
-        self._seconds: defaultdict[str, list[float]] = defaultdict(list)
         self._troubles: list[str] = []
         self._saved_at = 0.0
         self._final: Run | None = None
@@ -62,8 +59,7 @@ class Collector:
         if packed := vars(report).pop(ATTRIBUTE, None):
             with _stopping_on_a_full_disk():
                 self._add(message := unpack(packed))
-            if message.engine:
-                self._seconds[message.engine.id].append(report.duration)
+            self._memory.add(message, report.duration)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -80,7 +76,7 @@ class Collector:
             self._troubles.append(unchecked)
         with _stopping_on_a_full_disk():
             self._final = self._save("; ".join(dict.fromkeys(self._troubles)))
-        self._remember_durations(self._final)
+        self._memory.save(self._final)
         counts = self._final.count()
         if counts["fail"] and not broken:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -94,14 +90,6 @@ class Collector:
             terminalreporter.section("cgcheck")
             terminalreporter.write(render_summary(self._final, terminalreporter.hasmarkup))
             terminalreporter.write_line(f"Results: {self._path / FILE_NAME}")
-
-    def _remember_durations(self, run: Run) -> None:
-        """Only engines that ran all their scenarios, beside others, say much about the next run."""
-        selection = run.selection
-        partial = run.incomplete or selection.scenarios or selection.only or selection.picked
-        if len(self._seconds) > 1 and not partial:
-            means = {engine: statistics.mean(times) for engine, times in self._seconds.items()}
-            remember_durations(run.environment.device, means)
 
     def _expect(self, ids: Sequence[str]) -> None:
         """The last run's files stay until there is a case to run."""

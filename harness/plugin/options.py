@@ -1,10 +1,12 @@
 """The options that `pytest` and `cgcheck run` have beyond the shared ones."""
 
 import argparse
+import difflib
 from pathlib import Path
 
 import pytest
 
+from harness.core.engine_changes import in_its_place
 from harness.planning.arguments import DEBUG_IN_PYTEST, add_run_options
 
 
@@ -28,3 +30,17 @@ def is_strict(config: pytest.Config) -> bool:
 def shows_logs(config: pytest.Config) -> bool:
     """pytest's `-s`."""
     return getattr(config.option, "capture", "") in ("no", "tee-sys")
+
+
+def why_no_option(flag: str) -> str:
+    """Most are vLLM's own flags, or slips."""
+    own: list[str] = []
+    add_run_options(lambda name, **_: own.append(name))
+    if close := difflib.get_close_matches(flag, own, n=1, cutoff=0.85):
+        return f"there is no option {flag}; did you mean {close[0]}?"
+    name = flag.lstrip("-").replace("-", "_")
+    instead = in_its_place(name) or f"if it is vLLM's, write --engine-arg {name}=VALUE"
+    return (
+        f"there is no option {flag}; {instead.replace('`engine.', '`--engine-arg ')}. "
+        "`cgcheck diagnose -- vllm serve ...` takes a whole serve line"
+    )

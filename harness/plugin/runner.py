@@ -69,7 +69,7 @@ class Runner:
             case = replace(case, log=str(log_of(Path(self._plan.options.results), case.engine)))
         record = engine_record(planned.engine.id, evidence)
         pointers = pointer_lines(case.id, evidence)
-        request.node.stash[_MESSAGE] = CaseMessage(case, record, pointers, log)
+        request.node.stash[_MESSAGE] = CaseMessage(case, record, pointers, log, evidence.loaded)
         if case.verdict == "error":
             tail = evidence.failure.log if evidence.failure else ""
             pytest.fail(f"{describe_failure(case)}\n\n{tail}".strip(), pytrace=False)

@@ -64,7 +64,9 @@ class EngineSlot:
             evidence.facts = self._start
             group.send(scenario)
             for rank, message in group.receive(messages.Done):
-                if not isinstance(message, messages.Done):
+                if isinstance(message, messages.Done):
+                    evidence.loaded += message.loaded
+                else:
                     collate.add(steps[rank], message)
         except Stopped as stop:
             evidence.failure = stop.failure

@@ -53,7 +53,7 @@ class EngineTask(Struct):
     scrutiny: Scrutiny = Scrutiny()
 
 
-Task = SurveyTask | UserModel | ServeLine | ResolveTask | EngineTask
+Task = SurveyTask | UserModel | ServeLine | ResolveTask | EngineSpec | EngineTask
 
 
 class Rank(Struct, frozen=True):
@@ -148,6 +148,9 @@ class Explained(Struct):
 
 class Done(Struct):
     """The scenario is over."""
+
+    loaded: tuple[str, ...] = ()
+    """The files of vLLM that the child has loaded, and not named before."""
 
 
 class Raised(Struct):

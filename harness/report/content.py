@@ -14,6 +14,7 @@ from harness.results.unchecked import why_unchecked
 
 _EXPLAINED: tuple[Topic, ...] = ("Regressions", "New hazards", "Failures", "Hazards")
 _UNCHANGED: tuple[Topic, ...] = ("Failures", "Hazards")
+"""They are as they were before, or have no baseline."""
 
 
 class Group(Struct, frozen=True):
@@ -68,6 +69,8 @@ def make_report(old: Run | None, new: Run) -> Report:
         status, outcome = Status.BROKEN, f"The old run is incomplete: {old.incomplete}"
     elif counts["error"]:
         status, outcome = Status.BROKEN, f"{counted(counts['error'], 'case')} could not run"
+    elif not new.cases and new.selection.changed and new.selection.changed.skipped:
+        status, outcome = Status.PASSED, "The changes affect no engine"
     elif not new.cases:
         status, outcome = Status.BROKEN, "The run has no cases"
     elif unchecked := why_unchecked(new):
@@ -96,6 +99,9 @@ def _warnings(old: Run | None, new: Run) -> list[str]:
     was, now = old.environment.device.strip(), new.environment.device.strip()
     if was.lower() != now.lower():
         warnings.append(f"The devices differ, and so may the kernels: {was} before, {now} now.")
+    if (changed := new.selection.changed) and changed.skipped:
+        left_out = counted(len(changed.skipped), "engine")
+        warnings.append(f"Only a part of the baseline is compared: --changed left {left_out} out.")
     if old.strict != new.strict:
         warnings.append("Only one of the two runs had --strict.")
     return warnings
@@ -109,6 +115,7 @@ def _grouped(changes: list[Change]) -> list[Group]:
         if case := change.case:
             first = [(finding.kind, finding.field) for finding in case.findings[:1]]
             cause = (change.text, case.backend, case.mode, *first)
+            cause = (change.text, case.backend) if change.topic == "New cases" else cause
         alike[cause].append(change)
 
     def effort(change: Change) -> tuple[int, int]:

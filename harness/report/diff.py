@@ -14,19 +14,19 @@ from harness.results.run import Case, Run
 
 Topic = Literal[
     "Regressions",
-    "Fixes",
-    "New cases",
+    "Failures",
     "Missing cases",
-    "New hazards",
     "Lost checks",
-    "Address stability",
+    "New hazards",
     "Errors that grew",
     "Other changes",
-    "Environment",
-    "Failures",
+    "Address stability",
     "Hazards",
+    "Fixes",
+    "New cases",
+    "Environment",
 ]
-"""In the order of the report. The last two are as they were before, or have no baseline."""
+"""In the order of the report, which has what needs action first."""
 _GROWTH, _GROWTH_BELOW_NOISE = 2, 100
 
 

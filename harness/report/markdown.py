@@ -1,8 +1,11 @@
 """The report for a GitHub step summary, a pull-request comment or a Buildkite annotation."""
 
+from collections.abc import Iterable
+
 from harness.report import summary
 from harness.report.content import Group, Report
 from harness.report.markup import code, fenced, markdown_table, plain, shortened
+from harness.report.table import Table
 from harness.results.run import Run
 
 MAX_BYTES = 60_000
@@ -15,7 +18,10 @@ _LEFT_OUT = "_The rest did not fit. The HTML report has everything._"
 def render_markdown(report: Report) -> str:
     blocks = [f"## cgcheck: {plain(report.outcome)}"]
     blocks += [f"> **Warning:** {plain(warning)}" for warning in report.warnings]
-    ending = _within(_summary(report.run), MAX_BYTES // 2)
+    tables = summary.tables(report.run)
+    if grid := tables.pop(summary.GRID, None):
+        blocks += _within(_table(grid), MAX_BYTES // 4)
+    ending = _within(_summary(report.run, tables.values()), MAX_BYTES // 4)
     for section in report.sections:
         blocks.append(f"### {section.topic} ({section.size:,})")
         blocks += map(_group, section.groups[:_GROUPS_A_SECTION])
@@ -43,11 +49,15 @@ def _group(group: Group) -> str:
     return f"{code(group.title)}\n\n{fenced(details, 'text')}"
 
 
-def _summary(run: Run) -> list[str]:
+def _summary(run: Run, tables: Iterable[Table]) -> list[str]:
     blocks = ["### This run", plain(f"{summary.headline(run)} ({run.environment.text})")]
-    for table in summary.tables(run).values():
-        blocks.append(markdown_table(table._replace(rows=table.rows[:_MOST_ROWS])))
-        blocks += [_LEFT_OUT] * (len(table.rows) > _MOST_ROWS)
-        for text, failure in table.notes[:_MOST_ROWS]:
-            blocks.append(f"**{plain(text)}**" if failure else plain(text))
+    blocks += [block for table in tables for block in _table(table)]
     return [*blocks, *map(plain, summary.notes(run))]
+
+
+def _table(table: Table) -> list[str]:
+    blocks = [markdown_table(table._replace(rows=table.rows[:_MOST_ROWS]))]
+    blocks += [_LEFT_OUT] * (len(table.rows) > _MOST_ROWS)
+    for text, failure in table.notes[:_MOST_ROWS]:
+        blocks.append(f"**{plain(text)}**" if failure else plain(text))
+    return blocks

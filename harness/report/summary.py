@@ -8,12 +8,16 @@ from harness.core.finding import CHECKS
 from harness.core.spec import MODES
 from harness.core.step import BatchKind
 from harness.core.text import counted
+from harness.planning.selection import Changed
 from harness.report.support import support_table
 from harness.report.table import Cell, Column, Note, Table
 from harness.results.run import VERDICTS, Run, Verdict
 
 EMULATION_NOTE = "This run is emulated on the CPU. docs/emulation.md says what that cannot see."
-_LEGEND = "A number counts passing cases, and - is a batch kind that the backend does not claim."
+GRID = "grid"
+_LEGEND = (
+    "A bare number counts passing cases, and - is a batch kind that the backend does not claim."
+)
 _WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "known", "pass", "unsupported")
 
 
@@ -24,8 +28,8 @@ def headline(run: Run) -> str:
 
 
 def tables(run: Run) -> dict[str, Table]:
-    """Those that have any rows, by name."""
-    every = {"grid": _grid(run), "checks": _checks(run), "support": support_table(run)}
+    """Those that have any rows, by name. The grid leads a report, and the others end it."""
+    every = {GRID: _grid(run), "support": support_table(run), "checks": _checks(run)}
     if run.selection.command != "run":  # One deployment verifies no claim of a backend.
         del every["support"]
     return {name: table for name, table in every.items() if table.rows}
@@ -42,8 +46,9 @@ def _grid(run: Run) -> Table:
         verdicts = counts[backend, mode, batch]
         if not (worst := next((v for v in _WORST_FIRST if verdicts[v]), None)):
             return Cell("")
-        count = verdicts[worst]
-        text = {"unsupported": "-", "pass": str(count)}.get(worst, f"{count} {worst}")
+        parts = [str(verdicts["pass"])] * bool(verdicts["pass"])
+        parts += [f"{verdicts[v]} {v}" for v in ("known", "error", "fail") if verdicts[v]]
+        text = " + ".join(parts) or "-"
         return Cell(text, worst, {"backend": backend, "mode": mode, "batch": batch})
 
     backends = sorted({key[0] for key in counts})
@@ -72,6 +77,7 @@ def notes(run: Run) -> list[str]:
         lines.append(EMULATION_NOTE)
     if part := run.selection.describe():
         lines.append(f"Selection: {part}.")
+    lines += [f"--changed: {why}." for why in (run.selection.changed or Changed("")).why]
     if run.selection.model:
         lines.append(f"The model has random weights. Shrunk: {'; '.join(run.shrunk) or 'nothing'}.")
     if causes := [engine.no_reference for engine in run.engines if engine.no_reference]:
@@ -85,9 +91,9 @@ def notes(run: Run) -> list[str]:
         effect = "" if run.strict else "; --strict fails them"
         lines.append(f"Hazards in {counted(hazards, 'case')}{effect}.")
     lines += [f"Unused known failure: {flag}." for flag in run.unused_known_failures]
-    if run.backends_not_run and run.environment.emulated:
-        lines.append(f"Backends not run: {', '.join(run.backends_not_run)}.")
-    elif run.backends_not_run:
+    # Whoever has picked a few cases knows that the rest have not run.
+    picked = run.selection.backends or run.selection.engines or run.selection.changed
+    if run.backends_not_run and not picked:
         others = counted(len(run.backends_not_run), "other registered backend")
         lines.append(f"Not run: {others}; results.json says why.")
     if run.not_checked:

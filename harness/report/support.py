@@ -25,6 +25,8 @@ def support_table(run: Run) -> Table:
             continue
         declared, (verified, refuting) = levels.get(backend) or "unknown", _verified(cases)
         outcome = Cell(f"{verified}, REFUTED", "fail") if refuting else Cell(verified)
+        if (setups := _with_known_bugs(cases)) and not refuting:
+            outcome = Cell(f"{verified}, but for known bugs in {', '.join(setups)}", "known")
         rows.append([Cell(backend), Cell(declared), outcome])
         if refuting:
             text = (
@@ -37,7 +39,7 @@ def support_table(run: Run) -> Table:
 
 def _verified(cases: list[Case]) -> tuple[str, list[Case]]:
     """A fault that also shows without FULL graphs verifies nothing, and refutes nothing."""
-    full = [case for case in cases if case.mode == "full" and not _known_without_graphs(case)]
+    full = [case for case in cases if case.mode == "full" and case.verdict != "known"]
     full = [case for case in full if not _wrong_before_a_full_graph(case)]
     others = (finding for case in cases if not _has_full_graphs(case) for finding in case.findings)
     elsewhere = {finding.kind for finding in others if not finding.hazard}
@@ -53,9 +55,11 @@ def _cause(case: Case) -> str:
     return next((finding.kind for finding in case.findings if not finding.hazard), "")
 
 
-def _known_without_graphs(case: Case) -> bool:
-    """A mismatch with Transformers is the cause only if the graph agrees with eager execution."""
-    return case.verdict == "known" and _cause(case) == "reference-mismatch"
+def _with_known_bugs(cases: list[Case]) -> list[str]:
+    """The setups whose FULL graphs have any. They need no action, and say nothing of the others."""
+    known = (case for case in cases if case.mode == "full" and case.verdict == "known")
+    of_graphs = (case for case in known if _cause(case) not in _NOT_THE_GRAPH)
+    return sorted({case.engine.partition("/")[2].partition("/")[0] for case in of_graphs})
 
 
 def _wrong_before_a_full_graph(case: Case) -> bool:

@@ -1,6 +1,7 @@
 """The report for a terminal."""
 
 import textwrap
+from collections.abc import Iterable
 
 from harness.core.errors import Status
 from harness.core.survey import Survey
@@ -19,6 +20,9 @@ def render_terminal(report: Report, colour: bool) -> str:
     style = "pass" if report.status == Status.PASSED else "fail"
     lines = [_styled(printable(f"cgcheck: {report.outcome}"), style, colour)]
     lines += [f"Warning: {printable(warning)}" for warning in report.warnings]
+    tables = summary.tables(report.run)
+    if grid := tables.pop(summary.GRID, None):
+        lines += ["", *_with_notes(grid, colour)[:-1]]
     for section in report.sections:
         lines += ["", _styled(f"{section.topic} ({section.size:,})", "bold", colour)]
         for group in section.groups[:_GROUPS_A_SECTION]:
@@ -26,16 +30,22 @@ def render_terminal(report: Report, colour: bool) -> str:
             lines += [f"    {line}" for line in group.details.splitlines()]
         if rest := sum(len(group.changes) for group in section.groups[_GROUPS_A_SECTION:]):
             lines.append(f"  and {rest:,} more, which the HTML report lists")
-    return "\n".join([*lines, "", render_summary(report.run, colour)])
+    return "\n".join([*lines, "", _ending(report.run, tables.values(), colour)])
 
 
 def render_summary(run: Run, colour: bool) -> str:
-    lines = []
-    for table in summary.tables(run).values():
-        lines += table_lines(table, colour)
-        for text, failure in table.notes:
-            lines += (_styled(line, failure and "fail", colour) for line in wrapped(text))
-        lines.append("")
+    return _ending(run, summary.tables(run).values(), colour)
+
+
+def _with_notes(table: Table, colour: bool) -> list[str]:
+    lines = table_lines(table, colour)
+    for text, failure in table.notes:
+        lines += (_styled(line, failure and "fail", colour) for line in wrapped(text))
+    return [*lines, ""]
+
+
+def _ending(run: Run, tables: Iterable[Table], colour: bool) -> str:
+    lines = [line for table in tables for line in _with_notes(table, colour)]
     lines += [printable(f"{summary.headline(run)} ({run.environment.text})")]
     if run.incomplete:
         lines.append(_styled(printable(f"INCOMPLETE: {run.incomplete}"), "fail", colour))

@@ -36,6 +36,8 @@ def accept(run: Run, baselines: Path) -> Path:
     if not run.count()["pass"]:
         cause = why_unchecked(run) or f"it has {counted(len(run.cases), 'case')}, and none passes"
         raise BadInput(f"a run without a passing case cannot be a baseline: {cause}")
+    if run.selection.changed and run.selection.changed.skipped:
+        raise BadInput("a run that --changed has narrowed cannot be a baseline; run all engines")
     if run.selection.shard:
         raise BadInput("one shard cannot be a baseline; join them with `cgcheck merge` first")
     folder = _folder(run, baselines)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from harness.core.evidence import Evidence, StepEvidence
-from harness.core.finding import Finding
+from harness.core.finding import Finding, consequences
 from harness.core.known import KnownFailure, Range, StepFilter
 from harness.core.step import Step, StepId
 from harness.planning.cases import PlannedCase
@@ -42,6 +42,27 @@ def excuses(entry: KnownFailure, finding: Finding, case: PlannedCase, evidence: 
     at = finding.at and StepId(finding.at.number, finding.at.count, finding.at.context)
     in_time = not entry.step or at in _excused_steps(entry, case, evidence)
     return finding.kind in entry.kinds and in_time
+
+
+def unexcused(
+    entries: Sequence[KnownFailure], faults: Sequence[Finding], case: PlannedCase, seen: Evidence
+) -> list[Finding]:
+    """An entry for a cause that the case has also covers what follows from there on."""
+    causes = [fault for fault in faults if any(excuses(e, fault, case, seen) for e in entries)]
+    return [f for f in faults if not any(f is c or follows(f, c) for c in causes)]
+
+
+def follows(fault: Finding, cause: Finding) -> bool:
+    """A hazard has changed no row, so it is the cause of nothing."""
+    possible = fault.kind in consequences(cause.kind) and not cause.hazard
+    return possible and _time(cause) <= _time(fault)
+
+
+def _time(finding: Finding) -> tuple[int, int]:
+    """One without a step comes from the engine's start, or from its end."""
+    if not (at := finding.at):
+        return (2, 0) if finding.kind in ("crash", "hang") else (-1, 0)
+    return int(not at.context), at.number
 
 
 def for_exploring(entry: KnownFailure) -> KnownFailure:
@@ -115,7 +136,7 @@ def unused(
     elsewhere, others = {name.lower() for name in absent}, list(other_engines)
     flags = []
     for number, entry in enumerate(entries, 1):
-        name = f"entry {number} ({entry.backend.strip()}, {entry.link.strip()})"
+        name = f"entry {number} ({entry.backend.strip()}, {(entry.link or entry.reason).strip()})"
         if not entry.holds_for(version):
             flags.append(f"{name} is for vLLM {entry.vllm.strip()}, and this is {version}")
         elif not (

@@ -10,7 +10,7 @@ from harness.core.finding import Finding
 from harness.core.known import KnownFailure
 from harness.planning.cases import PlannedCase
 from harness.planning.promised_mode import why_unsupported
-from harness.results.known import excuses, matches, must_fail
+from harness.results.known import matches, must_fail, unexcused
 from harness.results.run import Case, EngineRecord, StepErrors, Verdict
 
 _PICTURED_STEPS = 64
@@ -58,7 +58,7 @@ def _verdict(
     if evidence.failure and evidence.failure.kind == "refusal":
         return "unsupported", f"the backend refuses this setup: {evidence.failure.cause}"
     reasons = "; ".join(entry.text for entry in entries)
-    new = (f for f in faults if not any(excuses(e, f, planned, evidence) for e in entries))
+    new = unexcused(entries, faults, planned, evidence)
     if others := sorted({fault.kind for fault in new if not fault.only_explains}):
         beyond = f"{', '.join(others)} is not part of the known failure: {reasons}"
         return "fail", beyond if entries else ""

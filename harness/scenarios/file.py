@@ -1,7 +1,7 @@
 """Reads and writes scenario files."""
 
 import datetime
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
-from harness.core.files import read_toml
+from harness.core.files import converted, read_toml
 from harness.scenarios.long_form import Requests, long_form
 from harness.scenarios.scenario import Scenario, short_form
 from harness.scenarios.script import script_of
@@ -51,6 +51,16 @@ def read_scenarios(path: Path) -> list[Scenario]:
         except BadInput as error:
             raise BadInput(f"{path}: scenario {number} ({name[:MAX_NAME]!r}): {error}") from None
     return scenarios
+
+
+def scenario_of(steps: Sequence[object], requests: Mapping[str, object] | None) -> Scenario:
+    """From what a file's table would hold."""
+    try:
+        table = {"name": "steps", "steps": list(steps), "requests": requests and dict(requests)}
+        scenario = _scenario("", converted(table, _Entry))
+    except msgspec.ValidationError as error:
+        raise BadInput(str(error)) from None
+    return replace(scenario, name=scenario.text)
 
 
 def _scenario(name: str, entry: _Entry) -> Scenario:

@@ -29,7 +29,7 @@ def test_a_table_that_is_refilled_only_for_a_new_shape_is_the_cause_with_its_row
             "q1s5,q7,q1s3",
             "block_tables[0] of the",
         ),
-        ("buffer-partly-refilled", "llama", "2q1s20", "block_table of"),
+        ("buffer-partly-refilled", "llama", "2q1s40", "block_table of"),
         ("state-indices-refilled-for-a-new-shape", "mamba", A_STRANGER, "state_indices_tensor_d"),
         ("stale-padding-states", "mamba", "4q1s3,3q1s4", "state_indices_tensor_d"),
     ],

@@ -13,6 +13,7 @@ from harness.report.terminal import render_terminal
 from tests.samples import case, run
 
 SINGLE = "UNIFORM_SINGLE_TOKEN_DECODE"
+KNOWN = "but for known bugs in llama"
 
 
 def full(graphs, batch, verdict="pass", **changes):
@@ -34,7 +35,7 @@ IN_ITS_CONTEXT = (
         ([DECODE, DRAFTS, full("FULL", "mixed", "unsupported")], "UNIFORM_BATCH"),
         ([full("FULL", "decode"), full("FULL_AND_PIECEWISE", "mixed")], SINGLE),
         ([DECODE, DRAFTS, full("FULL", "decode", "fail")], "UNIFORM_BATCH, REFUTED"),
-        ([DECODE, full("FULL_AND_PIECEWISE", "speculative", "known")], f"{SINGLE}, REFUTED"),
+        ([DECODE, full("FULL_DECODE_ONLY", "decode", "known")], f"{SINGLE}, {KNOWN}"),
         ([full("FULL_DECODE_ONLY", "decode", "fail"), full("FULL", "mixed")], "nothing, REFUTED"),
         ([full("FULL", "mixed", "fail", findings=ALWAYS_WRONG)], "nothing"),
         ([DECODE, full("FULL_DECODE_ONLY", "decode", "fail", findings=ALWAYS_WRONG)], "nothing"),

@@ -1,0 +1,38 @@
+"""Print the known-failure entries that would let a run's failures through."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import msgspec
+import tomli_w
+
+from harness.core.errors import BadInput, Status
+from harness.core.text import counted, printable
+from harness.results.lookup import wrong_cases
+from harness.results.run import read_run
+from harness.results.suggest import causes, entries_for
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Append them to the file that you give to --known-failures."
+    add = parser.add_argument
+    add("results", type=Path, metavar="RESULTS", help="a result file, or its folder")
+    add(
+        "case", nargs="?", metavar="CASE", help="its id, or a part of that (default: all that fail)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    results = read_run(options.results)
+    failures = wrong_cases(results, options.case, ("fail",))
+    if not (excusable := [case for case in failures if causes(case, results.strict)]):
+        raise BadInput(f"{failures[0].id} has no finding to excuse: {failures[0].reason}")
+    for entry in entries_for(results, excusable):
+        keys = msgspec.to_builtins(entry) | {"reason": printable(entry.reason)}
+        print(f"\n[[known]]\n{tomli_w.dumps(keys)}", end="")
+    if others := len(failures) - len(excusable):
+        print(
+            f"cgcheck: no entry helps {counted(others, 'case')} without a finding", file=sys.stderr
+        )
+    return Status.PASSED

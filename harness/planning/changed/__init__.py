@@ -1,0 +1,1 @@
+"""`--changed`: which engines a diff of vLLM can affect."""

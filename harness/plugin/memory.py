@@ -1,0 +1,36 @@
+"""What a run leaves in the user's cache for the next: durations and footprints."""
+
+import statistics
+from collections import defaultdict
+from pathlib import Path
+
+from harness.planning.changed.footprints import remember_footprints
+from harness.plugin.case_message import CaseMessage
+from harness.plugin.order import remember_durations
+from harness.results.run import Run
+
+
+class Memory:
+    def __init__(self, package: str) -> None:
+        """`package` is vLLM's folder, if the engines run on this machine."""
+        self._package = package
+        self._seconds: defaultdict[str, list[float]] = defaultdict(list)
+        self._loaded: defaultdict[str, set[str]] = defaultdict(set)
+
+    def add(self, message: CaseMessage, seconds: float) -> None:
+        if message.engine:
+            self._seconds[message.engine.id].append(seconds)
+            self._loaded[message.engine.id].update(message.loaded)
+
+    def save(self, run: Run) -> None:
+        """Only engines that ran all their scenarios say much about the next run."""
+        selection, device = run.selection, run.environment.device
+        if run.incomplete or selection.scenarios or selection.only or selection.picked:
+            return
+        if len(self._seconds) > 1:  # Alone, it would be faster than beside others.
+            remember_durations(device, {e: statistics.mean(s) for e, s in self._seconds.items()})
+        # One that went wrong may have stopped short of an import.
+        unsure = {case.engine for case in run.cases if case.verdict in ("fail", "error")}
+        loaded = {e: files for e, files in self._loaded.items() if files and e not in unsure}
+        if self._package and not selection.modes:
+            remember_footprints(device, Path(self._package), loaded)

@@ -1,0 +1,46 @@
+"""Runs a script, as whoever gets it would."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import harness
+
+_SECONDS = 3600
+_LINES = 9
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_EMULATED = (
+    f"import sys; sys.path.append({str(Path(harness.__file__).parents[1])!r}); "
+    "from harness.engine.entry import run_emulated; run_emulated()"
+)
+
+
+class Attempt(NamedTuple):
+    status: int | None
+    """None if it has not ended."""
+    output: str
+    log: str
+
+
+def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
+    """Without a GPU, cgcheck's emulation is loaded first."""
+    command = [sys.executable, "-P", *([] if gpu else ["-c", _EMULATED]), str(script), *arguments]
+    variables = os.environ | _OFFLINE | {"CUDA_VISIBLE_DEVICES": gpu or ""}
+    # vLLM's log then stays out of the script's own output.
+    variables |= {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    try:
+        done = subprocess.run(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return Attempt(None, f"it did not end within {_SECONDS} s", "")
+    shown = done.stderr if done.returncode == 1 else done.stdout
+    return Attempt(done.returncode, "\n".join(shown.splitlines()[-_LINES:]), done.stderr)

@@ -1,0 +1,106 @@
+"""`cgcheck repro` from its options to its files."""
+
+import argparse
+import functools
+import tempfile
+import time
+from pathlib import Path
+
+from harness.core.errors import BadInput, Status
+from harness.core.files import check_writable, write_atomically
+from harness.core.spec import PlainEngine
+from harness.core.text import printable, say_since
+from harness.planning.arguments import add_run_options
+from harness.planning.cases import PlannedCase
+from harness.planning.host import Host, first_gpu, open_host
+from harness.planning.options import RunOptions, read_options
+from harness.planning.plan import make_plan
+from harness.process.group import ask
+from harness.process.launcher import interrupt_on_sigterm
+from harness.repro.attempt import Attempt, attempt
+from harness.repro.issue import REACH, issue_text
+from harness.repro.script import WRONG, of_graphs, require_scriptable, scripts, title
+from harness.results.lookup import wrong_cases
+from harness.results.run import Case, Run, read_run
+
+SCRIPT, ISSUE = "repro.py", "issue.md"
+_DEATHS = ("crash", "capture-failed")
+
+
+def repro(results: Path, given: str | None, folder: Path) -> Status:
+    run = read_run(results)
+    case = min(wrong_cases(run, given, ("fail", "known")), key=_effort)
+    options = _options_of(case, run)
+    if taken := [name for name in (SCRIPT, ISSUE) if (folder / name).exists()]:
+        raise BadInput(f"{folder / taken[0]} exists; delete it, or name another folder")
+    check_writable(folder)
+    say = functools.partial(say_since, time.monotonic())
+    say(f"reading {case.id}")
+    with interrupt_on_sigterm(), open_host(options, None) as host:
+        planned = _planned(case, options, host)
+        require_scriptable(planned, case)
+        gpu, environment = first_gpu(host.gpus), host.survey.environment
+        engine: PlainEngine = ask(Path(host.launcher), planned.engine, gpu)
+    allowed = next((e.tolerance for e in run.engines if e.id == case.engine), 0)
+    for script in scripts(planned, case, engine, environment, allowed):
+        say("trying forced batches" if script.forced else "trying vLLM's own scheduler")
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, SCRIPT)).write_text(script.text, encoding="utf-8")
+            tried = attempt(file, gpu)
+            if not _shows(case, tried):
+                say(f"that does not show it: {tried.output.rpartition(chr(10))[2]}")
+                continue
+            if of_graphs(case) and attempt(file, gpu, "--eager").status:
+                say("that fails without graphs too, so it shows something else")
+                continue
+        text = issue_text(title(planned, case), case, environment, script, tried.output)
+        write_atomically(folder / SCRIPT, script.text.encode())
+        write_atomically(folder / ISSUE, text.encode())
+        print(*map(printable, tried.output.splitlines()), sep="\n")
+        how = "under emulation; confirm it on a GPU" if environment.emulated else "on this GPU"
+        print(f"{folder / SCRIPT} shows it {how}. {REACH[script.forced]}")
+        print(f"The text of an issue is in {folder / ISSUE}.")
+        return Status.PASSED
+    print(f"No script has shown {printable(case.id)}, and none was written.")
+    return Status.FAILED
+
+
+def _effort(case: Case) -> tuple[bool, bool, int]:
+    """A new failure with wrong rows in a small batch makes the best report."""
+    mismatch = any(finding.kind.endswith("-mismatch") for finding in case.findings)
+    requests = sum(len(step.requests) for step in case.errors)
+    return case.verdict != "fail", not mismatch, requests or len(case.id)
+
+
+def _options_of(case: Case, run: Run) -> RunOptions:
+    """Those of its `Repeat:` command. Results are data, so they cannot let a model's code run."""
+    parser = argparse.ArgumentParser(exit_on_error=False, add_help=False)
+    add_run_options(parser.add_argument)
+    try:
+        options, _ = parser.parse_known_args(case.repeat)
+    except argparse.ArgumentError as error:
+        raise BadInput(f"{case.id}: its command cannot be read: {error}") from None
+    if not case.repeat or options.trust_remote_code:
+        why = "a model with code of its own" if case.repeat else "a case without a `repeat`"
+        raise BadInput(f"{case.id}: no script can be written for {why}")
+    options.require_gpu = not run.environment.emulated
+    return read_options(options, strict=False)
+
+
+def _planned(case: Case, options: RunOptions, host: Host) -> PlannedCase:
+    """A scenario that `--batch` spells has that for its name."""
+    cases = make_plan(options, host).cases
+    if not (found := next((each for each in cases if each.engine.id == case.engine), None)):
+        raise BadInput(f"this matrix has no engine {case.engine} any more")
+    return found
+
+
+def _shows(case: Case, tried: Attempt) -> bool:
+    """An exception counts if it is of the type that the case has had."""
+    deaths = [finding.message for finding in case.findings if finding.kind in _DEATHS]
+    if tried.status in (None, 0, WRONG):
+        return tried.status == WRONG
+    if tried.status != 1:
+        return any("killed by" in message for message in deaths)
+    raised = {line.partition(": ")[0].rpartition(".")[2] for line in tried.log.splitlines()}
+    return any(f"{name}:" in m for m in deaths for name in raised if name.endswith("Error"))

@@ -1,0 +1,39 @@
+"""The text of an issue for vLLM's tracker."""
+
+from msgspec.structs import asdict, replace
+
+from harness.core.survey import Environment
+from harness.report.failure import describe_failure
+from harness.report.markup import fenced, markdown_table, plain
+from harness.report.table import text_table
+from harness.repro.script import Script
+from harness.results.run import Case
+
+_EMULATED = "**This was emulated on the CPU.** Run the script on a GPU before you report it."
+REACH = {
+    False: "It uses vLLM's public `LLM` and its own scheduler.",
+    True: "Only forced batches have shown it: the script hands them to the model runner. The same "
+    "requests under vLLM's own scheduler did not.",
+}
+
+
+def issue_text(
+    title: str, case: Case, environment: Environment, script: Script, output: str
+) -> str:
+    versions = [[key, value] for key, value in asdict(environment).items() if value]
+    findings = describe_failure(replace(case, repeat=(), log="", dump="", reason=""), 6)
+    blocks = [
+        f"# [Bug]: {plain(title)}",
+        *[_EMULATED] * environment.emulated,
+        "## Environment",
+        markdown_table(text_table(["Part", "Version"], versions)),
+        "## To repeat it",
+        f"The script needs only vLLM, and exits with 0 once this is fixed. {REACH[script.forced]}",
+        fenced(script.text.strip(), "python"),
+        "It prints:",
+        fenced(output, "text"),
+        "## What cgcheck has found",
+        "Causes come first. `3q1s200` is three requests with 1 new token each, and 200 in all.",
+        fenced(findings, "text"),
+    ]
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,127 @@
+"""Writes the scripts that might show a case's failure."""
+
+import itertools
+import pprint
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from harness.core.errors import BadInput
+from harness.core.spec import PlainEngine
+from harness.core.survey import Environment
+from harness.planning.cases import PlannedCase
+from harness.results.run import Case
+from harness.scenarios.schedule import schedule
+
+WRONG = 2
+"""A script's exit status for wrong rows. An exception gives 1."""
+_LEAST_ALLOWED = 0.05
+_LOADER = jinja2.FileSystemLoader(Path(__file__).parent / "scripts")
+_SCRIPTS = jinja2.Environment(
+    loader=_LOADER, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+)
+_SCRIPTS.filters["literal"] = lambda value: pprint.pformat(
+    value, width=92, compact=True, sort_dicts=False
+).replace("\n", "\n    ")
+
+
+class Script(NamedTuple):
+    text: str
+    forced: bool
+    """It takes the place of vLLM's scheduler."""
+
+
+def require_scriptable(planned: PlannedCase, case: Case) -> None:
+    setup, steps = planned.engine.setup, planned.scenario.steps
+    faults = [finding for finding in case.findings if not finding.hazard]
+    lacking = {
+        "several ranks": setup.ranks.count > 1,
+        "images": setup.images,
+        "adapters": setup.adapters,
+        "quantized weights": setup.quantized,
+        "a sleep or a reload": any(step.pauses for step in steps),
+        "a drafter's own rows": faults and all(f.at and f.at.role != "target" for f in faults),
+        "hazards alone": not faults,
+    }
+    if what := next((name for name, has in lacking.items() if has), None):
+        raise BadInput(f"{case.id}: no script can be written for a failure with {what}")
+
+
+def of_graphs(case: Case) -> bool:
+    """Whether the same engine is right without graphs."""
+    return any(f.kind == "output-mismatch" and not f.hazard for f in case.findings)
+
+
+def scripts(
+    planned: PlannedCase, case: Case, engine: PlainEngine, environment: Environment, allowed: float
+) -> Iterator[Script]:
+    """That with vLLM's public `LLM` first."""
+    common = {
+        "title": title(planned, case).replace("\\", "/").replace('"', "'"),
+        "version": environment.vllm,
+        "wrong": WRONG,
+        "allowed": max(_LEAST_ALLOWED, allowed),
+        "variables": engine.variables,
+        "config": engine.config,
+    }
+    public = {"arguments": engine.arguments | {"max_logprobs": -1}, "requests": _requests(planned)}
+    yield Script(_SCRIPTS.get_template("public.jinja").render(common | public, forced=False), False)
+    if not (planned.engine.setup.vllm_scheduler or planned.scenario.shares):
+        steps, lengths = _steps(planned)
+        arguments = engine.arguments | {"enable_prefix_caching": False}
+        own = {"arguments": arguments, "steps": steps, "lengths": lengths}
+        text = _SCRIPTS.get_template("forced.jinja").render(
+            common | own, forced=True, of_graphs=of_graphs(case)
+        )
+        yield Script(text, True)
+
+
+def title(planned: PlannedCase, case: Case) -> str:
+    deaths = {"crash": "a crash", "hang": "a hang", "capture-failed": "a failed capture"}
+    what = next((deaths[f.kind] for f in case.findings if f.kind in deaths), "wrong output")
+    graphs = f" with cudagraph_mode={planned.engine.graphs}"
+    return f"{case.backend}: {what}{graphs * (of_graphs(case) or what != 'wrong output')}"
+
+
+def _requests(planned: PlannedCase) -> list[tuple[int, int, int]]:
+    """Each arrives in time for its first step, and runs for as long as the scenario has it."""
+    scenario, longest = planned.scenario, planned.engine.setup.limits.max_model_len
+    contexts = scenario.contexts
+    arrivals: dict[int, int] = {}
+    prompts: dict[int, int] = {}
+    ends: dict[int, int] = {}
+    for number, step in enumerate(scenario.steps):
+        for query in step.queries:
+            arrivals.setdefault(query.request, number + (not contexts[query.request]))
+            ends[query.request] = query.end
+            if query.decode:
+                prompts.setdefault(query.request, query.start + query.placeholders)
+    first, found = min(arrivals.values()), []
+    for request, end in ends.items():
+        prompt = min(prompts.get(request, end), longest - 3)
+        tokens = min(max(2, end - prompt + 1), longest - prompt - 1)
+        found.append((arrivals[request] - first, prompt, tokens))
+    return found
+
+
+def _steps(planned: PlannedCase) -> tuple[list[list[tuple[Any, ...]]], dict[int, int]]:
+    """A request that starts over after a preemption counts as a new one."""
+    numbers: dict[int, int] = {}
+    prompts: dict[int, int] = {}
+    lengths: Counter[int] = Counter()
+    steps, fresh = [], itertools.count()
+    for scheduled in schedule(planned.scenario, planned.engine.setup.limits):
+        batch = []
+        for query in scheduled.step.queries:
+            if not query.start:
+                numbers[query.request] = next(fresh)
+                prompts[query.request] = scheduled.prompt_lengths[query.request]
+            own = numbers[query.request]
+            lengths[own] = max(lengths[own], query.end)
+            shape = query.start, query.count, prompts[query.request]
+            batch.append((own, *shape, query.drafts, query.rejected))
+        steps.append(batch)
+    return steps, dict(lengths)
