@@ -1,6 +1,22 @@
+import sys
+import zipfile
+
 import pytest
 
 from tests.engines import launcher, start  # noqa: F401
+from tests.processes import CHECKOUT
+from tests.processes import call as call_process
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """A folder with the wheel installed."""
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    status, output = call_process(build, CHECKOUT)
+    assert status == 0, output
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    return folder / "site"
 
 
 @pytest.fixture

@@ -23,9 +23,15 @@ _LOADER = jinja2.FileSystemLoader(Path(__file__).parent / "scripts")
 _SCRIPTS = jinja2.Environment(
     loader=_LOADER, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
 )
-_SCRIPTS.filters["literal"] = lambda value: pprint.pformat(
-    value, width=92, compact=True, sort_dicts=False
-).replace("\n", "\n    ")
+
+
+def _literal(value: object) -> str:
+    text = pprint.pformat(value, width=92, compact=True, sort_dicts=False)
+    members = text[1:-1].replace("\n", "\n   ")
+    return f"{text[0]}\n    {members},\n{text[-1]}" if "\n" in text else text
+
+
+_SCRIPTS.filters["literal"] = _literal
 
 
 class Script(NamedTuple):

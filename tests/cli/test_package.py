@@ -1,28 +1,22 @@
 """The wheel, and the command as it is installed."""
 
 import re
-import sys
-import zipfile
 
 import pytest
 
 from harness import __version__
+from harness.core.engine_changes import RESERVED, in_its_place
+from harness.planning.arguments import add_run_options
 from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
-    status, output = call(build, CHECKOUT)
-    assert status == 0, output
-    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
-    return folder / "site"
 
 
 def test_the_wheel_adds_no_plugin_to_other_pytest_runs(site):
     assert "pytest11" not in next(site.glob("*/entry_points.txt")).read_text()
-    assert sorted(path.name.split("-")[0] for path in site.iterdir()) == ["cgcheck", "harness"]
+    assert sorted(path.name.split("-")[0] for path in site.iterdir()) == [
+        "cgcheck",
+        "cgcheck",
+        "harness",
+    ]
 
 
 def test_the_wheel_runs_and_reports_in_an_empty_folder(site, tmp_path):
@@ -40,6 +34,33 @@ def test_help_and_version_answer_without_torch(tmp_path, arguments, answer):
     env = environment(PYTHONPROFILEIMPORTTIME="1")
     status, output = call([*CGCHECK, *arguments], tmp_path, env)
     assert status == 0 and answer in output and not re.search(r"\| +(torch|vllm)\b", output)
+
+
+def test_the_help_of_run_is_short_and_has_every_option(site, tmp_path):
+    status, output = call([*CGCHECK, "run", "-h"], tmp_path, environment(PYTHONPATH=str(site)))
+    options = []
+    add_run_options(lambda name, **_: options.append(name))
+    assert status == 0 and len(output.splitlines()) < 80 and output.index("--backend") < 200
+    assert all(f"  {option} " in output for option in options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "instead"),
+    [
+        (["--kv-cache-dtype", "fp8"], "--engine-arg kv_cache_dtype=VALUE"),
+        (["--enforce-eager"], "--mode eager"),
+        (["--backends=X"], "did you mean --backend?"),
+        *((["--engine-arg", f"{name}=1"], "; use ") for name in ("model", "compilation_config")),
+        (["--engine-arg", "pipeline_parallel_size=2"], "`cgcheck watch`"),
+    ],
+)
+def test_a_refused_option_names_what_to_use_in_its_place(tmp_path, arguments, instead):
+    status, output = call([*CGCHECK, "run", *arguments], tmp_path)
+    assert status == 4 and instead in output and "importing vLLM" not in output
+
+
+def test_every_reserved_option_has_something_in_its_place():
+    assert all(map(in_its_place, RESERVED))
 
 
 def test_backends_says_which_can_run_and_what_each_declares(tmp_path):

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from harness.results.run import read_run
-from tests.processes import CGCHECK, CHECKOUT, call, environment
+from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment
 
 SMALL = ["--engine-arg=capture_sizes=[8]", "--engine-arg=max_num_batched_tokens=64"]
 RUN = [*CGCHECK, "run", "-n", "0", "--backend", "example_attn", *SMALL]
@@ -37,6 +37,13 @@ def test_it_passes_with_the_support_that_it_declares(installed, tmp_path):
     status, output = call([*RUN, *BATCHES, "--engine", "llama"], tmp_path, env)
     assert status == 0 and "5 pass, 1 unsupported" in output
     assert "EXAMPLE_ATTN  UNIFORM_SINGLE_TOKEN_DECODE  UNIFORM_SINGLE_TOKEN_DECODE\n" in output
+
+
+def test_its_own_suite_runs_under_xdist_with_the_fixture_of_the_wheel(installed, site, tmp_path):
+    shutil.copytree(CHECKOUT / "examples/plugin/tests", tmp_path / "tests")
+    env = environment(PYTHONPATH=f"{site}:{installed}")
+    status, output = call([*PYTEST, "-n", "2", "tests"], tmp_path, env)
+    assert status == 0 and "3 passed" in output, output
 
 
 def test_it_fails_once_it_claims_more(installed, tmp_path):

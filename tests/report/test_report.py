@@ -12,6 +12,7 @@ from harness.core.survey import Environment
 from harness.planning.selection import Selection, Shard
 from harness.report.content import make_report
 from harness.report.failure import describe_failure
+from harness.report.html import render_html
 from harness.report.markdown import MAX_BYTES, render_markdown
 from harness.report.terminal import render_terminal
 from harness.results.run import EngineRecord
@@ -186,3 +187,21 @@ def test_each_form_counts_the_cases_that_each_check_ran_on():
     report = make_report(None, run(case("a", checks=CHECKS), case("b", checks=("backend", "mode"))))
     assert "ANY 2 2 2 1 1 1 1 1 1" in " ".join(render_terminal(report, colour=False).split())
     assert "| ANY | 2 | 2 | 2 | 1 | 1 |" in render_markdown(report)
+
+
+@pytest.mark.parametrize(
+    "render", [render_html, render_markdown, lambda r: render_terminal(r, False)]
+)
+def test_the_grid_leads_with_passes_beside_known_cases_and_new_passes_come_last(render):
+    old = run(case("a"), case("b"), case("c", "known"))
+    new = run(case("a"), case("b", "fail"), case("c", "known"), case("d"))
+    text = render(make_report(old, new)).replace("\\", "")
+    places = [text.index(part) for part in ("2 + 1 known + 1 fail", "Regressions (", "New cases (")]
+    assert places == sorted(places)
+
+
+def test_a_run_of_one_backend_does_not_list_the_others():
+    others = {"backends_not_run": {"OTHER": "not selected"}}
+    for selection, listed in ((Selection(), True), (Selection(backends=("ANY",)), False)):
+        report = make_report(None, run(case("a"), selection=selection, **others))
+        assert ("Not run: 1 other" in render_terminal(report, False)) == listed

@@ -73,10 +73,11 @@ def test_an_address_that_may_be_a_leftover_changes_no_verdict_unless_strict():
     assert decide(planned(), seen, [replace(ENTRY, finding="output-mismatch")]).verdict == "known"
 
 
-def test_another_finding_beside_the_known_one_still_fails():
+def test_an_entry_covers_the_effect_of_its_finding_and_not_its_cause():
     seen = evidence(fields=MOVED, against_eager=(RowError(0, 8, 1.0),))
-    case = decide(planned(), seen, [ENTRY])
-    assert case.verdict == "fail" and "output-mismatch is not part" in case.reason
+    assert decide(planned(), seen, [ENTRY]).verdict == "known"
+    case = decide(planned(), seen, [replace(ENTRY, finding="output-mismatch")])
+    assert case.verdict == "fail" and "moved-pointer is not part" in case.reason
 
 
 def test_an_unexpected_pass_fails():

@@ -1,6 +1,6 @@
 """Faults in metadata builders."""
 
-from .catalogue import fault
+from .catalogue import fault, patch
 from .tools import after, after_triton_build, mamba_builder, model_runner, triton_attn
 
 
@@ -167,3 +167,17 @@ def later_groups_skip_their_buffers():
         mamba_builder().update_block_table = update
 
     after(model_runner().GPUModelRunner, "capture_model", once_captured)
+
+
+@patch
+def breakpoint_in_the_builder():
+    """Once, in the step whose second request has nine tokens."""
+    waiting = [True]
+
+    def stop(built):
+        if built.seq_lens.tolist() == [6, 9] and waiting and waiting.pop():
+            print("the builder is here")
+            breakpoint()
+            assert built
+
+    after_triton_build(stop)

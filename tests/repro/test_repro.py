@@ -1,0 +1,94 @@
+"""`cgcheck repro`, emulated."""
+
+import ast
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from harness.core.errors import BadInput
+from harness.core.limits import Limits
+from harness.core.spec import EngineSpec
+from harness.core.survey import Environment
+from harness.planning.cases import PlannedCase
+from harness.process.group import ask
+from harness.repro.attempt import attempt
+from harness.repro.script import require_scriptable, scripts
+from harness.results.run import write_run
+from harness.scenarios.file import scenario_of
+from tests.engines import SETUPS
+from tests.processes import CGCHECK, call, environment
+from tests.samples import case, run
+
+SMALL = ["--engine-arg=capture_sizes=[4]", "--engine-arg=max_num_seqs=4"]
+
+
+def imported(script):
+    nodes = list(ast.walk(ast.parse(script.read_text())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+
+
+def test_a_fault_gets_a_script_with_the_public_llm_which_passes_once_it_is_gone(tmp_path):
+    env, engine = environment("cloned-seq-lens"), "--engine=TRITON_ATTN/llama/FULL_AND_PIECEWISE"
+    assert call([*CGCHECK, "run", engine, *SMALL, "--batch=3q1s9"], tmp_path, env)[0] == 1
+    status, output = call([*CGCHECK, "repro", "results/latest", "-o", "out"], tmp_path, env)
+    assert status == 0 and "shows it under emulation" in output and "public `LLM`" in output
+    script, issue = tmp_path / "out/repro.py", (tmp_path / "out/issue.md").read_text()
+    assert imported(script) == {"torch", "vllm"} and "cgcheck" not in script.read_text()
+    assert script.read_text().strip() in issue and "moved-pointer" in issue and "emulated" in issue
+    assert str(tmp_path) not in issue
+    assert attempt(script, None).status == 0
+
+
+def test_a_real_bug_that_only_forced_batches_show_is_said_to_be_one(tmp_path):
+    only = "--backend=SHORT_CONV", "--profile=nightly", "--only=drafts end beside a short prompt"
+    assert call([*CGCHECK, "run", *only, *SMALL], tmp_path)[0] == 0
+    status, output = call(
+        [*CGCHECK, "repro", "results/latest", "short-prompt", "-o", "."], tmp_path
+    )
+    assert status == 0 and "Only forced batches have shown it" in output, output
+    assert imported(tmp_path / "repro.py") == {"torch", "vllm"}
+
+
+def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_path):
+    folder, choice = launcher
+    choice.write_text("")
+    steps = [
+        {"a": "draft 2 accept 1", "b": "prompt 3"},
+        "idle",
+        {"a": "preempt", "b": "prompt 2"},
+        {"a": "prompt 7", "b": "draft 2 accept 0"},
+        {"a": "draft 2", "b": "decode"},
+    ]
+    setup = replace(SETUPS["drafts"], drafts=2, limits=Limits(4, 64, 64, 256, (3, 6)))
+    spec = EngineSpec("TRITON_ATTN", setup, "FULL_DECODE_ONLY")
+    planned = PlannedCase(spec, scenario_of(steps, {"a": 4, "b": 0}), None)
+    failed = replace(case("a", "fail"), findings=())
+    _, forced = scripts(planned, failed, ask(folder, spec, None), Environment(""), 0)
+    (script := tmp_path / "repro.py").write_text(forced.text)
+    tried = attempt(script, None)
+    assert tried.status == 0 and tried.output.startswith("0 of 2"), tried.log
+
+
+def test_what_no_script_can_have_is_refused_by_name():
+    spec = EngineSpec("TRITON_ATTN", SETUPS["tp2"], "NONE")
+    with pytest.raises(BadInput, match="several ranks"):
+        require_scriptable(PlannedCase(spec, scenario_of(["q1"], None), None), case("a", "fail"))
+
+
+@pytest.mark.parametrize(
+    ("repeat", "given", "cause"),
+    [
+        (("--batch", "q1"), ["absent"], "names 0 failing cases"),
+        (("--batch", "q1"), [], "repro.py exists"),
+        (("--model=x", "--trust-remote-code"), [], "code of its own"),
+        ((), [], "without a `repeat`"),
+    ],
+)
+def test_bad_input_is_refused_before_vllm_starts(cgcheck, tmp_path, repeat, given, cause):
+    write_run(tmp_path, run(replace(case("a", "fail"), repeat=repeat)))
+    (tmp_path / "repro.py").write_text("mine")
+    status, output = cgcheck("repro", tmp_path, *given, "-o", tmp_path)
+    assert status == 2 and cause in output and (tmp_path / "repro.py").read_text() == "mine"
