@@ -64,14 +64,14 @@ def preload(emulated: bool) -> None:
 def run_emulated() -> None:
     """Runs the script that is the first argument on the emulated platform."""
     preload(emulated=True)
-    from vllm import LLM
+    from vllm.v1.engine.core import EngineCore
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from harness.engine.emulation.patches import forwards_skip_their_kernels
     from harness.engine.older_vllm import skip_kernel_warm_up
 
     skip_kernel_warm_up()
-    LLM.__init__ = forwards_skip_their_kernels()(LLM.__init__)
+    EngineCore.__init__ = forwards_skip_their_kernels()(EngineCore.__init__)
     GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None  # It crashes the interpreter.
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

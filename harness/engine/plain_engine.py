@@ -5,6 +5,7 @@ import os
 
 from msgspec.structs import replace
 
+from harness.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from harness.core.spec import EngineSpec, PlainEngine
 from harness.engine.config import engine_arguments
 
@@ -26,8 +27,9 @@ def plain_engine(spec: EngineSpec, emulated: bool) -> PlainEngine:
         architectures = json.load(file)["architectures"]
     kept = {k: v for k, v in arguments.items() if v is not None and k not in _THE_SCRIPT_S_OWN}
     names = *_VARIABLES, *(["VLLM_BATCH_INVARIANT"] * setup.batch_invariant)
+    shared = ON_LOOPBACK | SHARING_A_GPU if setup.ranks.count > 1 else {}
     return PlainEngine(
         {"architectures": architectures} | setup.model,
         kept | {"kv_cache_memory_bytes": _CACHE_BYTES[emulated]},
-        {name: os.environ[name] for name in names},
+        {name: os.environ[name] for name in names} | shared,
     )

@@ -13,12 +13,13 @@ from harness.core.text import printable, say_since
 from harness.planning.arguments import add_run_options
 from harness.planning.cases import PlannedCase
 from harness.planning.host import Host, first_gpu, open_host
+from harness.planning.machine import GPU_BYTES_AN_ENGINE, gpus_of_worker
 from harness.planning.options import RunOptions, read_options
 from harness.planning.plan import make_plan
 from harness.process.group import ask
 from harness.process.launcher import interrupt_on_sigterm
 from harness.repro.attempt import Attempt, attempt
-from harness.repro.issue import REACH, issue_text
+from harness.repro.issue import issue_text
 from harness.repro.script import WRONG, of_graphs, require_scriptable, scripts, title
 from harness.results.lookup import wrong_cases
 from harness.results.run import Case, Run, read_run
@@ -39,8 +40,10 @@ def repro(results: Path, given: str | None, folder: Path) -> Status:
     with interrupt_on_sigterm(), open_host(options, None) as host:
         planned = _planned(case, options, host)
         require_scriptable(planned, case)
-        gpu, environment = first_gpu(host.gpus), host.survey.environment
-        engine: PlainEngine = ask(Path(host.launcher), planned.engine, gpu)
+        environment = host.survey.environment
+        engine: PlainEngine = ask(Path(host.launcher), planned.engine, first_gpu(host.gpus))
+    ranks = planned.engine.setup.ranks.count
+    gpu = ",".join(gpus_of_worker(host.gpus, GPU_BYTES_AN_ENGINE, 0)[:ranks]) or None
     allowed = next((e.tolerance for e in run.engines if e.id == case.engine), 0)
     for script in scripts(planned, case, engine, environment, allowed):
         say("trying forced batches" if script.forced else "trying vLLM's own scheduler")
@@ -58,7 +61,7 @@ def repro(results: Path, given: str | None, folder: Path) -> Status:
         write_atomically(folder / ISSUE, text.encode())
         print(*map(printable, tried.output.splitlines()), sep="\n")
         how = "under emulation; confirm it on a GPU" if environment.emulated else "on this GPU"
-        print(f"{folder / SCRIPT} shows it {how}. {REACH[script.forced]}")
+        print(f"{folder / SCRIPT} shows it {how}. {script.reach}")
         print(f"The text of an issue is in {folder / ISSUE}.")
         return Status.PASSED
     print(f"No script has shown {printable(case.id)}, and none was written.")

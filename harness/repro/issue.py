@@ -10,11 +10,6 @@ from harness.repro.script import Script
 from harness.results.run import Case
 
 _EMULATED = "**This was emulated on the CPU.** Run the script on a GPU before you report it."
-REACH = {
-    False: "It uses vLLM's public `LLM` and its own scheduler.",
-    True: "Only forced batches have shown it: the script hands them to the model runner. The same "
-    "requests under vLLM's own scheduler did not.",
-}
 
 
 def issue_text(
@@ -28,7 +23,7 @@ def issue_text(
         "## Environment",
         markdown_table(text_table(["Part", "Version"], versions)),
         "## To repeat it",
-        f"The script needs only vLLM, and exits with 0 once this is fixed. {REACH[script.forced]}",
+        f"The script needs only vLLM, and exits with 0 once this is fixed. {script.reach}",
         fenced(script.text.strip(), "python"),
         "It prints:",
         fenced(output, "text"),

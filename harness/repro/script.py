@@ -10,15 +10,22 @@ from typing import Any, NamedTuple
 import jinja2
 
 from harness.core.errors import BadInput
+from harness.core.evidence import Poison
 from harness.core.spec import PlainEngine
 from harness.core.survey import Environment
 from harness.planning.cases import PlannedCase
 from harness.results.run import Case
+from harness.scenarios.images import image_spans
 from harness.scenarios.schedule import schedule
 
 WRONG = 2
 """A script's exit status for wrong rows. An exception gives 1."""
 _LEAST_ALLOWED = 0.05
+_LEFTOVERS: tuple[Poison, ...] = ("the graph pool", "unwritten memory")
+_PUBLIC = "It uses vLLM's public `LLM` and its own scheduler."
+_FORCED = "Only forced batches have shown it: the script hands them to the model runner. "
+_NOT_SHOWN = "The same requests under vLLM's own scheduler did not."
+_NOT_TRIED = "vLLM's own scheduler was not tried, as images would need a processor's files."
 _LOADER = jinja2.FileSystemLoader(Path(__file__).parent / "scripts")
 _SCRIPTS = jinja2.Environment(
     loader=_LOADER, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
@@ -38,14 +45,17 @@ class Script(NamedTuple):
     text: str
     forced: bool
     """It takes the place of vLLM's scheduler."""
+    reach: str
+    """What it says of whether a server can meet the bug."""
 
 
 def require_scriptable(planned: PlannedCase, case: Case) -> None:
     setup, steps = planned.engine.setup, planned.scenario.steps
     faults = [finding for finding in case.findings if not finding.hazard]
     lacking = {
-        "several ranks": setup.ranks.count > 1,
-        "images": setup.images,
+        "data or prefill context parallelism": setup.ranks.count > setup.ranks.tensor,
+        "images under vLLM's scheduler or on a shared prefix": setup.images
+        and not _can_be_forced(planned),
         "adapters": setup.adapters,
         "quantized weights": setup.quantized,
         "a sleep or a reload": any(step.pauses for step in steps),
@@ -64,7 +74,9 @@ def of_graphs(case: Case) -> bool:
 def scripts(
     planned: PlannedCase, case: Case, engine: PlainEngine, environment: Environment, allowed: float
 ) -> Iterator[Script]:
-    """That with vLLM's public `LLM` first."""
+    """That with vLLM's public `LLM` first, which would need a processor's files for images."""
+    setup = planned.engine.setup
+    leaks = {f.field for f in case.findings if f.kind == "padding-leak" and not f.hazard}
     common = {
         "title": title(planned, case).replace("\\", "/").replace('"', "'"),
         "version": environment.vllm,
@@ -72,17 +84,21 @@ def scripts(
         "allowed": max(_LEAST_ALLOWED, allowed),
         "variables": engine.variables,
         "config": engine.config,
+        "ranks": setup.ranks.count,
+        "fills_with_nan": not leaks.isdisjoint(_LEFTOVERS),
     }
     public = {"arguments": engine.arguments | {"max_logprobs": -1}, "requests": _requests(planned)}
-    yield Script(_SCRIPTS.get_template("public.jinja").render(common | public, forced=False), False)
-    if not (planned.engine.setup.vllm_scheduler or planned.scenario.shares):
-        steps, lengths = _steps(planned)
+    if not setup.images:
+        text = _SCRIPTS.get_template("public.jinja").render(common | public, forced=False)
+        yield Script(text, False, _PUBLIC)
+    if _can_be_forced(planned):
+        steps, lengths, images = _steps(planned)
         arguments = engine.arguments | {"enable_prefix_caching": False}
         own = {"arguments": arguments, "steps": steps, "lengths": lengths}
         text = _SCRIPTS.get_template("forced.jinja").render(
-            common | own, forced=True, of_graphs=of_graphs(case)
+            common | own, forced=True, of_graphs=of_graphs(case), images=images
         )
-        yield Script(text, True)
+        yield Script(text, True, _FORCED + (_NOT_TRIED if setup.images else _NOT_SHOWN))
 
 
 def title(planned: PlannedCase, case: Case) -> str:
@@ -90,6 +106,10 @@ def title(planned: PlannedCase, case: Case) -> str:
     what = next((deaths[f.kind] for f in case.findings if f.kind in deaths), "wrong output")
     graphs = f" with cudagraph_mode={planned.engine.graphs}"
     return f"{case.backend}: {what}{graphs * (of_graphs(case) or what != 'wrong output')}"
+
+
+def _can_be_forced(planned: PlannedCase) -> bool:
+    return not (planned.engine.setup.vllm_scheduler or planned.scenario.shares)
 
 
 def _requests(planned: PlannedCase) -> list[tuple[int, int, int]]:
@@ -113,13 +133,18 @@ def _requests(planned: PlannedCase) -> list[tuple[int, int, int]]:
     return found
 
 
-def _steps(planned: PlannedCase) -> tuple[list[list[tuple[Any, ...]]], dict[int, int]]:
-    """A request that starts over after a preemption counts as a new one."""
+def _steps(
+    planned: PlannedCase,
+) -> tuple[list[list[tuple[Any, ...]]], dict[int, int], dict[int, list[tuple[int, int]]] | None]:
+    """With each request's length and images. After a preemption, it counts as a new one."""
+    setup = planned.engine.setup
+    spans = image_spans(planned.scenario, setup.limits) if setup.images else {}
+    images: dict[int, list[tuple[int, int]]] = {}
     numbers: dict[int, int] = {}
     prompts: dict[int, int] = {}
     lengths: Counter[int] = Counter()
     steps, fresh = [], itertools.count()
-    for scheduled in schedule(planned.scenario, planned.engine.setup.limits):
+    for scheduled in schedule(planned.scenario, setup.limits):
         batch = []
         for query in scheduled.step.queries:
             if not query.start:
@@ -127,7 +152,9 @@ def _steps(planned: PlannedCase) -> tuple[list[list[tuple[Any, ...]]], dict[int,
                 prompts[query.request] = scheduled.prompt_lengths[query.request]
             own = numbers[query.request]
             lengths[own] = max(lengths[own], query.end)
+            reached = (span for span in spans.get(query.request, ()) if span.stop <= lengths[own])
+            images[own] = [(span.start, len(span)) for span in reached]
             shape = query.start, query.count, prompts[query.request]
             batch.append((own, *shape, query.drafts, query.rejected))
         steps.append(batch)
-    return steps, dict(lengths)
+    return steps, dict(lengths), images if setup.images else None

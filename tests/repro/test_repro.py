@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput
+from harness.core.finding import Finding
 from harness.core.limits import Limits
 from harness.core.spec import EngineSpec
 from harness.core.survey import Environment
@@ -52,6 +53,39 @@ def test_a_real_bug_that_only_forced_batches_show_is_said_to_be_one(tmp_path):
     assert imported(tmp_path / "repro.py") == {"torch", "vllm"}
 
 
+@pytest.mark.parametrize(
+    ("fault", "engine", "batch", "reach"),
+    [
+        ("second-rank-clones-seq-lens", "tp2/FULL_AND_PIECEWISE", "3q1s9", "public `LLM`"),
+        ("", "mm-prefix/FULL", "q8", "was not tried"),
+    ],
+)
+def test_ranks_and_images_get_scripts(tmp_path, fault, engine, batch, reach):
+    options = "--profile=nightly", f"--engine=TRITON_ATTN/{engine}", f"--batch={batch}"
+    small = "--engine-arg=capture_sizes=[4,8]", "--engine-arg=max_num_seqs=4"
+    call([*CGCHECK, "run", *options, *small], tmp_path, environment(fault))
+    command = [*CGCHECK, "repro", "results/latest", "-o", "."]
+    status, output = call(command, tmp_path, environment(fault))
+    assert status == 0 and reach in output, output
+    assert imported(tmp_path / "repro.py") == {"torch", "vllm"}
+    if fault:
+        assert attempt(tmp_path / "repro.py", None).status == 0
+
+
+def test_a_leak_of_unwritten_memory_gets_a_script_that_leaves_nan_there(launcher, tmp_path):
+    folder, choice = launcher
+    choice.write_text("")
+    setup = replace(SETUPS["llama"], limits=Limits(4, 64, 64, 256, (4,)))
+    spec = EngineSpec("TRITON_ATTN", setup, "FULL_DECODE_ONLY")
+    planned = PlannedCase(spec, scenario_of(["3q1s5"], None), None)
+    leak = Finding("padding-leak", "it leaks", field="unwritten memory")
+    failed = replace(case("a", "fail"), findings=(leak,))
+    _, forced = scripts(planned, failed, ask(folder, spec, None), Environment(""), 0)
+    (script := tmp_path / "repro.py").write_text(forced.text)
+    tried = attempt(script, None)
+    assert "holding_nan" in forced.text and tried.status == 0, tried.log
+
+
 def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_path):
     folder, choice = launcher
     choice.write_text("")
@@ -73,8 +107,8 @@ def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_pa
 
 
 def test_what_no_script_can_have_is_refused_by_name():
-    spec = EngineSpec("TRITON_ATTN", SETUPS["tp2"], "NONE")
-    with pytest.raises(BadInput, match="several ranks"):
+    spec = EngineSpec("TRITON_ATTN", SETUPS["dp2"], "NONE")
+    with pytest.raises(BadInput, match="data or prefill context parallelism"):
         require_scriptable(PlannedCase(spec, scenario_of(["q1"], None), None), case("a", "fail"))
 
 
