@@ -11,7 +11,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from harness.planning.assignment import fits
-from harness.planning.machine import visible_gpus
+from harness.planning.gpus import visible_gpus
 from harness.planning.matrix import Matrix
 from harness.scenarios.file import scenario_file
 from harness.scenarios.scenario import Scenario

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks import conditions, stopwatch
 from benchmarks.stopwatch import IMPORT, SURVEY, Lap
-from harness.planning.machine import visible_gpus
+from harness.planning.gpus import visible_gpus
 from harness.planning.matrix import read_matrix
 from harness.report.summary import headline
 from harness.results.run import Run, read_run

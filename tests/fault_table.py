@@ -13,7 +13,8 @@ from typing import NamedTuple
 from harness.checks.launches import EQUAL_BITS
 from harness.core.errors import BadInput, choose
 from harness.core.finding import KINDS
-from harness.planning.machine import engines_that_fit, visible_gpus
+from harness.planning.gpus import visible_gpus
+from harness.planning.machine import engines_that_fit
 from harness.planning.matrix import read_matrix
 from harness.results.run import read_run
 from tests.faults.planted_faults.catalogue import EXPECTED

@@ -14,7 +14,8 @@ from pathlib import Path
 from harness.core.errors import BadInput, choose
 from harness.core.text import counted
 from harness.explore.minimize import size_of
-from harness.planning.machine import engines_that_fit, visible_gpus
+from harness.planning.gpus import visible_gpus
+from harness.planning.machine import engines_that_fit
 from harness.planning.matrix import CASES
 from harness.results.run import read_run
 from harness.scenarios.file import read_scenarios

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from harness.core.spec import EngineSpec
+from harness.planning.gpus import visible_gpus
 from harness.planning.host import launch_vllm
-from harness.planning.machine import visible_gpus
 from harness.planning.matrix import read_matrix
 from harness.process.engine_slot import EngineSlot
 from harness.scenarios.scenario import short_form

@@ -20,7 +20,7 @@ jobs:
     runs-on: [self-hosted, linux, x64]
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
 
       - name: Install
         env:
@@ -33,7 +33,7 @@ jobs:
           echo "$RUNNER_TEMP/cgcheck/bin" >> "$GITHUB_PATH"
 
       # A runner that keeps its disk between jobs does not need this step.
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: |
             ~/.cache/cgcheck
@@ -46,6 +46,9 @@ jobs:
           key: cgcheck-${{ github.run_id }}
           restore-keys: cgcheck-
 
+      - name: Check the machine
+        run: cgcheck doctor
+
       - name: Run the matrix
         run: cgcheck run --require-gpu --junitxml=results/latest/junit.xml
 
@@ -53,7 +56,7 @@ jobs:
         if: ${{ !cancelled() }}
         run: cgcheck report --markdown "$GITHUB_STEP_SUMMARY" --html results/latest/report.html
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: cgcheck

@@ -1,6 +1,7 @@
 """The `cgcheck` command. Each subcommand has a module, whose docstring is its help."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from harness.cli import (
     backends,
     baseline,
     diagnose,
+    doctor,
     explore,
     known,
     merge,
@@ -37,7 +39,16 @@ def _command(arguments: list[str]) -> int:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     try:
-        return int(options.command(options))
+        status = int(options.command(options))
+        sys.stdout.flush()
+        return status
+    except OSError as error:
+        print(f"cgcheck: {printable(str(error))}", file=sys.stderr)
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return int(Status.BROKEN)
     except (BadInput, BrokenRun) as error:
         print("cgcheck:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         return int(Status.BAD_INPUT if isinstance(error, BadInput) else Status.BROKEN)
@@ -54,7 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"cgcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.__doc__)
-    for module in (diagnose, watch, explore, report, repro, known, baseline, merge, backends):
+    checking, reading = (diagnose, watch, explore), (report, repro, known, baseline, merge)
+    for module in (*checking, *reading, backends, doctor):
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
         command.set_defaults(command=module.run)
         module.add_arguments(command)

@@ -5,8 +5,9 @@ import sys
 
 from harness.core.errors import BrokenRun, Status
 from harness.core.survey import SurveyTask
+from harness.planning.gpus import visible_gpus
 from harness.planning.host import launch_vllm
-from harness.planning.machine import gpu_slots, visible_gpus
+from harness.planning.machine import gpu_slots
 from harness.planning.matrix import read_matrix
 from harness.process.group import ask
 from harness.report.terminal import render_backends

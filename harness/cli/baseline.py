@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from harness.core.errors import Status
+from harness.core.outputs import user_path
 from harness.core.text import counted
 from harness.planning.arguments import LATEST
 from harness.report.summary import headline
@@ -14,13 +15,15 @@ BASELINES = Path("results/baselines")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", type=Path, default=LATEST, help="default: %(default)s")
+    parser.add_argument(
+        "run", nargs="?", type=user_path, default=LATEST, help="default: %(default)s"
+    )
     add_baselines_option(parser)
 
 
 def add_baselines_option(parser: argparse.ArgumentParser) -> None:
     text = "default: %(default)s"
-    parser.add_argument("--baselines", type=Path, default=BASELINES, metavar="DIR", help=text)
+    parser.add_argument("--baselines", type=user_path, default=BASELINES, metavar="DIR", help=text)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from harness.core.errors import Status
+from harness.core.outputs import user_path
 from harness.planning.arguments import add_machine_options, add_repeated
 
 AS_RUN: dict[int, int] = {Status.BAD_INPUT: 4, Status.INTERRUPTED: 2}
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_repeated(add, "--scenarios", "FILE", "run this file's scenarios in place of the gate's")
     add_repeated(add, "--batch", "SPEC", "run these steps in place of the gate's scenarios")
     add("-n", "--workers", type=int, metavar="N", help="engines at once (default: all that fit)")
-    add("--results", type=Path, default=_DIAGNOSED, metavar="DIR", help="default: %(default)s")
+    add("--results", type=user_path, default=_DIAGNOSED, metavar="DIR", help="default: %(default)s")
     add_machine_options(add)
     add("words", nargs=argparse.REMAINDER, metavar="LINE", help="the deployment's own")
 

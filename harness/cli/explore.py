@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from harness.core.outputs import user_path
 from harness.planning.arguments import add_shared_options
 
 _EXPLORED = Path("results/explore")
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "shrink this file's failing scenarios, and generate none"
     add("--from", dest="scenarios", action="append", default=[], metavar="FILE", help=text)
     add("-n", "--workers", type=int, metavar="N", help="engines at once (default: all that fit)")
-    add("--results", type=Path, default=_EXPLORED, metavar="DIR", help="default: %(default)s")
+    add("--results", type=user_path, default=_EXPLORED, metavar="DIR", help="default: %(default)s")
     add("--strict", action="store_true", help="take hazards for findings")
     add_shared_options(add)
 

@@ -2,12 +2,12 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 import msgspec
 import tomli_w
 
 from harness.core.errors import BadInput, Status
+from harness.core.outputs import user_path
 from harness.core.text import counted, printable
 from harness.results.lookup import wrong_cases
 from harness.results.run import read_run
@@ -17,7 +17,7 @@ from harness.results.suggest import causes, entries_for
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Append them to the file that you give to --known-failures."
     add = parser.add_argument
-    add("results", type=Path, metavar="RESULTS", help="a result file, or its folder")
+    add("results", type=user_path, metavar="RESULTS", help="a result file, or its folder")
     add(
         "case", nargs="?", metavar="CASE", help="its id, or a part of that (default: all that fail)"
     )

@@ -1,16 +1,18 @@
 """Join the shards of a run."""
 
 import argparse
-from pathlib import Path
 
 from harness.core.errors import Status
+from harness.core.outputs import user_path
 from harness.report.terminal import render_summary
 from harness.results.merge import merge_folders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
-    parser.add_argument("parts", nargs="+", type=Path, metavar="PART", help="a shard's results")
+    parser.add_argument("-o", "--output", type=user_path, required=True, metavar="DIR")
+    parser.add_argument(
+        "parts", nargs="+", type=user_path, metavar="PART", help="a shard's results"
+    )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.cli.baseline import BASELINES, add_baselines_option
 from harness.core.errors import BadInput
-from harness.core.files import write_atomically
+from harness.core.outputs import is_standard_output, user_path, write_output
 from harness.planning.arguments import LATEST
 from harness.report.content import make_report
 from harness.report.html import render_html
@@ -21,10 +21,10 @@ from harness.results.run import read_run, result_file
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 passed, 1 regression, 2 bad input, 3 broken or incomplete run."
     add = parser.add_argument
-    add("old", nargs="?", type=Path, metavar="OLD", help="default: NEW's baseline")
-    add("new", nargs="?", type=Path, metavar="NEW", help=f"default: {LATEST}")
-    add("--markdown", type=Path, metavar="FILE", help="also write Markdown")
-    add("--html", type=Path, metavar="FILE", help="also write an HTML page")
+    add("old", nargs="?", type=user_path, metavar="OLD", help="default: NEW's baseline")
+    add("new", nargs="?", type=user_path, metavar="NEW", help=f"default: {LATEST}")
+    add("--markdown", type=user_path, metavar="FILE", help="also write Markdown")
+    add("--html", type=user_path, metavar="FILE", help="also write an HTML page")
     add_baselines_option(parser)
 
 
@@ -39,12 +39,26 @@ def run(options: argparse.Namespace) -> int:
     new = read_run(path)
     baseline = options.old if options.new else find_baseline(new, options.baselines)
     report = make_report(read_run(baseline) if baseline else None, new)
-    inputs = {result_file(given).resolve() for given in (path, baseline) if given}
-    for file, render in ((options.markdown, render_markdown), (options.html, render_html)):
-        if file and file.resolve() in inputs:
-            raise BadInput(f"the report would overwrite the results in {file}")
+    forms = (options.markdown, render_markdown), (options.html, render_html)
+    files = [file for file, _ in forms if file]
+    _check_outputs(files, [result_file(given) for given in (path, baseline) if given])
+    # Standard output holds one form, so that it can be piped on.
+    terminal = sys.stderr if any(map(is_standard_output, files)) else sys.stdout
+    for file, render in forms:
         if file:
-            write_atomically(file, render(report).encode())
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print(render_terminal(report, colour), end="")
+            write_output(file, render(report))
+    colour = terminal.isatty() and not os.environ.get("NO_COLOR")
+    terminal.write(render_terminal(report, colour))
     return report.status
+
+
+def _check_outputs(files: list[Path], inputs: list[Path]) -> None:
+    """Before any is written."""
+    places = list(map(os.path.realpath, files))
+    for file, place in zip(files, places, strict=True):
+        if os.path.isdir(place):
+            raise BadInput(f"{file} is a folder; name a file for the report")
+        if place in map(os.path.realpath, inputs):
+            raise BadInput(f"the report would overwrite the results in {file}")
+    if len(set(places)) < len(places) and places[0] != os.devnull:
+        raise BadInput(f"--markdown and --html both name {files[0]}")

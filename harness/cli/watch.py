@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from harness.core.errors import BadInput
+from harness.core.outputs import user_path
 
 _WATCHED = Path("results/watch")
 
@@ -12,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND ..."
     parser.epilog = "Exit status: 1 after a finding, and else that of the command."
     add = parser.add_argument
-    add("--results", type=Path, default=_WATCHED, metavar="DIR", help="default: %(default)s")
+    add("--results", type=user_path, default=_WATCHED, metavar="DIR", help="default: %(default)s")
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="any that starts vLLM")
 
 

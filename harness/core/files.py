@@ -1,11 +1,11 @@
 """Reads TOML and JSON files as people save them, and writes files atomically."""
 
+import contextlib
 import functools
 import io
 import json
 import os
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +15,7 @@ import msgspec
 from msgspec import inspect as types
 
 from harness.core.errors import BadInput, choose
+from harness.core.syntax import parse_toml, where_wrong
 
 T = TypeVar("T")
 MIB = 1 << 20
@@ -26,7 +27,7 @@ _STRING_OR_SPACE = re.compile(rf"""("(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?)|{_NO_BREA
 
 
 def read_toml(path: Path, schema: type[T], newest_format: int) -> T:
-    return _read(path, schema, newest_format, MAX_TOML_BYTES, tomllib.loads)
+    return _read(path, schema, newest_format, MAX_TOML_BYTES, parse_toml)
 
 
 def read_json(path: Path, schema: type[T], newest_format: int) -> T:
@@ -75,7 +76,7 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
-        if draft.exists():
+        with contextlib.suppress(OSError):
             draft.unlink()
         raise BadInput(f"cannot write {path}: {error.strerror}") from None
 
@@ -93,8 +94,8 @@ def _read(path: Path, schema: type[T], newest: int, most: int, parse: Callable[[
     except RecursionError:
         raise BadInput(f"{path}: nested too deeply") from None
     except ValueError as error:
-        language = "TOML" if parse is tomllib.loads else "JSON"
-        raise BadInput(f"{path}: not valid {language}, or cut short: {error}") from None
+        language = "TOML" if parse is parse_toml else "JSON"
+        raise BadInput(f"{path}: not valid {language}: {where_wrong(text, error)}") from None
 
 
 def _parsed(text: str, parse: Callable[[str], Any]) -> Any:

@@ -1,5 +1,6 @@
 """Known failures: real bugs that the gate lets through, for as long as they last."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from harness.core.errors import BadInput
 from harness.core.files import read_toml
 from harness.core.finding import Kind
-from harness.core.spec import Mode
+from harness.core.spec import Kernel, Mode
 from harness.core.step import BatchKind
+from harness.core.survey import Survey
 
 FORMAT = 1
 MAX_ENTRIES = 1000
@@ -57,6 +59,9 @@ class KnownFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     link: str = ""
     """Empty until there is a report."""
     vllm: str = ""
+    capability: str = ""
+    """A range of compute capabilities, spelt as one of versions."""
+    kernel: Kernel | None = None
     mode: Mode | None = None
     batch: BatchKind | None = None
     padded: bool | None = None
@@ -80,6 +85,12 @@ class KnownFailure(Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
     def holds_for(self, vllm_version: str) -> bool:
         return SpecifierSet(self.vllm).contains(vllm_version, prereleases=True)
+
+    def is_about(self, survey: Survey) -> bool:
+        """Whether this machine has its GPU, and its kernel in some setup."""
+        capability = survey.environment.capability or "0"
+        kernels = (None, *itertools.chain(*survey.kernels.values()))
+        return SpecifierSet(self.capability).contains(capability) and self.kernel in kernels
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -114,9 +125,15 @@ def _problem(entry: KnownFailure) -> str | None:
             return problem
     if not re.fullmatch(r"(https?://\S+)?", entry.link.strip(), re.IGNORECASE):
         return f"`link` is {entry.link!r}, and must be the http(s) address of a report"
+    if entry.capability and not _is_range(entry.capability):
+        return f"`capability` is {entry.capability!r}, and must be a range such as '>=9,<10'"
+    if not _is_range(entry.vllm):
+        return f"`vllm` is {entry.vllm!r}, and must be a range of versions such as '>=0.35,<0.36'"
+    return None
+
+
+def _is_range(text: str) -> bool:
     try:
-        if SpecifierSet(entry.vllm):
-            return None
+        return bool(SpecifierSet(text))
     except InvalidSpecifier:
-        pass
-    return f"`vllm` is {entry.vllm!r}, and must be a range of versions such as '>=0.35,<0.36'"
+        return False

@@ -21,6 +21,10 @@ def least_support(*levels: GraphSupport) -> GraphSupport:
     return min(levels, key=get_args(GraphSupport).index, default="ALWAYS")
 
 
+Kernel = Literal["FA2", "FA3", "FA4", "XQA", "TRTLLM_GEN", "FP8"]
+"""Those among which vLLM picks by the machine. `FP8` are the matrix products in that type."""
+
+
 class Setup(Struct, frozen=True):
     """A model and the options that it is served with."""
 
@@ -59,6 +63,8 @@ class Setup(Struct, frozen=True):
     """The recurrent backends of a user's model, which run beside any backend under test."""
     has_piecewise_engine: bool = True
     """Without one, its engines with decode graphs also take mixed and prefill scenarios."""
+    kernel: Kernel | None = None
+    """It is about this one, and is left out where vLLM would take another."""
     no_reference: str = ""
     """Why Transformers has no part in this model. Its weights are then drawn in vLLM's own."""
 

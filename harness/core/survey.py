@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from harness.core.spec import GraphSupport, Setup
+from harness.core.spec import GraphSupport, Kernel, Setup
 
 EMULATED = "emulated"
 
@@ -52,6 +52,7 @@ class Environment(Struct, frozen=True, forbid_unknown_fields=True):
     vllm_commit: str = ""
     plugins: str = ""
     """The name and the commit of each."""
+    capability: str = ""
 
     @property
     def emulated(self) -> bool:
@@ -61,6 +62,11 @@ class Environment(Struct, frozen=True, forbid_unknown_fields=True):
     def text(self) -> str:
         versions = {"vLLM": self.vllm, "PyTorch": self.torch}
         return ", ".join([self.device, *(f"{k} {v}" for k, v in versions.items() if v)])
+
+    def has_the_kernels_of(self, other: "Environment") -> bool:
+        """vLLM offers the same backends on GPUs of one compute capability."""
+        same = self.device.strip().lower() == other.device.strip().lower()
+        return same or (self.capability != "" and self.capability == other.capability)
 
     def changes_to(self, other: "Environment") -> list[str]:
         pairs = {key: (getattr(self, key), getattr(other, key)) for key in self.__struct_fields__}
@@ -76,7 +82,9 @@ class Survey(Struct, frozen=True):
     backends: tuple[Backend, ...]
     refusals: dict[str, str] = {}
     """The setups that vLLM or Transformers cannot configure, with the cause."""
-    too_new: dict[str, str] = {}
-    """The setups of which this release of vLLM has nothing to check, with the reason."""
+    absent: dict[str, str] = {}
+    """The setups of which this vLLM has nothing to check on this machine, with the reason."""
     package: str = ""
     """The folder that vLLM is imported from."""
+    kernels: dict[str, tuple[Kernel, ...]] = {}
+    """By setup, but for those of recurrent backends."""

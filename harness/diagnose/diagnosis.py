@@ -23,11 +23,13 @@ from harness.diagnose.trial import Exploring, Trial
 from harness.diagnose.twin import Twin, make_twin
 from harness.diagnose.verdict import Attempt, describe_twin
 from harness.diagnose.workers import Workers
+from harness.planning.gpus import Gpu
 from harness.planning.host import first_gpu
-from harness.planning.machine import GIB, Gpu, engines_that_fit
+from harness.planning.machine import engines_that_fit
 from harness.planning.matrix import read_matrix
 from harness.planning.user_matrix import engine_bytes
 from harness.process.group import ask
+from harness.process.resources import GIB
 from harness.scenarios.scenario import Scenario
 
 _SECONDS_BETWEEN_LINES = 10

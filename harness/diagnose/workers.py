@@ -8,7 +8,8 @@ from pathlib import Path
 
 from harness.core.spec import EngineSpec
 from harness.diagnose.trial import Exploring, Trial
-from harness.planning.machine import Gpu, gpus_of_worker
+from harness.planning.gpus import Gpu
+from harness.planning.machine import gpus_of_worker
 from harness.process.engine_slot import EngineSlot
 from harness.scenarios.scenario import Scenario
 

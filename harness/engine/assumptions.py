@@ -24,8 +24,10 @@ ASSUMED: Mapping[str, str] = {
     "MultiModalBatchedField PlaceholderRange",
     "vllm.transformers_utils.config": "_CONFIG_REGISTRY",
     "vllm.plugins": "load_general_plugins",
+    "vllm.utils.flashinfer": "has_nvidia_artifactory can_use_trtllm_attention",
     "vllm.utils.torch_utils": "async_tensor_h2d",
-    "vllm.v1.worker.utils:AttentionGroup": "backend layer_names kv_cache_spec metadata_builders",
+    "vllm.v1.worker.utils:AttentionGroup": "backend layer_names kv_cache_spec metadata_builders "
+    "create_metadata_builders",
     "vllm.v1.worker.workspace": "init_workspace_manager",
     "vllm.v1.attention.backend": "AttentionImplBase AttentionBackend.supports_combination "
     "AttentionBackend.supports_compute_capability AttentionBackend.is_sparse "
@@ -34,6 +36,7 @@ ASSUMED: Mapping[str, str] = {
     "AttentionMetadataBuilder.get_cudagraph_support AttentionCGSupport.NEVER "
     "AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE AttentionCGSupport.UNIFORM_BATCH "
     "AttentionCGSupport.ALWAYS",
+    "vllm.v1.attention.backends.fa_utils": "get_flash_attn_version(head_size)",
     "vllm.v1.attention.backends.registry": "AttentionBackendEnum.is_overridden "
     "MambaAttentionBackendEnum.is_overridden",
     "vllm.v1.attention.selector": "_cached_get_attn_backend",

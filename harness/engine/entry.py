@@ -18,14 +18,12 @@ _ENVIRONMENT = {
     "VLLM_USE_V2_MODEL_RUNNER": "1",
     # Before vLLM 0.33, attention stays out of breakable graphs only if this is set at the import.
     "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
-    # No network. Without the last one, NVIDIA's server would pick FlashInfer's decode kernel.
+    # No network, but for the kernels that vLLM itself would fetch.
     "HF_HUB_OFFLINE": "1",
     "USE_HUB_KERNELS": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "FLASHINFER_NO_DOWNLOAD": "1",
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",
     # Nothing is sampled, and this sampler would have to be compiled first.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     # Tuning compiles every variant of a kernel, and picks by timings that differ from run to run.
@@ -42,6 +40,7 @@ _ENVIRONMENT = {
 }
 # vLLM keeps Triton without a driver only if the list of devices is empty.
 _EMULATION = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+_EMULATION |= {"FLASHINFER_NO_DOWNLOAD": "1", "VLLM_HAS_FLASHINFER_CUBIN": "1"}
 
 
 def preload(emulated: bool) -> None:
@@ -56,6 +55,8 @@ def preload(emulated: bool) -> None:
             f"vLLM {metadata.version('vllm')} lacks what cgcheck relies on:\n  " + "\n  ".join(gaps)
         )
     importlib.import_module("harness.engine.tasks")
+    # Whether NVIDIA's server answers picks kernels. vLLM keeps the answer, so all engines agree.
+    importlib.import_module("vllm.utils.flashinfer").has_nvidia_artifactory()
     # Most models bring this in. Their own modules are left to the engines: some start CUDA.
     with contextlib.suppress(ImportError):
         importlib.import_module("openai")

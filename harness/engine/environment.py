@@ -17,4 +17,6 @@ def environment(emulated: bool) -> Environment:
     installed = (next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES)
     versions = [package.version if package else "" for package in installed]
     ours = {"python": platform.python_version(), "cgcheck": harness.__version__}
+    if not emulated:
+        ours["capability"] = current_platform.get_device_capability().as_version_str()
     return replace(Environment(device, *versions), **ours)

@@ -6,16 +6,29 @@ import traceback
 from pathlib import Path
 
 import torch
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilder
 
 import harness
 from harness.core.errors import BrokenRun
+from harness.core.text import abridged
 from harness.engine.source_line import origin
 from harness.process.messages import Raised
 
 _LONGEST_CAUSE = 600
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 """Through PyTorch's stable ABI, which vLLM's kernels use, an error keeps only its text."""
+_TROUBLES = {
+    r"No space left on device|Disk quota exceeded": "make room, as `cgcheck doctor` shows",
+    r"Could not find nvcc|Failed to find C compiler|Python\.h: No such file"
+    r"|No such file or directory: '[^']*\b(ninja|nvcc|ptxas|gcc|cc|c\+\+)'"
+    r"|\b(ninja|nvcc|gcc|c\+\+): (command )?not found": "`cgcheck doctor` says what to install",
+    r"Killed signal terminated program|died due to signal 9": "a compiler was killed, as for a "
+    "lack of memory; lower MAX_JOBS",
+    r"Artifact not found locally|Failed to (download|load) (cubin|artifact)": "run `vllm "
+    "download-kernels`",
+}
+"""By what a build prints, the machine's troubles and their remedies."""
 
 
 def raised(error: BaseException) -> Raised:
@@ -30,6 +43,10 @@ def raised(error: BaseException) -> Raised:
         return Raised(str(error), "refusal")
     if place := _misfit(error):
         return Raised(f"cgcheck does not fit this vLLM: {cause} ({place})", "error")
+    texts = "\n".join(map(str, chain))
+    for sign, remedy in _TROUBLES.items():
+        if found := re.search(f"^.*({sign}).*$", texts, re.MULTILINE):
+            return Raised(f"{abridged(found[0].strip(), _LONGEST_CAUSE)}; {remedy}", "error")
     if isinstance(error, ImportError) or any(map(_is_blameless, chain)):
         return Raised(cause, "error")
     line = origin(chain)
@@ -42,10 +59,14 @@ def _is_blameless(error: BaseException) -> bool:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """A backend may pass vLLM's validation, and turn a layer down as it is made."""
+    """A backend may pass vLLM's validation, and turn a layer down as it is made.
+
+    Those in Triton raise a ValueError for the types that a GPU without fp8 lacks.
+    """
+    old_gpu = current_platform.is_cuda() and not current_platform.supports_fp8()
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return (
-        isinstance(error, NotImplementedError)
+        (isinstance(error, NotImplementedError) or (old_gpu and isinstance(error, ValueError)))
         and frame.f_code.co_name == "__init__"
         and isinstance(frame.f_locals.get("self"), AttentionImplBase | AttentionMetadataBuilder)
     )

@@ -31,5 +31,5 @@ def plain_engine(spec: EngineSpec, emulated: bool) -> PlainEngine:
     return PlainEngine(
         {"architectures": architectures} | setup.model,
         kept | {"kv_cache_memory_bytes": _CACHE_BYTES[emulated]},
-        {name: os.environ[name] for name in names} | shared,
+        {name: os.environ[name] for name in names if name in os.environ} | shared,
     )

@@ -14,10 +14,11 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAtten
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from harness.core.errors import BrokenRun
-from harness.core.spec import GraphConfig, GraphSupport, Setup
+from harness.core.spec import GraphConfig, GraphSupport, Kernel, Setup
 from harness.core.survey import AcceptedSetup, Backend, Survey, SurveyTask
 from harness.engine.config import vllm_config
 from harness.engine.environment import environment
+from harness.engine.kernels import kernels_of, why_not
 from harness.engine.loaded import PACKAGE, plugin_commits, vllm_commit
 from harness.engine.not_offered import why_not_offered
 from harness.engine.observe.backends import declared_support
@@ -28,8 +29,8 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     if not emulated:
         require_cuda()
     questions, refusals = [], {}
-    too_new = {setup.name: why for setup in task.setups if (why := too_old_for(setup))}
-    attending = [s for s in task.setups if not s.recurrent and s.name not in too_new]
+    absent = {setup.name: why for setup in task.setups if (why := too_old_for(setup))}
+    attending = [s for s in task.setups if not s.recurrent and s.name not in absent]
     for setup in attending or task.setups:
         try:
             graphs: GraphConfig = "FULL_DECODE_ONLY" if setup.verifies_adaptively else "NONE"
@@ -40,6 +41,11 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
             refusals[setup.name] = kind + " ".join(str(error).split())[:400]
     if not questions:
         return Survey(environment(emulated), (), refusals)
+    kernels = {question.setup: question.kernels for question in questions}
+    for setup in task.setups:
+        if setup.kernel and setup.kernel not in kernels.get(setup.name, (setup.kernel,)):
+            absent[setup.name] = why_not(setup.kernel)
+    questions = [question for question in questions if question.setup not in absent] or questions
     named = {name.upper() for name in task.named}
     backends = [
         _ask(member, questions, member.name.upper() in named, task, emulated)
@@ -54,7 +60,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     ]
     backends.sort(key=lambda backend: backend.name)
     found = replace(environment(emulated), vllm_commit=vllm_commit(), plugins=plugin_commits())
-    return Survey(found, tuple(backends), refusals, too_new, str(PACKAGE))
+    return Survey(found, tuple(backends), refusals, absent, str(PACKAGE), kernels)
 
 
 def require_cuda() -> None:
@@ -93,6 +99,10 @@ class Question:
         )
         self.dictated = {AttentionBackendEnum[name] for name in setup.dictated}
         self.candidates = self.dictated or self._offered()
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return kernels_of(self._config)
 
     def _offered(self) -> set[Any]:
         with set_current_vllm_config(self._config):

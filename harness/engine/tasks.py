@@ -49,7 +49,8 @@ def run_task(job: messages.Job, channel: Channel) -> None:
     except EOFError:
         pass
     except Exception as error:
-        traceback.print_exc()
+        with contextlib.suppress(OSError):  # The disk may be full.
+            traceback.print_exc()
         channel.send(raised(error))
         # Its end would make the other ranks raise too, and hide which one was first.
         with contextlib.suppress(EOFError):

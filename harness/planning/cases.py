@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun, choose, unknown
-from harness.core.spec import EngineSpec, GraphSupport, Mode, least_support
+from harness.core.spec import EngineSpec, GraphSupport, Kernel, Mode, least_support
 from harness.core.survey import Survey
 from harness.core.text import abridged
 from harness.planning.matrix import MatrixEntry
@@ -18,12 +18,15 @@ from harness.scenarios.scenario import Scenario
 
 _START_IN_CASES = 30
 """Starting an engine takes about as long as this many cases."""
+_LONGEST_BATCH = 2000
 
 
 class PlannedCase(Struct, frozen=True):
     engine: EngineSpec
     scenario: Scenario
     unsupported: str | None
+    kernels: tuple[Kernel, ...] | None = None
+    """Those that vLLM takes for its setup, if that was asked."""
 
     @property
     def id(self) -> str:
@@ -46,12 +49,16 @@ def cross(
             if entry and entry.takes(backend.name) and (offer.by_default or backend.name in named):
                 for graphs in entry.graphs:
                     engine = EngineSpec(backend.name, entry.setup, graphs)
-                    cases += cases_of(engine, offer.graph_support, entry.scenarios)
+                    kernels = survey.kernels.get(offer.setup)
+                    cases += cases_of(engine, offer.graph_support, entry.scenarios, kernels)
     return cases
 
 
 def cases_of(
-    engine: EngineSpec, support: GraphSupport, scenarios: Iterable[Scenario]
+    engine: EngineSpec,
+    support: GraphSupport,
+    scenarios: Iterable[Scenario],
+    kernels: tuple[Kernel, ...] | None = None,
 ) -> Iterator[PlannedCase]:
     support = least_support(support, engine.setup.most_support)
     for scenario in scenarios:
@@ -64,7 +71,7 @@ def cases_of(
             continue
         if engine.graphs == "FULL" and uniform and support != "ALWAYS":
             continue
-        yield PlannedCase(engine, scenario, why_unsupported(engine, support, last))
+        yield PlannedCase(engine, scenario, why_unsupported(engine, support, last), kernels)
 
 
 def backend_names(given: Iterable[str], survey: Survey) -> tuple[str, ...]:
@@ -129,6 +136,17 @@ def _unmatched(
             yield f"--batch {abridged(scenario.text, 200)}"
         elif scenario.file and scenario.file not in files:
             yield f"--scenarios {scenario.file}"
+
+
+def selecting_options(case: PlannedCase, of_a_model: bool) -> tuple[str, ...]:
+    """Those that select this case and no other. The setups of a model add to one name."""
+    engine, scenario = case.engine, case.scenario
+    own = "--backend", engine.backend, "--mode", case.mode
+    setup = "--engine", f"{engine.setup.name}{'+' * of_a_model}/{engine.graphs}"
+    if scenario.is_short and not (scenario.file and len(scenario.text) > _LONGEST_BATCH):
+        return *own, *setup, "--batch", scenario.text
+    file = [f"--scenarios={scenario.file}"] if scenario.file else []
+    return *own, *setup, *file, "--only", scenario.slug
 
 
 def running_engines(cases: Iterable[PlannedCase]) -> Counter[str]:

@@ -14,7 +14,8 @@ from harness.core.spec import Setup
 from harness.core.survey import Survey, SurveyTask
 from harness.core.user_model import ShrunkModel
 from harness.planning.assignment import assign_scenarios
-from harness.planning.machine import Gpu, gpu_slots, visible_gpus
+from harness.planning.gpus import Gpu, visible_gpus
+from harness.planning.machine import gpu_slots
 from harness.planning.matrix import Matrix, MatrixEntry, read_matrix
 from harness.planning.options import RunOptions
 from harness.planning.user_matrix import fitted_matrix

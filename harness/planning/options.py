@@ -16,7 +16,7 @@ from harness.planning.matrix import CASES
 from harness.planning.selection import PROFILES, Selection, Shard
 from harness.planning.user_model import read_model
 from harness.scenarios.file import read_scenarios
-from harness.scenarios.scenario import Scenario, short_form, slug_of
+from harness.scenarios.scenario import Scenario, short_form, slug_meant_by
 
 
 class RunOptions(Struct, frozen=True):
@@ -37,6 +37,8 @@ class RunOptions(Struct, frozen=True):
     """As the user has spelt it."""
     since: str | None = None
     """The REF of `--changed`, which may be empty."""
+    known_files: tuple[str, ...] = ()
+    """The user's own."""
 
 
 def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
@@ -54,7 +56,7 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
         backends=tuple(options.backend),
         modes=tuple(mode for mode in MODES if mode in modes),
         engines=tuple(sorted({name.strip() for name in options.engine})),
-        only=tuple(sorted(set(map(slug_of, options.only)))),
+        only=tuple(sorted(set(map(slug_meant_by, options.only)))),
         files=tuple(Path(file).name for file in options.scenarios),
         scenarios=tuple(scenario.slug for scenario in scenarios),
         shard=_shard(options),
@@ -62,7 +64,8 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
         model=model.name if model else "",
         engine_args=tuple(sorted(argument.strip() for argument in options.engine_arg)),
     )
-    files = dict.fromkeys(filter(None, options.known_failures)) or [CASES / "known-failures.toml"]
+    own = tuple(dict.fromkeys(map(str, filter(None, options.known_failures))))
+    files = own or [CASES / "known-failures.toml"]
     known = tuple(entry for file in files for entry in read_known(Path(file).expanduser()))
     flags = strict, options.emulate, options.require_gpu
     watching = options.debug_engine, _dump_folder(options.dump), str(options.results)
@@ -78,6 +81,7 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
         engine,
         *watching,
         options.changed,
+        own,
     )
 
 

@@ -40,7 +40,9 @@ class Plan(Struct, frozen=True):
 
     @property
     def known(self) -> list[KnownFailure]:
-        return [e for e in self.options.known if e.holds_for(self.host.survey.environment.vllm)]
+        survey = self.host.survey
+        current = (e for e in self.options.known if e.holds_for(survey.environment.vllm))
+        return [entry for entry in current if entry.is_about(survey)]
 
     @property
     def engines_that_fit(self) -> int:
@@ -74,6 +76,7 @@ class Plan(Struct, frozen=True):
             *(["--trust-remote-code"] if options.model and options.model.code else []),
             *(f"--engine-arg={argument}" for argument in options.selection.engine_args),
             *([] if profile == "gate" else ["--profile", profile]),
+            *(f"--known-failures={file}" for file in options.known_files),
             *(["--strict"] if options.strict else []),
             *([] if self.host.gpus else ["--emulate"]),
         )

@@ -96,8 +96,12 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
 
 
 def names_engine(name: str, engine: str) -> bool:
-    """`llama`, `llama/FULL` and `TRITON_ATTN/llama/FULL` all name TRITON_ATTN/llama/FULL."""
+    """`llama`, `llama/FULL` and `TRITON_ATTN/llama/FULL` all name TRITON_ATTN/llama/FULL.
+
+    A setup's name with a `+` at its end leaves out the setups that add to it.
+    """
     parts = [*engine.lower().split("/"), *re.split("[/+]", engine.lower())]
+    parts += [f"{part}+" for part in engine.lower().split("/")]
     return all(part.strip() in parts for part in name.lower().split("/"))
 
 

@@ -12,9 +12,10 @@ from harness.core.limits import Limits
 from harness.core.spec import Setup
 from harness.core.user_model import ShrunkModel
 from harness.planning.assignment import fits
-from harness.planning.machine import GIB, GPU_BYTES_AN_ENGINE
+from harness.planning.machine import GPU_BYTES_AN_ENGINE
 from harness.planning.matrix import Matrix, MatrixEntry
 from harness.planning.selection import Selection
+from harness.process.resources import GIB
 
 _MOST_CACHE_BYTES = GIB
 _CACHE_COPIES = 3

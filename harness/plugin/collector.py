@@ -20,6 +20,7 @@ from harness.results.run import Case, EngineRecord, Run, write_run
 from harness.results.unchecked import why_unchecked
 
 _SECONDS_BETWEEN_SAVES = 2
+_BYTES_A_RUN, _BYTES_A_CASE = 256 << 10, 1024
 _UNFINISHED = "the run is still going, or was killed"
 
 
@@ -32,7 +33,7 @@ class Collector:
         self._cases: dict[str, Case] = {}
         self._engines: dict[str, EngineRecord] = {}
         self._troubles: list[str] = []
-        self._saved_at = 0.0
+        self._saved_at, self._unsaved = 0.0, ""
         self._final: Run | None = None
 
     def introduce(self, blank: Run, planned: int) -> None:
@@ -41,6 +42,9 @@ class Collector:
             self._troubles += filter(None, [blank.incomplete])
         elif changes := self._blank.environment.changes_to(blank.environment):
             self._troubles.append(f"the workers differ in environment: {'; '.join(changes)}")
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._expect([item.nodeid for item in session.items])
@@ -57,15 +61,19 @@ class Collector:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Taken off the report, which pytest keeps until the end.
         if packed := vars(report).pop(ATTRIBUTE, None):
-            with _stopping_on_a_full_disk():
-                self._add(message := unpack(packed))
+            message = unpack(packed)
+            with self._stopping_on_a_full_disk():
+                self._add(message)
             self._memory.add(message, report.duration)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if not self._folder:
+            session.exitstatus = int(Status.BROKEN) if self._unsaved else session.exitstatus
             return
-        interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not session.shouldstop
+        self._folder.release()
+        stopped = session.shouldstop or self._unsaved
+        interrupted = exitstatus == pytest.ExitCode.INTERRUPTED and not stopped
         gave_up = session.shouldfail or session.shouldstop or session.config.option.maxfail
         broken = bool(self._troubles)
         if len(self._cases) < self._collected:
@@ -74,11 +82,12 @@ class Collector:
             broken = broken or not gave_up
         elif unchecked := why_unchecked(self._run("")):
             self._troubles.append(unchecked)
-        with _stopping_on_a_full_disk():
-            self._final = self._save("; ".join(dict.fromkeys(self._troubles)))
+        with self._stopping_on_a_full_disk():
+            self._save("; ".join(dict.fromkeys(self._troubles)))
+        self._final = self._run("; ".join(dict.fromkeys(self._troubles)))
         self._memory.save(self._final)
         counts = self._final.count()
-        if counts["fail"] and not broken:
+        if counts["fail"] and not (broken or self._unsaved):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif interrupted:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
@@ -90,41 +99,45 @@ class Collector:
             terminalreporter.section("cgcheck")
             terminalreporter.write(render_summary(self._final, terminalreporter.hasmarkup))
             terminalreporter.write_line(f"Results: {self._path / FILE_NAME}")
+        elif self._unsaved:
+            terminalreporter.write_line(printable(self._unsaved))
 
     def _expect(self, ids: Sequence[str]) -> None:
         """The last run's files stay until there is a case to run."""
         self._collected = sum("::test_case[" in node_id for node_id in ids)
         if self._collected and self._blank:
-            with _stopping_on_a_full_disk():
+            with self._stopping_on_a_full_disk():
                 self._open()
 
     def _open(self) -> ResultsFolder:
-        self._folder = self._folder or ResultsFolder(self._path, self._run(_UNFINISHED))
+        if not self._folder:
+            self._folder = ResultsFolder(self._path, self._run(_UNFINISHED))
+            self._folder.reserve(_BYTES_A_RUN + _BYTES_A_CASE * self._collected)
         return self._folder
 
     def _add(self, message: CaseMessage) -> None:
         if message.blank:
             self.introduce(message.blank, message.planned)
-        folder = self._open()
-        folder.add_pointers(message.pointers)
-        if message.log:
-            folder.add_log(message.case.engine, message.log)
-            if self._shows_logs:
-                print("", *map(printable, message.log.expandtabs().splitlines()), sep="\n")
         self._cases[message.case.id] = message.case
         if record := message.engine:
             earlier = self._engines.get(record.id, record)
             moving = {*earlier.moving, *record.moving}
             stable = tuple(sorted({*earlier.stable, *record.stable} - moving))
             self._engines[record.id] = replace(record, stable=stable, moving=tuple(sorted(moving)))
+        if self._unsaved:
+            return
+        folder = self._open()
+        folder.add_pointers(message.pointers)
+        if message.log:
+            folder.add_log(message.case.engine, message.log)
+            if self._shows_logs:
+                print("", *map(printable, message.log.expandtabs().splitlines()), sep="\n")
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self._save(_UNFINISHED)
 
-    def _save(self, incomplete: str) -> Run:
-        run = self._run(incomplete)
-        write_run(self._path, run)
+    def _save(self, incomplete: str) -> None:
+        write_run(self._path, self._run(incomplete))
         self._saved_at = time.monotonic()
-        return run
 
     def _run(self, incomplete: str) -> Run:
         assert self._blank is not None
@@ -136,11 +149,16 @@ class Collector:
             cases=list(self._cases.values()),
         )
 
-
-@contextlib.contextmanager
-def _stopping_on_a_full_disk() -> Iterator[None]:
-    """What is on the disk by then is marked as incomplete or as stale."""
-    try:
-        yield
-    except (BadInput, OSError) as error:
-        pytest.exit(f"the results cannot be saved: {error}", returncode=int(Status.BROKEN))
+    @contextlib.contextmanager
+    def _stopping_on_a_full_disk(self) -> Iterator[None]:
+        """What is on the disk by then is marked as incomplete or as stale."""
+        try:
+            yield
+        except (BadInput, OSError) as error:
+            self._unsaved = self._unsaved or f"the results cannot be saved: {error}"
+            self._troubles.append(self._unsaved)
+            if self._folder:
+                self._folder.release()
+            # xdist has a flag of its own. An exception here would be an internal error to it.
+            controller = self._session.config.pluginmanager.get_plugin("dsession")
+            (controller or self._session).shouldstop = self._unsaved

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.evidence import EngineFailure, Evidence
-from harness.planning.cases import PlannedCase
+from harness.planning.cases import PlannedCase, selecting_options
 from harness.planning.plan import Plan
 from harness.plugin.case_message import ATTRIBUTE, CaseMessage, pack
 from harness.plugin.order import Durations, slowest_first
@@ -18,7 +18,6 @@ from harness.results.explaining import what_to_explain
 from harness.results.folder import file_stem, log_of, pointer_lines
 from harness.results.run import Case, Run
 from harness.results.verdict import decide, engine_record
-from harness.scenarios.scenario import Scenario
 
 _MESSAGE = pytest.StashKey[CaseMessage]()
 _DUMPS_AN_ENGINE = 3
@@ -29,7 +28,7 @@ class Runner:
 
     def __init__(self, plan: Plan, durations: Durations, worker: int | None) -> None:
         """`worker` is None without xdist."""
-        self._plan = plan
+        self._plan, self._known = plan, plan.known
         self._seconds = durations.get(plan.host.survey.environment.device, {})
         self._slot = plan.engine_slot(worker or 0, alone=worker is None)
         self._dumps: Counter[str] = Counter()
@@ -106,17 +105,6 @@ class Runner:
         return Path(folder, f"{file_stem(planned.id)}.safetensors")
 
     def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
-        plan, engine = self._plan, planned.engine
-        repeat = (
-            *("--backend", engine.backend, "--mode", planned.mode),
-            *("--engine", f"{engine.setup.name}/{engine.graphs}"),
-            *_scenario_options(planned.scenario),
-            *plan.repeat_options,
-        )
-        return decide(planned, evidence, plan.known, plan.options.strict, repeat)
-
-
-def _scenario_options(scenario: Scenario) -> tuple[str, ...]:
-    if scenario.is_short:
-        return "--batch", scenario.text
-    return *([f"--scenarios={scenario.file}"] if scenario.file else []), "--only", scenario.slug
+        plan = self._plan
+        repeat = *selecting_options(planned, plan.options.model is not None), *plan.repeat_options
+        return decide(planned, evidence, self._known, plan.options.strict, repeat)

@@ -11,13 +11,9 @@ from multiprocessing.connection import Connection
 from typing import Any, ClassVar, TypeVar
 
 from harness.core.step import StepId
+from harness.process.compiling import COMPILERS
 from harness.process.messages import PHASE_MARK, Activity, Gather, Phase, Pulse, Rank, Waiting
 
-_COMPILERS = re.compile(
-    r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
-    r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension|/build_locks\.py"
-    r"|/cutlass/base_dsl/|/tilelang/(cache|engine)/"
-)
 _COLLECTIVES = re.compile(r"/(torch|vllm)/distributed/")
 _T = TypeVar("_T")
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -81,7 +77,7 @@ class Channel:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             stack = traceback.walk_stack(sys._current_frames()[main_thread])
             files = [frame.f_code.co_filename for frame, _ in stack]
-            compiling = any(map(_COMPILERS.search, files))
+            compiling = any(map(COMPILERS.search, files))
             looks_compiling += compiling
             if compiling and looks_compiling == _LOOKS_BEFORE_NOTICE:
                 self.notify("compiling kernels; the first run on a machine can take minutes")

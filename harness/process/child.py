@@ -8,15 +8,17 @@ import socket
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
 from harness.core.evidence import EngineFailure, FailureKind
 from harness.process import messages
+from harness.process.compiling import compiles_in_silence
 from harness.process.launcher import LOG, SOCKET
 
 _LOG_TAIL = 3000
 _STACK = "(most recent call first):"
 _FRAMES = 10
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU, signal.SIGXFSZ)
+"""No fault of a process raises these."""
+_BY_THE_MACHINE = ", from outside; if memory was short, run fewer engines at once with -n"
 
 
 class Stopped(Exception):
@@ -69,21 +71,15 @@ class Child:
                 pass
         self._connection.close()
 
-    def runs_nvcc(self) -> bool:
-        """DeepGEMM calls it from C++, and meanwhile the child cannot say that it is alive."""
-        with contextlib.suppress(psutil.Error):
-            children = psutil.Process(self._pid).children(recursive=True) if self._pid else []
-            return any(child.name() == "nvcc" for child in children)
-        return False
-
-    def log_its_stack(self) -> None:
-        if self._pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._pid, messages.STACK_SIGNAL)
+    def compiles(self) -> bool:
+        """Of one that is silent. It leaves its stack in its log."""
+        return self._pid is not None and compiles_in_silence(self._pid, self._log)
 
     def ended(self, last: messages.Raised | messages.Exited) -> EngineFailure:
         if isinstance(last, messages.Raised):
             return self._failure(last.cause, last.kind, last.exception)
+        if last.code is None or -last.code in _FROM_OUTSIDE:
+            return self._failure(f"{_describe_exit(last.code)}{_BY_THE_MACHINE}", "error")
         return self._failure(_describe_exit(last.code))
 
     def hung(self, cause: str) -> EngineFailure:

@@ -20,7 +20,6 @@ from harness.process.launcher import new_log
 _IMPORT_SECONDS = 900
 _LONGEST_PHASE_SECONDS = 3600
 _SECONDS_BETWEEN_LOOKS = 0.2
-_SECONDS_FOR_A_STACK = 0.5
 _SECONDS_FOR_THE_OTHERS = 1.0
 """A rank that loses a peer may raise before the peer's death is known."""
 _MILESTONES = messages.Phase | messages.Gather | messages.Repeated | StepEvidence
@@ -77,10 +76,12 @@ class Group:
             if self._patience == math.inf:
                 continue
             if time.monotonic() - heard > patience:
-                if not any(child.runs_nvcc() for child in self._children):
+                if not any(child.compiles() for child in self._children):
                     raise self._hung(f"no progress for {patience:g} s", done)
                 heard = time.monotonic()
             if time.monotonic() - phase_began > _LONGEST_PHASE_SECONDS:
+                for child in self._children:
+                    child.compiles()  # For its stack.
                 raise self._hung(f"still busy after {_LONGEST_PHASE_SECONDS} s", done)
 
     def close(self) -> None:
@@ -133,9 +134,6 @@ class Group:
             )
         ]
         ranks = [rank for rank, own in enumerate(standing) if own == min(standing)]
-        for child in self._children:
-            child.log_its_stack()
-        time.sleep(_SECONDS_FOR_A_STACK)
         return self._naming(ranks, self._children[ranks[0]].hung(cause))
 
     def _naming(self, ranks: list[int], failure: EngineFailure) -> Stopped:

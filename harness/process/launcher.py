@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import harness
+from harness.process.variables import engine_variables
 
 SOCKET, LOG = "socket", "launcher.log"
 READY = "ready"  # This file exists once the imports are done.
@@ -56,7 +57,7 @@ def launch(
             stdout=log,
             stderr=log,
             pass_fds=descriptors,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env=engine_variables() | {"PYTHONUNBUFFERED": "1"},
             start_new_session=True,
         )
     try:

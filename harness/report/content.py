@@ -99,6 +99,10 @@ def _warnings(old: Run | None, new: Run) -> list[str]:
     was, now = old.environment.device.strip(), new.environment.device.strip()
     if was.lower() != now.lower():
         warnings.append(f"The devices differ, and so may the kernels: {was} before, {now} now.")
+    if not old.environment.has_the_kernels_of(new.environment):
+        warnings.append(
+            "So a case that this GPU lacks is no regression. `cgcheck baseline` gives it its own."
+        )
     if (changed := new.selection.changed) and changed.skipped:
         left_out = counted(len(changed.skipped), "engine")
         warnings.append(f"Only a part of the baseline is compared: --changed left {left_out} out.")

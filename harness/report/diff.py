@@ -47,11 +47,13 @@ def changes(old: Run | None, new: Run) -> list[Change]:
     before = {case.key: case for case in old.cases}
     noise = {engine.id: engine.noise for engine in new.engines}
     found: list[Change] = []
+    # Another kind of GPU lacks some backends and setups, and has other kernels for the rest.
+    alike = old.environment.has_the_kernels_of(new.environment)
     for case in new.cases:
         if earlier := before.pop(case.key, None):
-            found += _verdict_changes(earlier, case)
-            found += _lost_checks(earlier, case)
-            found += _growth(earlier, case, noise.get(case.engine, 0))
+            found += _verdict_changes(earlier, case, alike)
+            found += _lost_checks(earlier, case) if alike else ()
+            found += _growth(earlier, case, noise.get(case.engine, 0)) if alike else ()
         else:
             topic: Topic = "Regressions" if case.verdict == "fail" else "New cases"
             found.append(Change(topic, f"new, {case.verdict}", case))
@@ -61,8 +63,10 @@ def changes(old: Run | None, new: Run) -> list[Change]:
         gone = replace(case, findings=(), reason="", repeat=())
         if new.incomplete:
             found.append(Change("Missing cases", "not reached", gone))
-        else:
+        elif alike:
             found.append(Change("Regressions", f"{case.verdict} -> vanished", gone))
+        else:
+            found.append(Change("Other changes", "not on this GPU", gone))
     found += _stability(old, new)
     found += [Change("Environment", text) for text in old.environment.changes_to(new.environment)]
     return found
@@ -75,7 +79,7 @@ def _standing(case: Case, text: str) -> Iterator[Change]:
         yield Change("Hazards", text, case)
 
 
-def _verdict_changes(old: Case, new: Case) -> Iterator[Change]:
+def _verdict_changes(old: Case, new: Case, alike: bool) -> Iterator[Change]:
     text = f"{old.verdict} -> {new.verdict}"
     match old.verdict, new.verdict:
         case "fail", "fail" if _fault_kinds(new) - _fault_kinds(old):
@@ -84,6 +88,8 @@ def _verdict_changes(old: Case, new: Case) -> Iterator[Change]:
             yield Change("Failures", f"{new.verdict}, as before", new)
         case was, now if was == now:
             pass
+        case "pass", "unsupported" if not alike:
+            yield Change("Other changes", text, new)
         case (_, "fail") | ("pass", "unsupported" | "error"):
             yield Change("Regressions", text, new)
         case _, "pass":

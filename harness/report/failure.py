@@ -1,5 +1,7 @@
 """What a failure reads like."""
 
+from collections import Counter
+
 from harness.core.text import command, printable
 from harness.results.run import Case
 
@@ -11,10 +13,11 @@ def describe_failure(case: Case, most_findings: int = 12) -> str:
     where = f"{case.backend}, {case.mode}"
     lines = []
     step = None
-    kinds = [finding.kind for finding in case.findings]
-    for index, finding in enumerate(case.findings):
-        rank, alike = kinds[:index].count(finding.kind), kinds.count(finding.kind)
-        share = max(1, most_findings // len(set(kinds)))
+    kinds, seen = Counter(finding.kind for finding in case.findings), Counter[str]()
+    for finding in case.findings:
+        rank, alike = seen[finding.kind], kinds[finding.kind]
+        seen[finding.kind] += 1
+        share = max(1, most_findings // len(kinds))
         if rank == share:
             lines.append(f"{finding.kind}: and {alike - share} more.")
         if rank >= share:

@@ -1,12 +1,12 @@
 """Runs a script, as whoever gets it would."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import harness
+from harness.process.variables import engine_variables
 
 _SECONDS = 3600
 _LINES = 9
@@ -27,7 +27,7 @@ class Attempt(NamedTuple):
 def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
     """Without a GPU, cgcheck's emulation is loaded first."""
     command = [sys.executable, "-P", *([] if gpu else ["-c", _EMULATED]), str(script), *arguments]
-    variables = os.environ | _OFFLINE | {"CUDA_VISIBLE_DEVICES": gpu or ""}
+    variables = engine_variables() | _OFFLINE | {"CUDA_VISIBLE_DEVICES": gpu or ""}
     # vLLM's log then stays out of the script's own output.
     variables |= {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     try:

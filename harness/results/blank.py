@@ -1,5 +1,7 @@
 """The result file of a plan, before any case has run."""
 
+from collections import defaultdict
+
 from harness.core.engine_changes import NO_MICRO_BATCHES, NO_PIPELINES
 from harness.core.ranks import OPTIONS
 from harness.core.text import abridged, counted
@@ -7,6 +9,7 @@ from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.matrix import read_matrix
 from harness.planning.plan import Plan
+from harness.process.variables import replaces_the_allocator
 from harness.results.known import unused
 from harness.results.run import FORMAT, Run
 
@@ -17,6 +20,7 @@ _NOT_CHECKED = (
     "sampling",
 )
 _SHARING = "custom all-reduce, symmetric memory and links between GPUs, since ranks share a GPU"
+_ALLOCATOR = "the allocator cudaMallocAsync, since it cannot list its blocks"
 _NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"
 
 
@@ -57,9 +61,20 @@ def _not_checked(plan: Plan) -> tuple[str, ...]:
         *([_SHARING] if plan.shares_a_gpu else []),
         *_NOT_CHECKED,
         *([] if plan.host.gpus else [_NOT_EMULATED]),
-        *(f"the setup {name}, since {why}" for name, why in plan.host.survey.too_new.items()),
+        *_absent_setups(plan),
+        *([_ALLOCATOR] if plan.host.gpus and replaces_the_allocator() else []),
         *([f"{counted(left_out, 'scenario')} beyond these engines' limits"] if left_out else []),
     )
+
+
+def _absent_setups(plan: Plan) -> list[str]:
+    by_reason: defaultdict[str, list[str]] = defaultdict(list)
+    for name, why in plan.host.survey.absent.items():
+        by_reason[why].append(name)
+    return [
+        f"the setup{'s' * (len(names) > 1)} {', '.join(names)}, since {why}"
+        for why, names in by_reason.items()
+    ]
 
 
 def _lacking_parallelism(plan: Plan) -> list[str]:
@@ -77,7 +92,7 @@ def _unused_known(plan: Plan) -> tuple[str, ...]:
     cases = cross(entries, survey, plan.selection.backends)
     absent = {backend.name for backend in survey.backends} - {c.engine.backend for c in cases}
     others = _nightly_only(plan) if plan.selection.profile == "gate" else ()
-    return unused(plan.options.known, cases, survey.environment.vllm, absent, others)
+    return unused(plan.options.known, cases, survey, absent, others)
 
 
 def _nightly_only(plan: Plan) -> set[str]:

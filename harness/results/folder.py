@@ -1,7 +1,10 @@
 """A run's folder: results.json, pointers.jsonl and the engines' logs."""
 
+import contextlib
+import os
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -17,7 +20,7 @@ LOGS = "engine-logs"
 class ResultsFolder:
     def __init__(self, path: Path, run: Run) -> None:
         """Replaces an earlier run's files, and leaves all others alone."""
-        self.path = path
+        self.path, self._reserved = path, contextlib.ExitStack()
         write_run(path, run)
         try:
             (path / POINTERS).write_bytes(b"")
@@ -26,6 +29,15 @@ class ResultsFolder:
                 log.unlink()
         except OSError as error:
             raise BadInput(f"cannot write {error.filename}: {error.strerror}") from None
+
+    def reserve(self, size: int) -> None:
+        """Holds room for the last results.json, in a file that has no name and ends with us."""
+        with contextlib.suppress(OSError):
+            room = self._reserved.enter_context(tempfile.TemporaryFile(dir=self.path))  # noqa: SIM115
+            os.posix_fallocate(room.fileno(), 0, size)
+
+    def release(self) -> None:
+        self._reserved.close()
 
     def add_pointers(self, lines: bytes) -> None:
         with (self.path / POINTERS).open("ab") as file:

@@ -8,10 +8,11 @@ from harness.core.evidence import Evidence, StepEvidence
 from harness.core.finding import Finding, consequences
 from harness.core.known import KnownFailure, Range, StepFilter
 from harness.core.step import Step, StepId
+from harness.core.survey import Survey
 from harness.planning.cases import PlannedCase
 from harness.planning.selection import names_engine
 from harness.scenarios.placement import placement
-from harness.scenarios.scenario import slug_of
+from harness.scenarios.scenario import slug_meant_by
 from harness.scenarios.schedule import ScheduledStep, schedule
 
 
@@ -22,11 +23,12 @@ def matches(entry: KnownFailure, case: PlannedCase, evidence: Evidence | None = 
     decodes = StepFilter(uniform=True, length=(1, longest or 1))
     return (
         entry.backend.strip().lower() in map(str.lower, backends)
+        and (case.kernels is None or entry.kernel in (None, *case.kernels))
         and entry.mode in (None, case.mode)
         and entry.batch in (None, case.scenario.steps[-1].kind)
         and (padded is None or entry.padded in (None, padded))
         and (entry.engine is None or names_engine(entry.engine, case.engine.id))
-        and (entry.scenario is None or slug_of(entry.scenario) == case.scenario.slug)
+        and (entry.scenario is None or slug_meant_by(entry.scenario) == case.scenario.slug)
         and (longest is None or any(_passes(decodes, step, {}) for step in case.scenario.steps))
         and (entry.step is None or bool(_excused_steps(entry, case, evidence)))
     )
@@ -128,18 +130,18 @@ def _within(value: int, bounds: Range | None) -> bool:
 def unused(
     entries: Iterable[KnownFailure],
     cases: Sequence[PlannedCase],
-    version: str,
+    survey: Survey,
     absent: Iterable[str],
     other_engines: Iterable[str] = (),
 ) -> tuple[str, ...]:
-    """Entries that match none of `cases`, and are for no `absent` backend or other engine."""
+    """Entries that match none of `cases`, and are for no other backend, engine or machine."""
     elsewhere, others = {name.lower() for name in absent}, list(other_engines)
-    flags = []
+    flags, version = [], survey.environment.vllm
     for number, entry in enumerate(entries, 1):
         name = f"entry {number} ({entry.backend.strip()}, {(entry.link or entry.reason).strip()})"
         if not entry.holds_for(version):
             flags.append(f"{name} is for vLLM {entry.vllm.strip()}, and this is {version}")
-        elif not (
+        elif entry.is_about(survey) and not (
             entry.backend.strip().lower() in elsewhere
             or any(
                 names_engine(f"{entry.backend}/{entry.engine}", e) for e in others if entry.engine

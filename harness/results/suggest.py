@@ -33,6 +33,7 @@ def entries_for(run: Run, failures: Sequence[Case]) -> Iterator[KnownFailure]:
                 kinds if kinds[1:] else kinds[0],
                 reason=_reason(case, first),
                 vllm=_only(run.environment.vllm),
+                capability=f"=={gpu}" if (gpu := run.environment.capability) else "",
                 engine=engine.partition("/")[2],
                 **keys,
             )

@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
 from harness.core.files import converted, read_toml
-from harness.scenarios.long_form import Requests, long_form
+from harness.scenarios.grammar import count_requests
+from harness.scenarios.long_form import Requests, RequestTable, long_form, name_key
 from harness.scenarios.scenario import Scenario, short_form
 from harness.scenarios.script import script_of
 
 FORMAT = 1
 MAX_SCENARIOS = 5000
 MAX_NAME = 200
+MAX_QUERIES = 1_000_000
 _TOML_TIMES = (datetime.datetime, datetime.date, datetime.time)
 
 
@@ -41,6 +43,11 @@ def read_scenarios(path: Path) -> list[Scenario]:
         raise BadInput(
             f"{path}: has {len(entries)} [[scenario]] tables, and needs 1 to {MAX_SCENARIOS}"
         )
+    if (queries := sum(map(_queries, entries))) > MAX_QUERIES:
+        raise BadInput(
+            f"{path}: its steps hold {queries:,} requests in all, and the limit is "
+            f"{MAX_QUERIES:,}; split it"
+        )
     scenarios = []
     for number, entry in enumerate(entries, 1):
         name = " ".join(entry.name.split())
@@ -61,6 +68,21 @@ def scenario_of(steps: Sequence[object], requests: Mapping[str, object] | None) 
     except msgspec.ValidationError as error:
         raise BadInput(str(error)) from None
     return replace(scenario, name=scenario.text)
+
+
+def _queries(entry: _Entry) -> int:
+    """A few bytes can stand for thousands, so they are counted before any is made."""
+    contexts = {
+        name_key(name): each.context if isinstance(each, RequestTable) else each
+        for name, each in (entry.requests or {}).items()
+    }
+    sizes = {name: len(each) for name, each in contexts.items() if isinstance(each, list)}
+    return sum(
+        count_requests(step)
+        if isinstance(step, str)
+        else sum(sizes.get(name_key(n), 1) for n in step)
+        for step in entry.steps
+    )
 
 
 def _scenario(name: str, entry: _Entry) -> Scenario:

@@ -43,5 +43,10 @@ def parse_batch(text: str) -> list[tuple[int, int]]:
     return shapes
 
 
+def count_requests(text: str) -> int:
+    """Of a step, without laying them out. It takes a malformed one too."""
+    return sum(min(MAX_REQUESTS, int(found[1] or 1)) for found in _GROUP.finditer(text.lower()))
+
+
 def _size(text: str) -> int:
     return int(text[:-1]) * 1024 if text.endswith("k") else int(text)

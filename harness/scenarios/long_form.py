@@ -82,11 +82,11 @@ def _declare(requests: Requests) -> dict[str, list[_Request]]:
         contexts = given if isinstance(given, list) else [shared if given is None else given]
         if not contexts or min(contexts) < max(shared, 0):
             raise BadInput(f"request {name!r} needs a context of at least {max(shared, 0)} tokens")
-        if _key(name) in groups:
+        if name_key(name) in groups:
             raise BadInput(f"the request {name!r} is given twice")
         if count + len(contexts) > MAX_REQUESTS:
             raise BadInput(f"a scenario has at most {MAX_REQUESTS} requests")
-        groups[_key(name)] = [
+        groups[name_key(name)] = [
             _Request(number, context, running=context > shared, shared=shared, rank=rank)
             for number, context in enumerate(contexts, count)
         ]
@@ -105,7 +105,7 @@ def _link(name: str, entry: RequestTable, groups: dict[str, list[_Request]]) -> 
         raise BadInput(f"the prefix of {name!r} must be one request, with no prefix of its own")
     if entry.rank not in (None, source.rank or 0):
         raise BadInput(f"request {name!r} must be on the rank of its prefix, whose cache it shares")
-    for request in groups[_key(name)]:
+    for request in groups[name_key(name)]:
         request.source = source
         if request.running:
             _check_prefix(request, name)
@@ -121,15 +121,15 @@ def _check_prefix(request: _Request, name: str) -> None:
 
 def _step(step: str | Mapping[str, str], groups: dict[str, list[_Request]]) -> Step:
     if isinstance(step, str):
-        if _key(step) != IDLE:
+        if name_key(step) != IDLE:
             raise BadInput(
                 f'with `requests`, a step is a table, "idle" or a pause, not {step[:80]!r}'
             )
         return Step(())
     actions: dict[str, re.Match[str]] = {}
     for given, text in step.items():
-        name = _key(given) if _key(given) in groups else choose("request", given, groups)
-        if not (action := _ACTION.fullmatch(_key(text))):
+        name = name_key(given) if name_key(given) in groups else choose("request", given, groups)
+        if not (action := _ACTION.fullmatch(name_key(text))):
             raise BadInput(f"unknown action {text[:80]!r}. The actions are {ACTIONS}")
         if actions.setdefault(name, action) is not action:
             raise BadInput(f"the request {name!r} is given twice")
@@ -180,5 +180,5 @@ def _act(request: _Request, name: str, action: re.Match[str], index: int) -> Que
     return query
 
 
-def _key(text: str) -> str:
+def name_key(text: str) -> str:
     return " ".join(text.lower().split())

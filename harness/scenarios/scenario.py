@@ -16,6 +16,7 @@ from harness.scenarios.grammar import MAX_REQUESTS, parse_step
 from harness.scenarios.pauses import check_pauses, with_pauses
 
 MAX_STEPS = 1000
+_CUT_BEHIND_A_WORD = re.compile(r"[\w,-]{69}--[0-9a-f]{8}")
 
 
 class Share(Struct, frozen=True):
@@ -89,6 +90,11 @@ def slug_of(name: str) -> str:
     if 0 < len(slug) <= 80:
         return slug
     return f"{slug[:70]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")
+
+
+def slug_meant_by(given: str) -> str:
+    """It is a name or a slug. One that was cut behind a word has a run of dashes."""
+    return given if _CUT_BEHIND_A_WORD.fullmatch(given) else slug_of(given)
 
 
 def short_form(name: str | None, texts: Sequence[str], about: str = "") -> Scenario:

@@ -86,7 +86,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, read, text, save)
 
 @FILES
 def test_a_truncated_file_is_refused_with_its_name(load, read, text):
-    with pytest.raises(BadInput, match=r"their file: not valid .* or cut short"):
+    with pytest.raises(BadInput, match=r"their file: not valid .*cut short"):
         load(read, text[:-9])
 
 

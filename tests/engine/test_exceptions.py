@@ -23,3 +23,18 @@ def caught(error):
 def test_a_full_gpu_is_the_machine_s_trouble_under_any_type_of_exception(text):
     assert caught(RuntimeError(text)).kind == "error"
     assert caught(RuntimeError("CUDA error: an illegal memory access")).kind != "error"
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("[Errno 2] No such file or directory: 'ninja'", "cgcheck doctor"),
+        ("Ninja build failed.\n/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found", "cgcheck doctor"),
+        ("Could not find nvcc and default cuda_home='/usr/local/cuda' doesn't exist", "doctor"),
+        ("Artifact not found locally: a.cubin", "vllm download-kernels"),
+        ("[Errno 28] No space left on device", "make room"),
+    ],
+)
+def test_a_missing_tool_kernel_or_disk_is_not_the_backend_s_fault(text, remedy):
+    said = caught(RuntimeError(text))
+    assert said.kind == "error" and remedy in said.cause

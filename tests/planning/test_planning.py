@@ -1,6 +1,5 @@
 from collections import Counter
 
-import pynvml
 import pytest
 from msgspec.structs import replace
 
@@ -10,12 +9,13 @@ from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
 from harness.planning import machine
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import backend_names, cases_of, cross, select
+from harness.planning.gpus import Gpu
 from harness.planning.host import Host
-from harness.planning.machine import GIB, Gpu
 from harness.planning.matrix import MatrixEntry, read_matrix
 from harness.planning.options import RunOptions
 from harness.planning.plan import make_plan
 from harness.planning.selection import Selection, Shard
+from harness.process.resources import GIB
 from harness.results.blank import blank_run
 from harness.scenarios.scenario import short_form
 from tests.samples import engine
@@ -88,17 +88,15 @@ def test_workers_spread_over_the_gpus_that_have_room():
 
 
 def test_a_gpu_with_room_gets_more_workers_than_cores_and_emulation_does_not(monkeypatch):
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: range(16))
-    monkeypatch.setattr(machine, "_free_host_bytes", lambda: 128 * GIB)
-    monkeypatch.setattr(machine, "_read", lambda path: "")
+    monkeypatch.setattr(machine, "usable_cores", lambda: 16)
+    monkeypatch.setattr(machine, "free_host_bytes", lambda: 128 * GIB)
     counts = [machine.engines_that_fit(gpus) for gpus in ((gpu("0", 139),), (gpu("0", 15),), ())]
     assert counts == [20, 3, 16]
 
 
 def test_workers_are_counted_by_their_ranks(monkeypatch):
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: range(16))
-    monkeypatch.setattr(machine, "_free_host_bytes", lambda: 128 * GIB)
-    monkeypatch.setattr(machine, "_read", lambda path: "")
+    monkeypatch.setattr(machine, "usable_cores", lambda: 16)
+    monkeypatch.setattr(machine, "free_host_bytes", lambda: 128 * GIB)
     assert machine.engines_that_fit((gpu("0", 139),), ranks=[2] * 30) == 10
     # Nine ranks fit, and the engines of four and of two may run at the same time.
     assert machine.engines_that_fit((gpu("0", 36),), ranks=[1] * 30 + [2, 4]) == 5
@@ -111,26 +109,6 @@ def test_an_engine_s_further_ranks_take_the_next_gpus_that_have_room():
 
 def test_a_nearly_full_gpu_gets_one_worker():
     assert machine.engines_that_fit((gpu("0", 3),)) == 1
-
-
-@pytest.fixture
-def no_driver(monkeypatch):
-    def fail():
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
-
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(pynvml, "nvmlInit", fail)
-
-
-def test_a_gpu_with_a_broken_driver_is_an_error_and_no_reason_to_emulate(no_driver, monkeypatch):
-    monkeypatch.setattr(machine, "_sign_of_a_gpu", lambda: "/dev/nvidia0")
-    with pytest.raises(BrokenRun, match=r"present but unusable.*version mismatch"):
-        machine.visible_gpus()
-
-
-def test_a_machine_without_a_gpu_has_none(no_driver, monkeypatch):
-    monkeypatch.setattr(machine, "_sign_of_a_gpu", lambda: None)
-    assert machine.visible_gpus() == ()
 
 
 def test_a_setup_that_vllm_cannot_configure_leaves_the_run_incomplete():

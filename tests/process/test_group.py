@@ -10,10 +10,10 @@ from harness.process.launcher import launch, new_log
 
 @pytest.fixture(scope="module")
 def ask():
-    def call(*topics):
+    def call(*topics, patience=60):
         ranks = [messages.Rank(number, len(topics)) for number in range(len(topics))]
         jobs = [messages.Job(None, new_log(folder), None, rank) for rank in ranks]
-        with contextlib.closing(Group(jobs, patience=60)) as group:
+        with contextlib.closing(Group(jobs, patience)) as group:
             group.send(topics)
             return {n: sent for n, sent in group.receive(messages.Done) if isinstance(sent, list)}
 
@@ -38,3 +38,10 @@ def test_a_rank_that_dies_while_the_others_wait_for_it_is_named(ask):
         ask("a rerun", "a rerun", "exit")
     failure = stop.value.failure
     assert (failure.kind, failure.ranks, failure.during) == ("crash", (2,), "agreeing, on rank 2")
+
+
+def test_a_compiler_that_keeps_the_gil_is_no_hang_and_other_silence_is(ask):
+    assert ask("compile", patience=1) == {}
+    with pytest.raises(Stopped) as stop:
+        ask("wait", patience=1)
+    assert stop.value.failure.kind == "hang" and "/a/backend.py" in stop.value.failure.log

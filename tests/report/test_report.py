@@ -7,6 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
+from harness.core.errors import Status
 from harness.core.finding import CHECKS, Finding
 from harness.core.survey import Environment
 from harness.planning.selection import Selection, Shard
@@ -79,8 +80,8 @@ def test_the_sections_come_in_the_order_of_their_weight():
         environment=Environment("NVIDIA H100", vllm="0.36.0", torch="2.11.0"),
     )
     assert list(topics(old, new)) == [
-        *("Regressions", "Fixes", "New cases", "New hazards"),
-        *("Address stability", "Errors that grew", "Environment"),
+        *("Regressions", "New hazards", "Errors that grew", "Address stability"),
+        *("Fixes", "New cases", "Environment"),
     ]
 
 
@@ -205,3 +206,25 @@ def test_a_run_of_one_backend_does_not_list_the_others():
     for selection, listed in ((Selection(), True), (Selection(backends=("ANY",)), False)):
         report = make_report(None, run(case("a"), selection=selection, **others))
         assert ("Not run: 1 other" in render_terminal(report, False)) == listed
+
+
+def test_a_case_that_another_kind_of_gpu_lacks_is_no_regression():
+    old, cases = run(case("a"), case("b"), case("c")), (case("a"), case("b", "unsupported"))
+    assert make_report(old, run(*cases)).status == Status.FAILED
+    assert make_report(old, run(*cases, device="NVIDIA L4")).status == Status.PASSED
+    assert make_report(old, run(case("a", "fail"), device="NVIDIA L4")).status == Status.FAILED
+
+
+def test_the_findings_of_a_case_are_compared_with_each_other_only_in_linear_number():
+    class Kind(str):
+        comparisons = 0
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            Kind.comparisons += 1
+            return str.__eq__(self, other)
+
+    findings = tuple(Finding(Kind("crash"), f"finding {n}") for n in range(2000))
+    report = make_report(None, run(case("a", "fail", findings=findings)))
+    assert "and 1988 more" in render_terminal(report, False) and render_markdown(report)
+    assert Kind.comparisons < 100 * len(findings)

@@ -62,10 +62,11 @@ def test_both_profiles_have_a_baseline_of_a_gpu():
     assert {RUNS[name].selection.profile for name in OF_A_GPU} == {"gate", "nightly"}
 
 
-def test_every_setup_of_the_gate_and_20_backends_have_passed_on_a_gpu():
+def test_every_setup_of_the_gate_and_20_backends_have_passed_on_a_hopper():
     gates = [RUNS[name] for name in OF_A_GPU if RUNS[name].selection.profile == "gate"]
     passed = [case for gate in gates for case in gate.cases if case.verdict == "pass"]
-    setups = {entry.setup.name for entry in read_matrix(emulated=False).entries}
+    entries = read_matrix(emulated=False).entries
+    setups = {entry.setup.name for entry in entries if entry.setup.kernel != "TRTLLM_GEN"}
     assert setups <= {case.id.split("/")[1] for case in passed}
     assert len({case.backend for case in passed if case.mode == "full"}) >= 20
 

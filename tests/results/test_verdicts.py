@@ -10,10 +10,12 @@ from harness.core.evidence import (
     TensorField,
 )
 from harness.core.known import KnownFailure
+from harness.core.survey import Environment, Survey
 from harness.results.known import matches, unused
 from harness.results.verdict import decide
 from tests.samples import FACTS, evidence, inspection, planned, step, view
 
+SURVEY = Survey(Environment("a GPU", "0.35.0", capability="8.9"), (), kernels={"llama": ("FA2",)})
 ENTRY = KnownFailure("any", "moved-pointer", "It moves.", "https://example.org/1", ">=0.35,<0.36")
 MOVED = (TensorField("layer 0", "seq_lens", view(1), view(2), ("kernel",)),)
 
@@ -119,11 +121,24 @@ def test_entries_that_match_nothing_are_flagged_unless_their_backend_cannot_run_
         replace(ENTRY, vllm="<0.30"),
         replace(ENTRY, backend="ELSEWHERE"),
     ]
-    flags = unused(entries, [planned()], "0.35.0", absent=["ELSEWHERE"])
+    flags = unused(entries, [planned()], SURVEY, absent=["ELSEWHERE"])
     assert [flag[:7] for flag in flags] == ["entry 2", "entry 3"]
 
 
 def test_an_entry_for_an_engine_that_is_left_to_nightly_is_not_flagged():
     entry = KnownFailure("mine", "crash", "Why.", "https://example.org/1", ">=0", engine="a/FULL")
-    assert not unused([entry], [planned()], "0.35.0", [], ["MINE/a/FULL"])
-    assert unused([entry], [planned()], "0.35.0", [], ["MINE/a/PIECEWISE", "OTHER/a/FULL"])
+    assert not unused([entry], [planned()], SURVEY, [], ["MINE/a/FULL"])
+    assert unused([entry], [planned()], SURVEY, [], ["MINE/a/PIECEWISE", "OTHER/a/FULL"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "applies"),
+    [
+        ({"kernel": "FA2", "capability": ">=8,<9"}, True),
+        ({"kernel": "FA3"}, False),
+        ({"capability": "==9.0"}, False),
+    ],
+)
+def test_an_entry_for_another_gpu_or_kernel_is_neither_used_nor_flagged(keys, applies):
+    entry = replace(ENTRY, scenario="gone", **keys)
+    assert entry.is_about(SURVEY) == bool(unused([entry], [planned()], SURVEY, [])) == applies

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from harness.core.spec import Setup
 from harness.core.user_model import CODE
 from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.weights import adapters, draw, routing, sharpen
+from harness.process.resources import read
 from harness.scenarios.adapters import adapter_count
 
 _ADAPTER_RANK = 8
@@ -102,9 +104,16 @@ def _cached(name: str, recipe: str, write: Callable[[Path], None]) -> Path:
         cache_folder() / "models" / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     )
     with filelock.FileLock(f"{folder}.lock"):
-        if not folder.exists():
+        if _sizes(folder) != read(noted := Path(f"{folder}.sizes")):
+            shutil.rmtree(folder, ignore_errors=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 (draft := Path(scratch, "draft")).mkdir()
                 write(draft)
                 draft.rename(folder)
+            noted.write_text(_sizes(folder))
     return folder
+
+
+def _sizes(folder: Path) -> str:
+    """A power cut, a full disk or a CI's cache can leave a file cut short, or lose it."""
+    return json.dumps({file.name: file.stat().st_size for file in sorted(folder.glob("*.*"))})

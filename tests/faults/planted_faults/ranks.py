@@ -93,7 +93,7 @@ def idle_rank_writes_the_cache():
 
 @patch
 def second_rank_dies_on_one_batch():
-    on_unlucky_decode(lambda: on_rank(1) and os.kill(os.getpid(), signal.SIGKILL))
+    on_unlucky_decode(lambda: on_rank(1) and os.kill(os.getpid(), signal.SIGSEGV))
 
 
 @patch

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -34,6 +36,11 @@ def on_unlucky_decode(action):
 @patch
 def segfault_on_one_batch():
     on_unlucky_decode(lambda: ctypes.string_at(0))
+
+
+@patch
+def killed_on_one_batch():
+    on_unlucky_decode(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
 @patch

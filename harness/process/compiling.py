@@ -1,0 +1,56 @@
+"""Tells a child that compiles from one that hangs."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+import psutil
+
+from harness.process.messages import STACK_SIGNAL
+from harness.process.resources import read
+
+COMPILERS = re.compile(
+    r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
+    r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension|/build_locks\.py"
+    r"|/cutlass/base_dsl/|/tilelang/(cache|engine)/"
+)
+"""Their Python files."""
+_PROGRAMS = ("nvcc", "ptxas", "ninja")
+_IN_THE_PROCESS = ("libnvidia-ptxjitcompiler", "libnvrtc")
+_SECONDS_FOR_A_STACK, _LOOKS = 0.5, 6
+_MINOR_FAULTS = 7
+"""Their place in /proc/PID/stat, behind the name."""
+_LEAST_NEW_PAGES = 64
+
+
+def compiles_in_silence(pid: int, log: Path) -> bool:
+    """A compiler that keeps the GIL, or that C++ has called, lets the child say nothing."""
+    with contextlib.suppress(psutil.Error, OSError):
+        process, known = psutil.Process(pid), log.stat().st_size
+        os.kill(pid, STACK_SIGNAL)
+        time.sleep(_SECONDS_FOR_A_STACK)
+        with log.open(errors="replace") as file:
+            file.seek(known)
+            if COMPILERS.search(file.read().rpartition("most recent call first")[2]):
+                return True
+        if any(child.name() in _PROGRAMS for child in process.children(recursive=True)):
+            return True
+        loaded = read(Path(f"/proc/{pid}/maps"))
+        return any(library in loaded for library in _IN_THE_PROCESS) and _allocates(pid)
+    return False
+
+
+def _allocates(pid: int) -> bool:
+    """The driver compiles PTX inside a launch, and touches new memory as no wait for a GPU does."""
+
+    def pages() -> int:
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[_MINOR_FAULTS])
+
+    first = pages()
+    for _ in range(_LOOKS):
+        time.sleep(_SECONDS_FOR_A_STACK)
+        if pages() - first >= _LEAST_NEW_PAGES:
+            return True
+    return False

@@ -1,0 +1,31 @@
+"""The environment of a process that runs vLLM: the user's, with what its builds and graphs need."""
+
+import os
+import re
+import sysconfig
+
+from harness.process.resources import GIB, free_host_bytes, usable_cores
+
+ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+ASYNC_ALLOCATOR = re.compile(r"backend\s*:\s*cudaMallocAsync")
+_BYTES_A_COMPILER = 3 * GIB
+_BUILDS_AT_ONCE = 3
+"""FlashInfer builds each module with a ninja of its own, and an engine waits for one at a time."""
+
+
+def engine_variables() -> dict[str, str]:
+    variables = dict(os.environ)
+    # ninja comes as a package, and a shell that has not activated the environment lacks it.
+    path = variables.get("PATH", os.defpath).split(os.pathsep)
+    if (scripts := sysconfig.get_path("scripts")) not in path:
+        variables["PATH"] = os.pathsep.join([scripts, *path])
+    jobs = free_host_bytes() // (_BUILDS_AT_ONCE * _BYTES_A_COMPILER)
+    variables.setdefault("MAX_JOBS", str(max(1, min(jobs, usable_cores()))))
+    # That allocator cannot list its blocks, which the checks of addresses and of the pool read.
+    for name in filter(variables.__contains__, ALLOCATOR):
+        variables[name] = ASYNC_ALLOCATOR.sub("backend:native", variables[name])
+    return variables
+
+
+def replaces_the_allocator() -> bool:
+    return any(ASYNC_ALLOCATOR.search(os.environ.get(name, "")) for name in ALLOCATOR)

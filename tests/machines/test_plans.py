@@ -1,0 +1,114 @@
+"""The matrix on GPUs that are only described, through vLLM's own CUDA platform. No engine runs."""
+
+import functools
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.results.run import read_run
+from tests.processes import CHECKOUT, call, environment
+
+pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="it builds a driver's stand-in")
+MACHINES = pytest.mark.parametrize("name", ["A100", "L4", "RTX 5090", "B200", "H200 MIG"])
+NO_DEVICE = 100
+
+
+@pytest.fixture(scope="module")
+def described(tmp_path_factory):
+    """vLLM's libraries link to the driver, so they get one that has no device."""
+    folder = tmp_path_factory.mktemp("driver")
+    libraries = Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.so")
+    symbols = subprocess.check_output(["nm", "-D", "--undefined-only", *libraries], text=True)
+    names = set(re.findall(r"\bcu[A-Z]\w+", symbols))
+    source = "".join(f"int {name}() {{ return {NO_DEVICE}; }}\n" for name in names)
+    build = ["gcc", "-shared", "-xc", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(build, input=source, text=True, check=True)
+
+    def variables(name, **more):
+        env = environment(DESCRIBED_MACHINE=name, LD_LIBRARY_PATH=str(folder), **more)
+        del env["CUDA_VISIBLE_DEVICES"]
+        paths = f"{CHECKOUT / 'tests/machines/site'}:{env['PYTHONPATH']}"
+        # Nothing listens there.
+        return env | {"PYTHONPATH": paths, "FLASHINFER_CUBINS_REPOSITORY": "http://127.0.0.1:1"}
+
+    return variables
+
+
+@pytest.fixture(scope="module")
+def planned(described, tmp_path_factory):
+    @functools.cache
+    def plan(name, *options, cubins="1"):
+        folder = tmp_path_factory.mktemp("plan")
+        env = described(name, VLLM_HAS_FLASHINFER_CUBIN=cubins)
+        status, output = call([sys.executable, "-m", "tests.machines.plan", *options], folder, env)
+        assert status == 0, output
+        return folder
+
+    return plan
+
+
+def engines(run, verdict):
+    return {case.engine.rpartition("/")[0] for case in run.cases if case.verdict == verdict}
+
+
+@MACHINES
+def test_both_profiles_plan_without_an_error_or_a_stale_known_failure(planned, name):
+    for profile in ("gate", "nightly"):
+        run = read_run(planned(name) / profile)
+        assert (run.incomplete, run.unused_known_failures) == ("", ())
+        assert {"TRITON_ATTN/llama", "FLASH_ATTN/window"} <= engines(run, "pass")
+
+
+@MACHINES
+def test_no_known_failure_is_expected_where_its_kernel_does_not_run(planned, name):
+    known = engines(read_run(planned(name) / "nightly"), "known")
+    of_hopper = {"FLASH_ATTN/window", "FLASH_ATTN/dcp2", "FLASHMLA/mla-fp8"}
+    assert known & of_hopper == (of_hopper if name == "H200 MIG" else set())
+    assert ("FLASHINFER/softcap" in known) == (name in ("H200 MIG", "RTX 5090"))
+    assert "SHORT_CONV/lfm-drafts" in known
+
+
+@MACHINES
+def test_a_setup_bears_the_name_of_the_kernel_that_it_runs(planned, name):
+    passing = engines(read_run(planned(name) / "gate"), "pass")
+    own = {"RTX 5090": {"xqa"}, "H200 MIG": {"xqa"}, "B200": {"trtllm-gen"}}.get(name, set())
+    assert {s for s in ("xqa", "trtllm-gen") if f"FLASHINFER/{s}" in passing} == own
+    assert ("TRITON_ATTN/fused-quant" in passing) == (name != "A100")
+
+
+@MACHINES
+def test_a_first_report_and_baseline_work_beside_those_of_a_hopper(
+    planned, name, cgcheck, tmp_path
+):
+    run, baselines = planned(name) / "gate", f"--baselines={tmp_path / 'baselines'}"
+    shutil.copytree(CHECKOUT / "results/baselines", tmp_path / "baselines")
+    status, output = cgcheck("report", run, baselines)
+    assert status == 0 and ("not on this GPU" in output) == (name != "H200 MIG"), output
+    assert cgcheck("baseline", run, baselines)[0] == 0
+    status, output = cgcheck("report", run, baselines)
+    assert status == 0 and "No change" in output
+
+
+def test_a_hopper_with_flash_attention_2_and_no_cubins_expects_neither_bug(planned):
+    option = "--engine-arg=attention_config.flash_attn_version=2"
+    run = read_run(planned("H200 MIG", option, cubins="0") / "nightly")
+    assert not any("window" in name or "softcap" in name for name in engines(run, "known"))
+    assert any("xqa" in line and "vllm download-kernels" in line for line in run.not_checked)
+
+
+def test_a_backend_that_turns_fp8_down_on_an_a100_is_unsupported(described, tmp_path):
+    script = """
+from harness.engine.exceptions import raised
+from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+try:
+    TritonAttentionImpl(8, 128, 1.0, 2, None, None, "fp8")
+except ValueError as error:
+    print(raised(error))
+"""
+    _, output = call([sys.executable, "-c", script], tmp_path, described("A100"))
+    assert "kind='refusal'" in output and "SM89" in output, output
