@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from harness.core.limits import Limits
-from harness.core.spec import Compiler, GraphConfig, Setup
+from harness.core.spec import Compiler, GraphConfig, Kernel, Setup
 from harness.core.survey import Environment
 
 
@@ -53,3 +53,4 @@ class Resolved(Struct, frozen=True):
     """Why this release of vLLM gets a twin without ranks, a drafter or sleep."""
     may_run_v1: bool = False
     """This release may serve the line with the runner that cgcheck does not check."""
+    kernels: tuple[Kernel, ...] = ()

@@ -9,7 +9,7 @@ from harness.core.deployment import Resolved
 from harness.core.files import read_toml
 from harness.core.finding import Kind
 from harness.core.known import KnownFailure, StepFilter
-from harness.core.spec import EngineSpec
+from harness.core.spec import EngineSpec, Kernel
 from harness.diagnose.configs import text_of
 from harness.diagnose.trial import Outcome
 from harness.planning.matrix import CASES
@@ -24,6 +24,7 @@ class KnownBug(Struct, frozen=True, forbid_unknown_fields=True):
     vllm: str
     needs: dict[str, str] = {}
     """Patterns for the engine's traits."""
+    kernel: Kernel | None = None
     step: StepFilter | None = None
     workaround: dict[str, Any] = {}
     """Engine arguments to try before the usual ones. A false `speculative_config` drops it."""
@@ -46,7 +47,7 @@ def bug_of(failure: Outcome, resolved: Resolved, bugs: tuple[KnownBug, ...]) -> 
     for bug in bugs:
         if not all(re.fullmatch(pattern, own[name]) for name, pattern in bug.needs.items()):
             continue
-        for backend in bug.backends:
+        for backend in bug.backends if bug.kernel in (None, *resolved.kernels) else ():
             entry = KnownFailure(backend, bug.finding, bug.title, "", bug.vllm, step=bug.step)
             applies = entry.holds_for(resolved.environment.vllm) and matches(
                 entry, planned, evidence

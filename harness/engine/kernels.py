@@ -14,9 +14,9 @@ _FLASH_ATTENTION: dict[int | None, Kernel] = {2: "FA2", 3: "FA3", 4: "FA4"}
 
 def kernels_of(config: Any) -> tuple[Kernel, ...]:
     """Those that a backend would run, if it has them."""
-    if not current_platform.is_cuda():
-        return ()
     model, parallel = config.model_config, config.parallel_config
+    if not current_platform.is_cuda() or model.is_attention_free:
+        return ()
     heads = model.get_num_attention_heads(parallel), model.get_num_kv_heads(parallel)
     with set_current_vllm_config(config):
         version = fa_utils.get_flash_attn_version(head_size=model.get_head_size())

@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 
 _IN_A_MODEL = re.compile(r"vllm\.models\.(\w+)\.(amd\.)?")
-_GENERATIONS = range(8, 13)
+GENERATIONS = range(8, 13)
 _MODELS = {
     (False, False): "without latent attention",
     (True, False): "with latent attention",
@@ -47,7 +47,7 @@ def _other_generations(member: Any) -> str:
     with contextlib.suppress(Exception):
         supports = member.get_class().supports_compute_capability
         if not supports(current_platform.get_device_capability()):
-            return _listed(major for major in _GENERATIONS if supports(DeviceCapability(major, 0)))
+            return _listed(major for major in GENERATIONS if supports(DeviceCapability(major, 0)))
     return ""
 
 
@@ -59,7 +59,7 @@ def _conditions(member: Any) -> str:
     """On which GPUs and for which models vLLM's CUDA platform ranks it."""
     ranking: Any = getattr(sys.modules.get("vllm.platforms.cuda"), "_get_backend_priorities", None)
     offered: defaultdict[int, list[str]] = defaultdict(list)
-    for major, (mla, prefix) in itertools.product(_GENERATIONS, _MODELS):
+    for major, (mla, prefix) in itertools.product(GENERATIONS, _MODELS):
         with contextlib.suppress(TypeError):  # A release may lack the function, or a parameter.
             more = {"use_mm_prefix": True} if prefix else {}
             if member in ranking(mla, DeviceCapability(major, 0), num_heads=16, **more):

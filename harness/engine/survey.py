@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
@@ -20,7 +21,7 @@ from harness.engine.config import vllm_config
 from harness.engine.environment import environment
 from harness.engine.kernels import kernels_of, why_not
 from harness.engine.loaded import PACKAGE, plugin_commits, vllm_commit
-from harness.engine.not_offered import why_not_offered
+from harness.engine.not_offered import GENERATIONS, why_not_offered
 from harness.engine.observe.backends import declared_support
 from harness.engine.older_vllm import too_old_for
 
@@ -186,9 +187,16 @@ def _lacks_its_kernels(backend: Any, questions: list[Question]) -> bool:
     """It took no setup, though it declares all that one needs, this GPU included.
 
     `supports_combination` is then what objects, and there backends look for their extensions.
+    Some also ask the platform there for its GPU, and would take another.
     """
     with mock.patch.object(backend, "supports_combination", return_value=None):
-        return not all(question.objections(backend) for question in questions)
+        declared = [question for question in questions if not question.objections(backend)]
+    for major in GENERATIONS if declared else ():
+        other = DeviceCapability(major, 0)
+        with mock.patch.object(type(current_platform), "get_device_capability", return_value=other):
+            if not all(question.objections(backend) for question in declared):
+                return False
+    return bool(declared)
 
 
 def _ask_recurrent(member: Any, task: SurveyTask, question: Question) -> Backend:

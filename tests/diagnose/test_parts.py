@@ -85,12 +85,13 @@ def test_every_known_bug_has_its_section_and_needs_only_traits_that_exist():
     ("graphs", "head_size", "batch", "named"),
     [("FULL", 64, "2q1", True), ("FULL", 128, "2q1", False), ("FULL", 64, "q9", False)],
 )
-def test_a_bug_is_named_only_with_its_traits_and_its_step(graphs, head_size, batch, named):
+def test_a_bug_is_named_only_with_its_traits_kernel_and_step(graphs, head_size, batch, named):
     case = replace(planned(batch), engine=engine(graphs, "FLASH_ATTN"))
     facts = replace(FACTS, backends={"layer 0": "FLASH_ATTN"})
     evidence = Evidence(facts, [step(batch, against_eager=(RowError(0, 0, 1.4),))])
     failure = Outcome(case, evidence, decide(case, evidence))
-    bug = bug_of(failure, replace(RESOLVED, head_size=head_size), known_bugs())
+    assert not bug_of(failure, replace(RESOLVED, kernels=("FA2",)), known_bugs())
+    bug = bug_of(failure, replace(RESOLVED, head_size=head_size, kernels=("FA3",)), known_bugs())
     assert (bug and bug.title) == (
         "FLASH_ATTN: wrong decodes with heads of 64 in FULL mode" * named or None
     )

@@ -16,6 +16,7 @@ from harness.core.limits import Limits
 from harness.core.spec import Compiler, GraphConfig
 from harness.engine import older_vllm
 from harness.engine.environment import environment
+from harness.engine.kernels import kernels_of
 from harness.engine.models.folders import write_config
 from harness.engine.models.loading import model_arguments
 from harness.engine.ranks import rank_arguments
@@ -85,6 +86,7 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
         tuple(gaps),
         older_vllm.too_old_for(setup if has_a_model else replace(setup, speculation={})),
         older_vllm.has_the_v1_runner_by_default(),
+        kernels_of(config),
     )
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
+from unittest import mock
 
 from tests.machines.nvml import MACHINES, answers
 
@@ -10,15 +11,20 @@ from tests.machines.nvml import MACHINES, answers
 class Described(SourceFileLoader):
     @classmethod
     def find_spec(cls, name, path, target=None):
-        if name.rpartition(".")[2] != "pynvml":
+        if name.rpartition(".")[2] not in ("pynvml", "cutlass_mla"):
             return None
         spec = PathFinder.find_spec(name, path)
         spec.loader = cls(name, spec.origin)
         return spec
 
     def exec_module(self, module):
-        super().exec_module(module)
-        vars(module).update(answers(module, [MACHINES[os.environ["DESCRIBED_MACHINE"]]]))
+        if self.name.endswith("pynvml"):
+            super().exec_module(module)
+            vars(module).update(answers(module, [MACHINES[os.environ["DESCRIBED_MACHINE"]]]))
+            return
+        # It counts the GPU's processors and allocates a workspace there, as it is imported.
+        with mock.patch("torch.empty"), mock.patch("vllm.utils.platform_utils.num_compute_units"):
+            super().exec_module(module)
 
 
 sys.meta_path.insert(0, Described)
