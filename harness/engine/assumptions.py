@@ -58,7 +58,8 @@ ASSUMED: Mapping[str, str] = {
     f"{_GPU}.attn_utils": "get_attn_cg_support",
     f"{_GPU}.cudagraph_utils": "build_slot_mappings_by_layer BatchExecutionDescriptor.cg_mode "
     "BatchExecutionDescriptor.num_reqs BatchExecutionDescriptor.num_tokens",
-    f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode run_fullgraph run_pw_graph",
+    f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode capture run_fullgraph "
+    "run_pw_graph",
     f"{_GPU}.input_batch:InputBatch": "req_ids input_ids positions query_start_loc seq_lens "
     "is_padding num_tokens num_tokens_after_padding num_scheduled_tokens",
     f"{_GPU}.mm.encoder_runner:EncoderRunner": "execute_mm_encoder",

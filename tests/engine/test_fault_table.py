@@ -26,7 +26,7 @@ from tests.samples import case, run
 )
 def test_a_scenario_of_the_gate_shows_the_fault_as_its_expected_kind(start, fault, scenario):
     setup = EXPECTED[fault].engine.partition("/")[0]
-    found = start(fault, "FULL_DECODE_ONLY", setup=setup, sizes=(4,))(scenario)
+    found = start(fault, "FULL_DECODE_ONLY", setup=setup, sizes=(4,), explains=True)(scenario)
     assert found.verdict == "fail" and EXPECTED[fault].kind in kinds(found)
 
 

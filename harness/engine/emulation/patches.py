@@ -98,10 +98,17 @@ def _count_programs() -> None:
 
 @contextlib.contextmanager
 def forwards_skip_their_kernels() -> Iterator[None]:
-    """For an engine's start, most of which they take. Nothing reads the rows of a warm-up."""
+    """For an engine's start, most of which they take. Nothing reads the rows of a warm-up.
+
+    Those of the capture still run: its made-up batches can crash a kernel, or spoil the cache.
+    """
     from vllm.forward_context import is_forward_context_available
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
     launch, replay = interpreter.GridExecutor.__call__, Tape.replay
+    capture = mock.patch.object(interpreter.GridExecutor, "__call__", launch)(
+        CudaGraphManager.capture
+    )
     replaying: list[Tape] = []
 
     def maybe_launch(*args: Any, **kwargs: Any) -> Any:
@@ -115,6 +122,7 @@ def forwards_skip_their_kernels() -> Iterator[None]:
     with (
         mock.patch.object(interpreter.GridExecutor, "__call__", maybe_launch),
         mock.patch.object(Tape, "replay", noted_replay),
+        mock.patch.object(CudaGraphManager, "capture", capture),
     ):
         yield
 
