@@ -10,6 +10,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
+from harness.core.caches import VARIABLES
 from harness.planning.assignment import fits
 from harness.planning.gpus import visible_gpus
 from harness.planning.matrix import Matrix
@@ -17,10 +18,6 @@ from harness.scenarios.file import scenario_file
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.script import script_of
 
-_CACHES = (
-    *("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "TRITON_CACHE_DIR"),
-    *("TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH"),
-)
 _HOG = """
 import sys, torch
 spare = [torch.cuda.mem_get_info(n)[0] - int(sys.argv[1]) for n in range(torch.cuda.device_count())]
@@ -34,7 +31,7 @@ sys.stdin.read()
 def cold_caches() -> Iterator[None]:
     """The machine's own caches are left as they are."""
     with tempfile.TemporaryDirectory() as folder:
-        empty = {name: str(Path(folder, name)) for name in _CACHES}
+        empty = {name: str(Path(folder, name)) for name in VARIABLES}
         with mock.patch.dict("os.environ", empty):
             yield
 

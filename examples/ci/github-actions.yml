@@ -19,6 +19,8 @@ jobs:
     if: github.event_name == 'push' || !github.event.pull_request.head.repo.fork
     runs-on: [self-hosted, linux, x64]
     timeout-minutes: 45
+    env:
+      CGCHECK_CACHE: ~/.cache/cgcheck-ci
     steps:
       - uses: actions/checkout@v5
 
@@ -35,14 +37,7 @@ jobs:
       # A runner that keeps its disk between jobs does not need this step.
       - uses: actions/cache@v5
         with:
-          path: |
-            ~/.cache/cgcheck
-            ~/.cache/flashinfer
-            ~/.cache/vllm
-            ~/.nv
-            ~/.tilelang
-            ~/.triton
-            /tmp/torchinductor_*
+          path: ${{ env.CGCHECK_CACHE }}
           key: cgcheck-${{ github.run_id }}
           restore-keys: cgcheck-
 

@@ -17,6 +17,7 @@ from harness.cli import (
     report,
     repro,
     run,
+    warm,
     watch,
 )
 from harness.core.errors import BadInput, BrokenRun, Status
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.__doc__)
     checking, reading = (diagnose, watch, explore), (report, repro, known, baseline, merge)
-    for module in (*checking, *reading, backends, doctor):
+    for module in (*checking, *reading, backends, doctor, warm):
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
         command.set_defaults(command=module.run)
         module.add_arguments(command)

@@ -159,11 +159,7 @@ def _tidy_table(table: dict[str, Any], expected: types.StructType, place: str) -
     return tidy
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cgcheck")
-
-
-def check_writable(folder: Path) -> None:
+def check_writable(folder: Path, option: str = "--results") -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise BadInput(f"--results {folder}: {nearest} is not a folder that can be written to")
+        raise BadInput(f"{option} {folder}: {nearest} is not a folder that can be written to")

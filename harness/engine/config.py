@@ -97,6 +97,8 @@ def require_fusions(setup: Setup) -> None:
 
 def _set_batch_invariance(invariant: bool) -> None:
     """Some kernels' modules have read the variable at their import, before the fork."""
+    if invariant == envs.VLLM_BATCH_INVARIANT:
+        return
     os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and isinstance(vars(module).get("is_batch_invariant"), bool):

@@ -1,5 +1,6 @@
 """Asks vLLM's registry, platform and builders which backends can run here."""
 
+import functools
 import os
 import traceback
 from typing import Any
@@ -74,6 +75,10 @@ def require_cuda() -> None:
     major, minor = current_platform.get_device_capability()
     os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{major}.{minor}")
     torch.cuda.get_device_capability = lambda device=None: (major, minor)
+    # Each config asks for this. Where NVML cannot say, vLLM starts CUDA in a process for it.
+    current_platform.get_device_total_memory = functools.cache(
+        current_platform.get_device_total_memory
+    )
 
 
 class Question:

@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from harness.core.caches import cache_folder
 from harness.core.errors import BrokenRun
-from harness.core.files import cache_folder
 from harness.core.text import counted
 from harness.planning.gpus import Gpu, newest_cuda, visible_gpus
 from harness.planning.machine import GPU_BYTES_AN_ENGINE, HOST_BYTES_AN_ENGINE, engines_that_fit
@@ -85,7 +85,7 @@ def _memory(gpus: tuple[Gpu, ...]) -> Sign:
 
 def _disk(folder: Path) -> Sign:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    moved = "or move it with XDG_CACHE_HOME, TMPDIR or --results"
+    moved = "or move it with CGCHECK_CACHE, TMPDIR or --results"
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         return Sign("problem", "disk", f"{folder} cannot be written to", f"allow that, {moved}")
     free = shutil.disk_usage(nearest).free

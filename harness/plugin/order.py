@@ -8,8 +8,9 @@ from pathlib import Path
 
 import msgspec
 
+from harness.core.caches import cache_folder
 from harness.core.errors import BadInput
-from harness.core.files import cache_folder, write_atomically
+from harness.core.files import write_atomically
 from harness.planning.cases import PlannedCase, running_engines
 
 Durations = dict[str, dict[str, float]]

@@ -4,6 +4,7 @@ import os
 import re
 import sysconfig
 
+from harness.core.caches import compiler_caches
 from harness.process.resources import GIB, free_host_bytes, usable_cores
 
 ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -14,7 +15,7 @@ _BUILDS_AT_ONCE = 3
 
 
 def engine_variables() -> dict[str, str]:
-    variables = dict(os.environ)
+    variables = dict(os.environ) | compiler_caches()
     # ninja comes as a package, and a shell that has not activated the environment lacks it.
     path = variables.get("PATH", os.defpath).split(os.pathsep)
     if (scripts := sysconfig.get_path("scripts")) not in path:

@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from harness.core.files import cache_folder
+from harness.core.caches import cache_folder
 from harness.core.spec import Setup
 from harness.core.user_model import CODE
 from harness.engine.drive.checkpoints import Checkpoints

@@ -10,8 +10,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from harness.core.caches import cache_folder
 from harness.core.errors import BadInput
-from harness.core.files import cache_folder, write_atomically
+from harness.core.files import write_atomically
 
 Footprint = dict[str, int]
 """By its path within the package, each file's `imports_of` at that time."""
