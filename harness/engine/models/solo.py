@@ -22,6 +22,8 @@ from harness.scenarios.tokens import Tokens, Weights
 
 _T = TypeVar("_T")
 _CALIBRATION_REQUESTS, _CALIBRATION_DECODES = 8, 4
+_EMULATED_REQUESTS = 2
+"""The interpreter takes seconds for each, and its cases have far fewer rows than a GPU's."""
 _CALIBRATION_LENGTH, _DRAFTER_S_LENGTH = 128, 24
 """A drafter has rows only after each step, so a longer prompt would add none."""
 
@@ -102,7 +104,9 @@ class Solo:
     def _calibration(self, length: int) -> tuple[Scenario, Tokens]:
         """A few decodes, with room for drafts behind them."""
         limits = self._limits
-        count = min(_CALIBRATION_REQUESTS, limits.max_num_seqs, limits.max_num_batched_tokens)
+        emulated = self._engine.runner.device.type == "cpu"
+        most = _EMULATED_REQUESTS if emulated else _CALIBRATION_REQUESTS
+        count = min(most, limits.max_num_seqs, limits.max_num_batched_tokens)
         room = limits.max_model_len - (1 + self._engine.setup.drafts) * bool(self._engine.drafter)
         length = min(length, room, limits.cache_tokens // count)
         starts = range(max(0, length - _CALIBRATION_DECODES), max(1, length))
