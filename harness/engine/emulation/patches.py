@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from triton.language import core
 from triton.runtime import interpreter
 
 from harness.engine.patching import after, around, before
@@ -25,6 +27,7 @@ def install() -> None:
     _patch_the_language_once_a_launch()
     _skip_unused_overflow_checks()
     _remember_numpy_types()
+    _remember_block_types()
     _give_launches_stack_room()
     _count_programs()
     _record_triton_launches()
@@ -71,6 +74,27 @@ def _remember_numpy_types() -> None:
     interpreter._get_np_dtype = lambda kind: (
         original(kind) if kind.scalar.is_ptr() else of_scalar(kind.scalar)
     )
+
+
+def _remember_block_types() -> None:
+    """Each operation describes its result anew, and a description never changes."""
+    make_type, make_tensor = core.block_type.__init__, core.tensor.__init__
+    types: dict[object, dict[str, Any]] = {}
+    tensors: dict[object, dict[str, Any]] = {}
+
+    def init_type(made: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *map(operator.index, shape))) not in types:
+            make_type(made, element_ty, shape)
+            types[key] = vars(made)
+        made.__dict__ = types[key] | {"element_ty": element_ty}
+
+    def init_tensor(made: Any, handle: Any, type: Any) -> None:
+        if (key := type.name) not in tensors:
+            make_tensor(made, None, type)
+            tensors[key] = vars(made)
+        made.__dict__ = tensors[key] | {"handle": handle, "type": type, "dtype": type.scalar}
+
+    core.block_type.__init__, core.tensor.__init__ = init_type, init_tensor
 
 
 def _give_launches_stack_room() -> None:
