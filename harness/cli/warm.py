@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
         quiet = "-q", "--tb=no", "-p", "no:cacheprovider", f"--results={results}"
         status = _OF_PYTEST.get(running.run([*quiet, *options.options]), Status.BROKEN)
     if status == Status.PASSED:
-        for cache in filter(Path.is_dir, map(Path, (cache_folder(), *compiler_caches().values()))):
+        for cache in filter(Path.is_dir, [cache_folder(), *map(Path, compiler_caches().values())]):
             size = sum(file.lstat().st_size for file in cache.rglob("*") if not file.is_dir())
             print(f"{size / 1e6:9,.0f} MB  {printable(str(cache))}")
         print(printable(f"Runs find them with {ROOT}={shlex.quote(str(folder))}"))

@@ -5,12 +5,13 @@ import re
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
-from harness.core.errors import BadInput
+from harness.core.errors import BadInput, choose
+from harness.core.features import FEATURES, Misfit, with_features
 from harness.core.limits import Limits
 from harness.core.ranks import ranks_of
-from harness.core.spec import Setup
+from harness.core.spec import GraphConfig, Setup
 
 RESERVED = (
     *("model", "dtype", "attention_backend", "compilation_config", "speculative_config"),
@@ -72,8 +73,18 @@ class EngineChanges(Limits, frozen=True):
     drafts: Annotated[int, msgspec.Meta(ge=0, le=32)] | None = None
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     options: dict[str, Any] = {}
+    features: tuple[str, ...] = ()
+    graphs: GraphConfig | None = None
+    """In place of those that the matrix gives the setup."""
 
     def __post_init__(self) -> None:
+        try:
+            spelt = tuple(choose("feature", name, FEATURES) for name in self.features)
+        except BadInput as error:
+            raise ValueError(str(error)) from None
+        force_setattr(self, "features", spelt)
+        if len({FEATURES[name].kind for name in self.features}) < len(self.features):
+            raise ValueError(f"the features {', '.join(self.features)} have two of one kind")
         for name in filter(RESERVED.__contains__, self.options):
             raise ValueError(f"cgcheck sets the option {name!r} itself; {in_its_place(name)}")
         for name in self.options:
@@ -86,10 +97,14 @@ class EngineChanges(Limits, frozen=True):
 
 
 def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
-    """Its name is that of `setup`, a plus and a digest of the changes."""
+    """Its name is that of `setup`, the features and a digest of all changes, with pluses."""
     changes = replace(engine, setup=None)
     if changes == EngineChanges():
         return setup
+    try:
+        setup = with_features(setup, engine.features)
+    except Misfit as error:
+        raise BadInput(f"on the setup {setup.name}, {error}") from None
     limits, options = setup.limits.changed_by(engine), merged(setup.options, engine.options)
     try:
         ranks_of(options)
@@ -103,7 +118,7 @@ def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
     drafts = setup.drafts if engine.drafts is None else engine.drafts
     return replace(
         setup,
-        name=f"{setup.name}+{digest}",
+        name="+".join([setup.name, *engine.features, digest]),
         limits=replace(limits, capture_sizes=sizes, cache_tokens=cache),
         options=options,
         dtype=engine.dtype or setup.dtype,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from harness.core.evidence import StepEvidence
 from harness.core.step import Query
+from harness.explore.pairs import Pair, pairs_of
 from harness.explore.trials import Trial
 from harness.scenarios.drawing.numbers import windows
 
@@ -18,6 +19,7 @@ class Coverage:
         self.edges: Counter[str] = Counter()
         self.hazards: Counter[str] = Counter()
         self.known = 0
+        self.pairs: set[Pair] = set()
         self.refusals: set[str] = set()
 
     @property
@@ -33,6 +35,7 @@ class Coverage:
             return
         steps = [s for s in trial.evidence.steps if s.id.is_scenario_step]
         self.scenarios[backend] += 1
+        self.pairs |= pairs_of(trial.variant.spec)
         self.engines[backend].add(trial.variant.spec.id)
         self.modes[backend].update(step.dispatched for step in steps)
         for edges in (*(_within(trial, step) for step in steps), *_between_steps(trial, steps)):

@@ -3,7 +3,7 @@
 import dataclasses
 from random import Random
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.limits import Limits
@@ -18,7 +18,7 @@ _MOST_SIZES = 6
 
 def varied(rng: Random, plain: Variant, ceiling: ExploreLimits, fixed: EngineChanges) -> Variant:
     """What the user has `fixed` stays as it is."""
-    setup = plain.base.setup
+    setup = plain.spec.setup
     limits, drafts = setup.limits, setup.drafts
     if drafts and fixed.drafts is None:
         drafts = rng.choice([drafts, rng.randint(1, _MOST_DRAFTS)])
@@ -43,7 +43,7 @@ def varied(rng: Random, plain: Variant, ceiling: ExploreLimits, fixed: EngineCha
     drawn = asdict(Limits(seats, budget, length, cache, tuple(sorted(sizes))))
     changes = {key: value for key, value in drawn.items() if not getattr(fixed, key)}
     redrafted = None if drafts == setup.drafts else drafts
-    return dataclasses.replace(plain, changes=EngineChanges(**changes, drafts=redrafted))
+    return dataclasses.replace(plain, changes=replace(plain.changes, **changes, drafts=redrafted))
 
 
 def _limit(rng: Random, least: int, most: int) -> int:

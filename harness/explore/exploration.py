@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from msgspec.structs import replace
@@ -15,9 +15,10 @@ from harness.core.errors import BadInput, BrokenRun, Status
 from harness.core.files import check_writable
 from harness.core.text import say_since
 from harness.explore.bug_report import BugReport
-from harness.explore.rounds import generated_rounds, given_rounds
+from harness.explore.combining import Combiner
+from harness.explore.rounds import Round, given_rounds, plain_rounds
 from harness.explore.search import Search
-from harness.explore.summary import progress, summary
+from harness.explore.summary import pair_lines, progress, summary
 from harness.explore.trials import ERROR, TrialRunner
 from harness.planning.host import open_host
 from harness.planning.options import read_options
@@ -27,6 +28,7 @@ from harness.process.launcher import interrupt_on_sigterm
 _DEFAULT_MINUTES = 5
 _MOST, _MOST_WORKERS = 1_000_000, 256
 _SECONDS_BETWEEN_LINES = 10
+_OF_A_SEARCH = ("minutes", "rounds", "seed", "combine")
 
 
 def explore(options: argparse.Namespace) -> Status:
@@ -42,7 +44,7 @@ def explore(options: argparse.Namespace) -> Status:
 
 
 def _check(options: argparse.Namespace) -> None:
-    searching = [f"--{n}" for n in ("minutes", "rounds", "seed") if vars(options)[n] is not None]
+    searching = [f"--{n}" for n in _OF_A_SEARCH if vars(options)[n] is not None]
     if options.scenarios and searching:
         raise BadInput(f"--from generates nothing, so it takes no {searching[0]}")
     if options.only and not options.scenarios:
@@ -58,20 +60,34 @@ def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]
     if plan.incomplete:
         raise BrokenRun(plan.incomplete)
     seed = random.randrange(1 << 30) if options.seed is None else options.seed
-    if options.scenarios:
+    share = options.combine or ("none" if plan.selection.engines else "half")
+    combiner = None if options.scenarios else Combiner(plan, seed, share != "none")
+    if not combiner:
         rounds, minutes = given_rounds(plan), math.inf
         origin = "cgcheck found it with a scenario that it was given."
     else:
-        rounds = itertools.islice(generated_rounds(plan, seed), options.rounds)
+        rounds = itertools.islice(_rounds(plan, seed, combiner, share), options.rounds)
         minutes = options.minutes or (math.inf if options.rounds else _DEFAULT_MINUTES)
         origin = f"cgcheck explore found it with the seed {seed}."
         say(f"exploring with --seed {seed}")
     folder = options.results.expanduser()
     search = Search(rounds, functools.partial(BugReport, plan, folder, origin, say), 60 * minutes)
+
+    def note_progress() -> None:
+        with search.lock:
+            say(progress(search))
+            ran = search.coverage.pairs.copy()
+        if combiner:
+            combiner.save(ran)
+
     try:
-        _run(search, plan, options.workers or plan.engines_that_fit, say)
+        fit = plan.combinations_that_fit if combiner and share != "none" else plan.engines_that_fit
+        _run(search, plan, options.workers or fit, say, note_progress)
     finally:
         print(summary(search, plan.host.survey.environment, with_edges=not options.scenarios))
+        if combiner:
+            combiner.save(search.coverage.pairs)
+            print(pair_lines(combiner.tally(search.coverage.pairs), combiner.refusals))
     if not options.scenarios:
         print(f"Seed: {seed}")
     elif not (search.reports or search.stopped.is_set()):
@@ -85,7 +101,15 @@ def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]
     return Status.BROKEN if search.reports else Status.PASSED
 
 
-def _run(search: Search, plan: Plan, workers: int, say: Callable[[str], None]) -> None:
+def _rounds(plan: Plan, seed: int, combiner: Combiner, share: str) -> Iterator[Round]:
+    plain, combined = plain_rounds(plan, seed), combiner.rounds()
+    sources = {"none": [plain], "half": [plain, combined], "all": [combined]}[share]
+    return itertools.chain.from_iterable(zip(*sources, strict=False))
+
+
+def _run(
+    search: Search, plan: Plan, workers: int, say: Callable[[str], None], note: Callable[[], None]
+) -> None:
     with ThreadPoolExecutor(workers) as pool:
         try:
             runners = (functools.partial(TrialRunner, plan, n) for n in range(workers))
@@ -94,8 +118,7 @@ def _run(search: Search, plan: Plan, workers: int, say: Callable[[str], None]) -
                 done, busy = wait(busy, _SECONDS_BETWEEN_LINES, FIRST_EXCEPTION)
                 for future in done:
                     future.result()
-                with search.lock:
-                    say(progress(search))
+                note()
         except KeyboardInterrupt:
             search.stopped.set()
             say("stopping")

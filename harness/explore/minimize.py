@@ -56,6 +56,7 @@ def simpler_engines(variant: Variant, scenario: Scenario) -> Iterator[tuple[Vari
     script = script_of(scenario)
     for changes, edited in _simpler(variant, script):
         simpler = dataclasses.replace(variant, changes=changes)
+        edited = _with_drafts(edited, variant.spec.setup.drafts, simpler.spec.setup.drafts)
         case = None if simpler.spec.id == variant.spec.id else simpler.case_of(edited)
         if case and size_of(case)[:2] <= size_of(scenario)[:2]:
             yield simpler, case
@@ -63,10 +64,11 @@ def simpler_engines(variant: Variant, scenario: Scenario) -> Iterator[tuple[Vari
 
 def _simpler(variant: Variant, script: Script) -> Iterator[tuple[EngineChanges, Script]]:
     changes, plain = variant.changes, EngineChanges()
-    redrafted = _with_drafts(script, variant.spec.setup.drafts, variant.base.setup.drafts)
-    yield plain, redrafted
+    yield plain, script
     for key, default in asdict(plain).items():
-        yield replace(changes, **{key: default}), redrafted if key == "drafts" else script
+        yield replace(changes, **{key: default}), script
+    for feature in changes.features:
+        yield replace(changes, features=tuple(f for f in changes.features if f != feature)), script
     if len(changes.options) > 1:
         for option in changes.options:
             rest = {key: value for key, value in changes.options.items() if key != option}

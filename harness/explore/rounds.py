@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges, changed_setup
 from harness.core.errors import BadInput
+from harness.core.features import can_have
 from harness.core.spec import EngineSpec, GraphSupport
 from harness.explore.edges import varied
 from harness.explore.generate import generate
@@ -22,22 +23,32 @@ Round = Callable[[TrialRunner], Iterator[Trial]]
 _USUAL_BLOCK = 16
 
 
-def generated_rounds(plan: Plan, seed: int) -> Iterator[Round]:
-    """Endless. Each engine has a turn before any has a second, and the backends alternate."""
+def explorable(plan: Plan) -> dict[str, EngineSpec]:
     # A saved scenario can name only a setup of the matrix, not one that another has changed.
     running = (case for case in plan.cases if not (case.unsupported or case.scenario.engine))
     engines = {case.engine.id: case.engine for case in running if case.mode == case.engine.mode}
     if not engines:
         raise BadInput("the selected engines belong to one scenario; name the setup they come from")
+    return engines
+
+
+def plain_rounds(plan: Plan, seed: int) -> Iterator[Round]:
+    """Endless. Each engine has a turn before any has a second, and the backends alternate."""
+    engines = explorable(plan)
     return (
-        functools.partial(_generated, plan, engine, Random(f"{seed} {engine.id} {lap}"))
+        functools.partial(
+            play,
+            plan,
+            Variant(engine, _support(plan, engine), EngineChanges()),
+            Random(f"{seed} {engine.id} {lap}"),
+        )
         for lap in itertools.count()
         for engine in _in_turns(Random(f"{seed} {lap}"), engines)
     )
 
 
-def _generated(plan: Plan, engine: EngineSpec, rng: Random, runner: TrialRunner) -> Iterator[Trial]:
-    plain, most = Variant(engine, _support(plan, engine), EngineChanges()), plan.matrix.explore
+def play(plan: Plan, plain: Variant, rng: Random, runner: TrialRunner) -> Iterator[Trial]:
+    most = plan.matrix.explore
     variant = varied(rng, plain, most, plan.options.engine)
     blocks: Sequence[int] = [_USUAL_BLOCK]
     left = most.steps_a_round
@@ -78,7 +89,7 @@ def _given(plan: Plan, cases: list[PlannedCase], runner: TrialRunner) -> Iterato
 
 def _variant_of(case: PlannedCase, plan: Plan) -> Variant:
     changes = replace(case.scenario.engine or EngineChanges(), setup=None)
-    setups = (entry.setup for entry in plan.matrix.entries)
+    setups = (e.setup for e in plan.matrix.entries if can_have(e.setup, changes.features))
     base = next(s for s in setups if changed_setup(s, changes).name == case.engine.setup.name)
     return Variant(replace(case.engine, setup=base), _support(plan, case.engine), changes)
 

@@ -1,9 +1,13 @@
 """What an exploration prints at its end."""
 
+from collections.abc import Iterable
+
 from harness.core.spec import MODES
 from harness.core.survey import Environment
-from harness.core.text import counted, printable
+from harness.core.text import abridged, counted, printable
+from harness.explore.combining import PairTally
 from harness.explore.coverage import Coverage
+from harness.explore.record import Refusal
 from harness.explore.search import Search
 from harness.explore.trials import ERROR
 from harness.report.summary import EMULATION_NOTE
@@ -43,6 +47,19 @@ def summary(search: Search, environment: Environment, with_edges: bool) -> str:
     notes += [f"Unsupported: {refusal}" for refusal in sorted(coverage.refusals)]
     text = "\n\n".join([*filter(None, blocks), "\n".join(map(printable, notes))])
     return "\n".join(map(printable, text.split("\n")))
+
+
+def pair_lines(pairs: PairTally, refusals: Iterable[Refusal]) -> str:
+    whole = pairs.ran + len(pairs.left)
+    share = 100 * pairs.ran // max(1, whole)
+    lines = [f"Turned down: {' + '.join([r.base, *r.added])}: {r.why}" for r in sorted(refusals)]
+    lines.append(
+        f"Feature pairs: {pairs.ran:,} of {whole:,} have run ({share}%), "
+        f"{pairs.new:,} of them first with this seed. The record is {pairs.record}."
+    )
+    if pairs.left:
+        lines.append(f"Not yet run: {abridged(', '.join(map(' + '.join, pairs.left)), 300)}")
+    return "\n".join(map(printable, lines))
 
 
 def _backends(coverage: Coverage) -> str:

@@ -23,7 +23,8 @@ class Variant:
 
     @functools.cached_property
     def spec(self) -> EngineSpec:
-        return replace(self.base, setup=changed_setup(self.base.setup, self.changes))
+        setup = changed_setup(self.base.setup, self.changes)
+        return replace(self.base, setup=setup, graphs=self.changes.graphs or self.base.graphs)
 
     def pinned(self, scenario: Scenario) -> Scenario:
         """With the `engine` table that has `--scenarios` run it here."""

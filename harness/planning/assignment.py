@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from harness.core.engine_changes import changed_setup
+from harness.core.engine_changes import EngineChanges, changed_setup
 from harness.core.errors import BadInput, choose
+from harness.core.features import can_have
 from harness.core.spec import DRAFTS_BY_BATCH, Setup
 from harness.planning.matrix import MatrixEntry
 from harness.scenarios.scenario import Scenario
@@ -42,12 +43,19 @@ def fits(entries: Sequence[MatrixEntry], scenario: Scenario) -> bool:
         return False
 
 
+def changed_entries(entries: Sequence[MatrixEntry], engine: EngineChanges) -> list[MatrixEntry]:
+    """Those that can have its features. If none can, the first says why."""
+    able = [entry for entry in entries if can_have(entry.setup, engine.features)] or entries
+    changed = [replace(entry, setup=changed_setup(entry.setup, engine)) for entry in able]
+    return [replace(e, graphs=(engine.graphs,)) for e in changed] if engine.graphs else changed
+
+
 def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEntry]:
     if engine := scenario.engine:
         if engine.setup is not None:
             name = choose("setup", engine.setup, (entry.setup.name for entry in entries))
             entries = [entry for entry in entries if entry.setup.name == name]
-        entries = [replace(entry, setup=changed_setup(entry.setup, engine)) for entry in entries]
+        entries = changed_entries(entries, engine)
     too_large = functools.cache(functools.partial(beyond_limits, scenario))
     reasons = [
         too_large(entry.setup.limits) or _lacking(entry.setup, scenario) for entry in entries

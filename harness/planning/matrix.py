@@ -39,6 +39,7 @@ class ExploreLimits(Limits, frozen=True):
 
     steps_a_scenario: int = 1
     steps_a_round: int = 1
+    features: tuple[str, ...] = ()
 
 
 class TwinLimits(Limits, frozen=True):

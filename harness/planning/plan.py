@@ -50,6 +50,12 @@ class Plan(Struct, frozen=True):
         return engines_that_fit(self.host.gpus, self._rank_bytes, list(ranks.values()))
 
     @property
+    def combinations_that_fit(self) -> int:
+        """Up to every other engine may have been given a second rank."""
+        fit = self.engines_that_fit
+        return min(fit, engines_that_fit(self.host.gpus, self._rank_bytes, [2, 1] * fit))
+
+    @property
     def shares_a_gpu(self) -> bool:
         """Some engine has more ranks than there are GPUs with room."""
         gpus = len(gpus_of_worker(self.host.gpus, self._rank_bytes, 0))

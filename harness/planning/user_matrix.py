@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness.core.engine_changes import EngineChanges, changed_setup
+from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
 from harness.core.limits import Limits
 from harness.core.spec import Setup
 from harness.core.user_model import ShrunkModel
-from harness.planning.assignment import fits
+from harness.planning.assignment import changed_entries, fits
 from harness.planning.machine import GPU_BYTES_AN_ENGINE
 from harness.planning.matrix import Matrix, MatrixEntry
 from harness.planning.selection import Selection
@@ -38,7 +38,7 @@ def fitted_matrix(
         raise BadInput(
             f"vLLM has no attention or recurrent backend for the model {selection.model}"
         )
-    entries = tuple(replace(entry, setup=changed_setup(entry.setup, engine)) for entry in entries)
+    entries = tuple(changed_entries(entries, engine))
     # One that was asked for stays, so that placing it says why it does not fit.
     kept = tuple(s for s in matrix.scenarios if s.slug in selection.only or fits(entries, s))
     left_out = len(matrix.scenarios) - len(kept)

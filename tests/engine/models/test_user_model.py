@@ -66,6 +66,11 @@ def test_a_published_config_keeps_its_heads_and_says_what_it_lost(shrink):
     )
 
 
+def test_a_built_in_drafter_reads_layers_that_the_shrunk_model_has(shrink):
+    config = published("SmolLM2-135M-Instruct") | {"dspark_target_layer_ids": [27, 28, 29]}
+    assert shrink(config).config["dspark_target_layer_ids"] == [0, 1]
+
+
 def test_a_config_that_does_not_state_the_size_of_a_head_keeps_its_width(shrink):
     shrunk = shrink(published("pythia-1.4b"))
     assert (shrunk.config["hidden_size"], shrunk.dtype) == (2048, "float16")

@@ -1,0 +1,144 @@
+"""Rounds on a setup with added features, less those that vLLM turns down."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from harness.core.engine_changes import EngineChanges
+from harness.core.errors import BadInput, BrokenRun
+from harness.core.spec import EngineSpec
+from harness.core.survey import Survey, SurveyTask
+from harness.explore.pairs import (
+    GRAPHS,
+    Base,
+    Combination,
+    Pair,
+    base_id,
+    base_of,
+    combinations,
+    offered,
+)
+from harness.explore.record import Record, Refusal, pairs_in, refusals_in
+from harness.explore.rounds import Round, explorable, play
+from harness.explore.trials import Trial, TrialRunner
+from harness.explore.variant import Variant
+from harness.planning.host import first_gpu
+from harness.planning.plan import Plan
+from harness.process.group import ask
+from harness.scenarios.script import Script
+
+
+class PairTally(NamedTuple):
+    new: int
+    ran: int
+    left: list[Pair]
+    """They have neither run nor been turned down."""
+    record: Path
+
+
+def _bases(plan: Plan, combines: bool) -> list[Base]:
+    """With the graph modes that the selection allows."""
+    engines = list(explorable(plan).values())
+    distinct = {base_id(engine): engine for engine in engines}
+    modes, features = plan.selection.modes, plan.matrix.explore.features * combines
+    found = []
+    for engine in distinct.values():
+        others = [replace(engine, graphs=graphs) for graphs in GRAPHS] if combines else engines
+        selected = (e for e in others if plan.selection.takes_engine(e.backend, e.id))
+        own = (e for e in selected if base_id(e) == base_id(engine))
+        graphs = [each.graphs for each in own if each.mode in (modes or (each.mode,))]
+        found.append(base_of(engine, graphs, features))
+    return found
+
+
+class Combiner:
+    def __init__(self, plan: Plan, seed: int, combines: bool) -> None:
+        self._plan, self._seed, self._bases = plan, seed, _bases(plan, combines)
+        self._record = Record(plan.host.survey.environment)
+        self._earlier = self._record.before(seed)
+        self.refusals: set[Refusal] = set()
+
+    def rounds(self) -> Iterator[Round]:
+        ran, refusals = pairs_in(self._earlier), refusals_in(self._earlier)
+        for number, each in enumerate(combinations(Random(self._seed), self._bases, ran, refusals)):
+            yield functools.partial(self._round, each, f"{self._seed} {number}")
+
+    def save(self, ran: set[Pair]) -> None:
+        self._record.add(self._seed, ran, self.refusals.copy())
+
+    def tally(self, ran: set[Pair]) -> PairTally:
+        """Of the selection, after `save`."""
+        entries = self._record.entries
+        ever = pairs_in(entries)
+        possible = ever & set(offered(self._bases, {})) | set(
+            offered(self._bases, refusals_in(entries))
+        )
+        new = ran & possible - pairs_in(self._earlier)
+        return PairTally(len(new), len(possible & ever), sorted(possible - ever), self._record.file)
+
+    def _round(self, combination: Combination, seed: str, runner: TrialRunner) -> Iterator[Trial]:
+        """Whatever is turned down is traced to the fewest additions, and the rest still runs."""
+        base, added = combination
+        start = functools.partial(self._start, base, seed, runner)
+        refused = functools.cache(lambda some: self._known(base, some) or _why(start(some)))
+        while isinstance(trials := self._known(base, added) or start(added), str):
+            prefixes = [added[:count] for count in range(len(added) + 1)]
+            first = bisect.bisect(prefixes[:-1], False, key=lambda some: bool(refused(some)))
+            alone = prefixes[first][-1:]
+            least = alone if refused(alone) else prefixes[first]
+            if not self._known(base, least):
+                self.refusals.add(Refusal(base.id, least, refused(least) or trials))
+            if not alone:
+                return
+            added = tuple(name for name in added if name not in alone)
+        yield from trials
+
+    def _known(self, base: Base, added: tuple[str, ...]) -> str:
+        alike = (each for each in sorted(self.refusals.copy()) if each.base == base.id)
+        return next((each.why for each in alike if set(each.added) <= set(added)), "")
+
+    def _start(
+        self, base: Base, seed: str, runner: TrialRunner, added: tuple[str, ...]
+    ) -> Iterator[Trial] | str:
+        """The trials, of which the first has run, or why there are none."""
+        graphs = next((g for g in GRAPHS if g in added and g != base.engine.graphs), None)
+        features = tuple(sorted(name for name in added if name not in GRAPHS))
+        changes = EngineChanges(features=features, graphs=graphs)
+        try:
+            variant = self._surveyed(base.engine, changes)
+        except (BadInput, BrokenRun) as error:
+            return str(error).partition("\n")[0]
+        if variant.spec.graphs in added and not variant.case_of(Script({}, [])):
+            return f"the builder declares {variant.support}, so the mode has no case of its own"
+        trials = play(self._plan, variant, Random(seed), runner)
+        for first in trials:
+            failure = None if first.evidence.facts else first.evidence.failure
+            # A model says only as it is loaded that it lacks a feature.
+            loading = failure and failure.kind == "error" and failure.exception and features
+            if failure and (failure.kind == "refusal" or loading):
+                return failure.cause
+            return itertools.chain([first], trials)
+        return iter(())
+
+    def _surveyed(self, engine: EngineSpec, changes: EngineChanges) -> Variant:
+        host, setup = self._plan.host, Variant(engine, "ALWAYS", changes).spec.setup
+        task = SurveyTask((setup,), (engine.backend,), False, False)
+        survey: Survey = ask(Path(host.launcher), task, first_gpu(host.gpus))
+        if why := (survey.refusals | survey.absent).get(setup.name):
+            raise BadInput(why)
+        (backend,) = (each for each in survey.backends if each.name == engine.backend)
+        named = engine.backend in self._plan.selection.backends
+        for offer in backend.accepted:
+            if offer.by_default or named:
+                return Variant(engine, offer.graph_support, changes)
+        raise BadInput(backend.reason or "vLLM does not pick the backend")
+
+
+def _why(started: Iterator[Trial] | str) -> str:
+    return started if isinstance(started, str) else ""
