@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from harness.core.ranks import OPTIONS
 from harness.core.spec import DRAFT_MODEL, Setup
+from harness.core.user_model import text_key, text_of
 
 _DRAFTS, _ADAPTERS, _ADAPTER_RANK = 3, 2, 8
 _CACHES = {
@@ -51,7 +52,7 @@ def can_have(setup: Setup, names: Iterable[str]) -> bool:
 
 def features_of(setup: Setup) -> dict[str, str]:
     """By kind. One that the setup leaves to vLLM is absent."""
-    text, options, ranks = _text(setup.model), setup.options, setup.ranks
+    text, options, ranks = text_of(setup.model), setup.options, setup.ranks
     cache = options.get("kv_cache_dtype", "auto")
     sizes = {short: getattr(ranks, kind) for short, kind in _RANKS.items()}
     sizes["tp"] //= sizes["dcp"]
@@ -75,15 +76,10 @@ def _drafter_of(setup: Setup) -> str:
     return "drafter" if setup.has_draft_model else str(setup.speculation["method"])
 
 
-def _text(model: dict[str, Any]) -> dict[str, Any]:
-    text: dict[str, Any] = model.get("text_config", model)
-    return text
-
-
 def _with_model(setup: Setup, **values: Any) -> Setup:
-    text = _text(setup.model) | values
-    nested = "text_config" in setup.model
-    return replace(setup, model=setup.model | {"text_config": text} if nested else text)
+    text = text_of(setup.model) | values
+    key = text_key(setup.model)
+    return replace(setup, model=setup.model | {key: text} if key else text)
 
 
 def _with_options(setup: Setup, **options: Any) -> Setup:
@@ -109,7 +105,7 @@ def _cache(setup: Setup, name: str) -> Setup:
 
 
 def _ranks(setup: Setup, name: str) -> Setup:
-    text = _text(setup.model)
+    text = text_of(setup.model)
     if name == "dp2" and not any("experts" in key and text[key] for key in text):
         raise Misfit("without experts, data-parallel ranks are engines of their own")
     if name == "dcp2":  # Its ranks share out a cache that they would otherwise each hold whole.
@@ -123,7 +119,7 @@ def _drafter(setup: Setup, name: str) -> Setup:
     """One layer of a Llama, with the sizes of its target."""
     if name == "drafts":
         return replace(setup, drafts=_DRAFTS)
-    target = _text(setup.model)
+    target = text_of(setup.model)
     if "head_dim" not in target or setup.dictated or setup.sparse:
         raise Misfit(f"the attention of {name} could not run on this model's backend")
     shared = ["hidden_size", "vocab_size", "max_position_embeddings", "head_dim"]

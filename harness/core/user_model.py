@@ -16,6 +16,10 @@ def text_key(values: dict[str, Any]) -> str | None:
     return next((key for key in _TEXT_KEYS if isinstance(values.get(key), dict)), None)
 
 
+def text_of(config: dict[str, Any]) -> dict[str, Any]:
+    return config[key] if (key := text_key(config)) else config
+
+
 class UserModel(Struct, frozen=True):
     given: str
     """As the user wrote it."""

@@ -17,12 +17,12 @@ from harness.core.files import write_atomically
 from harness.core.text import say_since
 from harness.diagnose import verdict
 from harness.diagnose.diagnosis import Diagnosis, Request
-from harness.diagnose.known_bugs import KnownBug, bug_of, known_bugs
 from harness.diagnose.line import read_line
 from harness.planning.host import launch_vllm, usable_gpus
 from harness.planning.options import check_hang_timeout, read_own_scenarios
 from harness.planning.selection import Selection
 from harness.process.launcher import interrupt_on_sigterm
+from harness.results.bugs import KnownBug, Stack, bug_of, known_bugs
 from harness.results.folder import ResultsFolder
 from harness.results.lock import FILE_NAME, locked, mark_stale
 from harness.results.run import FORMAT, Run
@@ -83,7 +83,8 @@ def _conclude(diagnosis: Diagnosis, folder: Path, say: Callable[[str], None]) ->
 
 def _bugs(diagnosis: Diagnosis) -> list[KnownBug | None]:
     known, resolved = known_bugs(), diagnosis.twin.resolved
-    return [bug_of(failure, resolved, known) for failure in diagnosis.trial.having("fail")]
+    stack = Stack(resolved.environment.vllm, resolved.kernels, resolved.head_size)
+    return [bug_of(failure, stack, known) for failure in diagnosis.trial.having("fail")]
 
 
 def _report(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.core.ranks import OPTIONS, Ranks
-from harness.core.user_model import text_key
+from harness.core.user_model import text_key, text_of
 
 _FEWEST = 2
 _SPLIT_BY_RANK = re.compile(
@@ -44,10 +44,6 @@ def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
         both = isinstance(old := config.get(key), dict) and isinstance(new, dict)
         result[key] = overridden(old or {}, new) if both else new
     return result
-
-
-def text_of(config: dict[str, Any]) -> dict[str, Any]:
-    return config[key] if (key := text_key(config)) else config
 
 
 def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from harness.core.errors import BadInput, BrokenRun
 from harness.core.spec import EngineSpec
 from harness.core.text import counted
 from harness.diagnose.arguments import sort_arguments
-from harness.diagnose.known_bugs import KnownBug
 from harness.diagnose.line import Line
 from harness.diagnose.models import shrink_models
 from harness.diagnose.remedies import Remedy, describe, remedies
@@ -30,6 +29,7 @@ from harness.planning.matrix import read_matrix
 from harness.planning.user_matrix import engine_bytes
 from harness.process.group import ask
 from harness.process.resources import GIB
+from harness.results.bugs import KnownBug
 from harness.scenarios.scenario import Scenario
 
 _SECONDS_BETWEEN_LINES = 10

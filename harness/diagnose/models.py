@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from harness.core.deployment import Deployment
 from harness.core.errors import BadInput
 from harness.core.ranks import Ranks
-from harness.core.user_model import CODE, ShrunkModel, UserModel
+from harness.core.user_model import CODE, ShrunkModel, UserModel, text_of
 from harness.diagnose.configs import (
     fewest_ranks,
     overridden,
     stated_ranks,
-    text_of,
     with_a_rank_s_heads,
 )
 from harness.planning.user_model import read_model

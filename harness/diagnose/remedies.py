@@ -7,8 +7,8 @@ from harness.core.deployment import Resolved
 from harness.core.finding import Finding
 from harness.diagnose.arguments import SPECULATION
 from harness.diagnose.configs import overridden
-from harness.diagnose.known_bugs import KnownBug
 from harness.diagnose.line import flag, spelt
+from harness.results.bugs import KnownBug
 
 Remedy = dict[str, Any]
 """By name, the whole new value of each engine argument that changes."""

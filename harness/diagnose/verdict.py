@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from harness.core.errors import Status
 from harness.core.text import counted, printable
-from harness.diagnose.known_bugs import KnownBug
 from harness.diagnose.line import Line
 from harness.diagnose.trial import Outcome, Trial
 from harness.diagnose.twin import Twin
 from harness.report.failure import describe_failure
 from harness.report.terminal import wrapped
+from harness.results.bugs import KnownBug
 
 FAILING = "failing.toml"
 NONE_PASSED = "No single change passed."

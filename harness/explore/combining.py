@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput, BrokenRun
-from harness.core.spec import EngineSpec
+from harness.core.spec import EngineSpec, least_support
 from harness.core.survey import Survey, SurveyTask
 from harness.explore.pairs import (
     GRAPHS,
@@ -115,7 +115,8 @@ class Combiner:
         except (BadInput, BrokenRun) as error:
             return str(error).partition("\n")[0]
         if variant.spec.graphs in added and not variant.case_of(Script({}, [])):
-            return f"the builder declares {variant.support}, so the mode has no case of its own"
+            support = least_support(variant.support, base.engine.setup.most_support)
+            return f"the builders declare {support}, so the mode has no case of its own"
         trials = play(self._plan, variant, Random(seed), runner)
         for first in trials:
             failure = None if first.evidence.facts else first.evidence.failure

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from harness.core.evidence import EngineFailure, Evidence
 from harness.core.finding import Finding
+from harness.core.user_model import text_of
 from harness.explore.variant import Variant
 from harness.planning.cases import PlannedCase
 from harness.planning.plan import Plan
+from harness.results.bugs import Stack, bug_of, known_bugs
 from harness.results.known import for_exploring, matches, unexcused
 from harness.results.run import Case
 from harness.results.verdict import decide
@@ -43,6 +45,8 @@ class Trial(NamedTuple):
 class TrialRunner:
     def __init__(self, plan: Plan, worker: int, cancelled: Callable[[], bool]) -> None:
         self._strict, self._known = plan.options.strict, list(map(for_exploring, plan.known))
+        self._survey = plan.host.survey
+        self._bugs = known_bugs() if plan.options.known and not plan.options.known_files else ()
         self._slot = plan.engine_slot(worker, cancelled)
         self._history: tuple[Scenario, ...] = ()
 
@@ -52,7 +56,8 @@ class TrialRunner:
         self._history = () if evidence.failure else history
         planned = PlannedCase(variant.spec, scenario, None)
         case = decide(planned, evidence, strict=self._strict)
-        return Trial(variant, history, evidence, case, *self._symptoms(planned, evidence, case))
+        trial = Trial(variant, history, evidence, case, *self._symptoms(planned, evidence, case))
+        return trial._replace(symptoms=(), known=True) if self._is_a_known_bug(trial) else trial
 
     def run_afresh(self, variant: Variant, scenarios: Sequence[Scenario]) -> Trial:
         """The trial of the last one."""
@@ -65,6 +70,18 @@ class TrialRunner:
     def close(self) -> None:
         self._slot.close()
         self._history = ()
+
+    def _is_a_known_bug(self, trial: Trial) -> bool:
+        """Known failures name the matrix's engines. Traits judge others, and a failed start."""
+        variant, evidence = trial.variant, trial.evidence
+        combined = variant.changes.features or variant.changes.graphs
+        if trial.case.verdict != "fail" or (evidence.facts and not combined):
+            return False
+        kernels = self._survey.kernels.get(variant.base.setup.name, ())
+        head_size = text_of(variant.spec.setup.model).get("head_dim", 0)
+        failure = PlannedCase(variant.spec, trial.scenario, None), evidence, trial.case
+        stack = Stack(self._survey.environment.vllm, kernels, head_size)
+        return bool(bug_of(failure, stack, self._bugs))
 
     def _symptoms(
         self, planned: PlannedCase, evidence: Evidence, case: Case

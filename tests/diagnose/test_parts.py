@@ -12,11 +12,11 @@ from harness.core.ranks import Ranks
 from harness.core.survey import Environment
 from harness.diagnose.arguments import sort_arguments
 from harness.diagnose.configs import fewest_ranks, with_a_rank_s_heads
-from harness.diagnose.known_bugs import bug_of, known_bugs, traits
 from harness.diagnose.remedies import describe, remedies
 from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
 from harness.diagnose.trial import Outcome
 from harness.planning.matrix import read_matrix
+from harness.results.bugs import Stack, bug_of, known_bugs, traits
 from harness.results.verdict import decide
 from tests.samples import FACTS, LIMITS, MOVED, engine, planned, step
 
@@ -72,12 +72,16 @@ def test_a_line_without_its_drafts_still_runs_the_scenarios_that_failed():
     assert (plain.drafts, plain.name, len(plain.steps)) == (0, padded.name, len(padded.steps))
 
 
-def test_every_known_bug_has_its_section_and_needs_only_traits_that_exist():
-    page = (Path(__file__).parents[2] / "docs/bugs.md").read_text()
-    sections = {part.partition("\n")[0]: part for part in page.split("\n## ")[1:]}
+def test_every_known_bug_has_its_folder_and_needs_only_traits_that_exist():
+    checkout = Path(__file__).parents[2]
+    table, sections = (checkout / "docs/bugs.md").read_text(), {}
+    for file in checkout.glob("bugs/*/README.md"):
+        title = file.read_text().partition("\n")[0].removeprefix("# ")
+        sections[title] = file.read_text()
+        assert f"[{title}](../{file.relative_to(checkout)})" in table
     bugs = {bug.title: bug for bug in known_bugs()}
     assert set(bugs) == {title for title in sections if not title.startswith("NaN in")}
-    assert all("### Workaround" in sections[title] for title in bugs)
+    assert all("## Workaround" in sections[title] for title in bugs)
     assert all(set(bug.needs) <= set(traits(engine(), 64)) for bug in bugs.values())
 
 
@@ -90,8 +94,8 @@ def test_a_bug_is_named_only_with_its_traits_kernel_and_step(graphs, head_size, 
     facts = replace(FACTS, backends={"layer 0": "FLASH_ATTN"})
     evidence = Evidence(facts, [step(batch, against_eager=(RowError(0, 0, 1.4),))])
     failure = Outcome(case, evidence, decide(case, evidence))
-    assert not bug_of(failure, replace(RESOLVED, kernels=("FA2",)), known_bugs())
-    bug = bug_of(failure, replace(RESOLVED, head_size=head_size, kernels=("FA3",)), known_bugs())
+    assert not bug_of(failure, Stack("0.35.0", ("FA2",), 64), known_bugs())
+    bug = bug_of(failure, Stack("0.35.0", ("FA3",), head_size), known_bugs())
     assert (bug and bug.title) == (
         "FLASH_ATTN: wrong decodes with heads of 64 in FULL mode" * named or None
     )

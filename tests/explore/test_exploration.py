@@ -1,8 +1,10 @@
 """`cgcheck explore` on emulated engines, healthy and with planted faults."""
 
+import json
 import re
 import shlex
 import signal
+from importlib import metadata
 
 import pytest
 from markdown_it import MarkdownIt
@@ -10,13 +12,15 @@ from markdown_it import MarkdownIt
 from harness.core.engine_changes import EngineChanges
 from harness.core.evidence import Evidence
 from harness.core.finding import Finding
+from harness.core.spec import EngineSpec
 from harness.core.survey import Environment
 from harness.explore.issue_text import issue_text
+from harness.explore.pairs import base_of, offered
 from harness.explore.trials import Trial
 from harness.explore.variant import Variant
 from harness.scenarios.file import read_scenarios
 from harness.scenarios.scenario import short_form
-from tests.engines import kinds
+from tests.engines import MATRIX, SETUPS, kinds
 from tests.faults.planted_faults.catalogue import RARE
 from tests.processes import CGCHECK, call, environment, finish, marked
 from tests.processes import start as start_process
@@ -81,6 +85,24 @@ def test_a_search_that_is_stopped_keeps_its_finding_and_leaves_no_process(tmp_pa
     status, output = finish(process)
     assert status == 1 and "Repeat: cgcheck run" in output and not marked(env)
     assert read_scenarios(tmp_path / "results/explore/triton_attn-reference-mismatch.toml")
+
+
+def test_a_combined_round_drops_what_vllm_turns_down_and_the_next_seed_knows(tmp_path):
+    env = environment(CGCHECK_CACHE=str(tmp_path))
+    record = tmp_path / f"cgcheck/pairs/emulated-{metadata.version('vllm')}.json"
+    setup = SETUPS["experts"]
+    base = base_of(EngineSpec("TRITON_ATTN", setup, "NONE"), ["FULL"], MATRIX.explore.features)
+    # LoRA has no kernels for emulated experts.
+    left = {("block32", "lora")}
+    record.parent.mkdir(parents=True)
+    record.write_text(json.dumps([{"seed": 0, "ran": sorted(set(offered([base], {})) - left)}]))
+    search = "--profile=nightly", "--engine=experts/FULL", "--combine=all", "--rounds=1", "--seed=1"
+    status, output = call([*EXPLORE, *search, "--engine-arg=max_num_seqs=1"], tmp_path, env)
+    assert status == 0 and re.search(r"Turned down: TRITON_ATTN/experts\S* \+ lora: ", output), (
+        output
+    )
+    assert re.search(r"1 round, \d+ scenarios", output) and "have run (100%)" in output
+    assert [each["added"] for each in json.loads(record.read_text())[1]["refusals"]] == [["lora"]]
 
 
 def test_a_search_in_which_no_step_ran_does_not_pass(tmp_path):

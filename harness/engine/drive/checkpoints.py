@@ -1,6 +1,7 @@
 """The weights that an engine can load, and how it sleeps, wakes and reloads between steps."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -43,6 +44,15 @@ class Pauses:
     def start_over(self) -> None:
         if self._loaded:
             self._load(0)
+
+    @contextlib.contextmanager
+    def holding(self, checkpoint: int) -> Iterator[None]:
+        """Then it goes back to the weights that it had."""
+        if (before := self._loaded) != checkpoint:
+            self._load(checkpoint)
+        yield
+        if before != checkpoint:
+            self._load(before)
 
     def _load(self, checkpoint: int) -> None:
         path = str(self._models[checkpoint])

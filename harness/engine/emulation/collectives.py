@@ -22,6 +22,12 @@ def _gather(rows: torch.Tensor, group: str, sizes: list[int]) -> torch.Tensor:
     return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 
 
+@_gather.register_fake
+def _gathered(rows: torch.Tensor, group: str, sizes: list[int]) -> torch.Tensor:
+    """For torch.compile."""
+    return rows.new_empty(sum(sizes), *rows.shape[1:])
+
+
 class EmulatedCommunicator(CudaCommunicator):  # type: ignore[misc]
     """vLLM captures only with a communicator of this class."""
 

@@ -23,7 +23,7 @@ from harness.scenarios.tokens import Tokens, Weights
 _T = TypeVar("_T")
 _CALIBRATION_REQUESTS, _CALIBRATION_DECODES = 8, 4
 _EMULATED_REQUESTS = 2
-"""The interpreter takes seconds for each, and its cases have far fewer rows than a GPU's."""
+"""The interpreter takes seconds for each. Only a lossy cache's errors need more rows to show."""
 _CALIBRATION_LENGTH, _DRAFTER_S_LENGTH = 128, 24
 """A drafter has rows only after each step, so a longer prompt would add none."""
 
@@ -49,13 +49,19 @@ class Solo:
     def hidden_states(
         self, sequences: Sequence[list[int]], weights: Sequence[Weights] = ()
     ) -> torch.Tensor:
-        """One sequence after another."""
-        scenario = self._prefills(dict(enumerate(map(len, sequences))))
-        tokens = self._tokens(scenario)
-        for request, sequence in enumerate(sequences):
-            tokens.of[request][: len(sequence)] = sequence
-        tokens.weights |= enumerate(weights)
-        return self._run(scenario, tokens)
+        """One sequence after another, each with its weights."""
+        rows: dict[int, torch.Tensor] = {}
+        checkpoints = [each.checkpoint for each in weights] or [0] * len(sequences)
+        for checkpoint in sorted(set(checkpoints)):
+            alike = {n: row for n, row in enumerate(sequences) if checkpoints[n] == checkpoint}
+            scenario = self._prefills({n: len(row) for n, row in alike.items()})
+            tokens = self._tokens(scenario)
+            for request, sequence in alike.items():
+                tokens.of[request][: len(sequence)] = sequence
+            tokens.weights |= enumerate(weights)
+            with self._engine.pauses.holding(checkpoint):
+                rows |= _by_request(self._outputs(scenario, tokens), of_target=True)
+        return torch.cat([rows[request] for request in sorted(rows)])
 
     def drafts(self, tokens: Tokens, lengths: Mapping[int, int]) -> dict[int, torch.Tensor]:
         """By request, the rows of the drafts that follow a prefill of this many of its tokens."""
@@ -68,7 +74,7 @@ class Solo:
         return torch.cat([output.rows for output in outputs if output.step.is_scenario_step])
 
     def noise(self, lossy_cache: bool) -> SoloNoise:
-        scenario, tokens = self._calibration(_CALIBRATION_LENGTH)
+        scenario, tokens = self._calibration(_CALIBRATION_LENGTH, lossy_cache)
         rows = self._run(scenario, tokens)
         with _embeddings_rounded_anew(self._engine.runner) as least:
             rounding = max(least, _largest_error(self._run(scenario, tokens), rows))
@@ -81,7 +87,7 @@ class Solo:
         return SoloNoise(rounding, max(rounding, _largest_error(rows, alone)))
 
     def drafter_noise(self, lossy_cache: bool) -> float:
-        scenario, tokens = self._calibration(_DRAFTER_S_LENGTH)
+        scenario, tokens = self._calibration(_DRAFTER_S_LENGTH, lossy_cache)
         rows = _by_request(self._outputs(scenario, tokens), of_target=False)
         with _embeddings_rounded_anew(self._engine.runner) as least:
             others = [_by_request(self._outputs(scenario, tokens), of_target=False)]
@@ -101,11 +107,11 @@ class Solo:
         with _embeddings_rounded_anew(self._engine.runner):
             return _largest_error(self.hidden_states([tokens.tolist()]), rows)
 
-    def _calibration(self, length: int) -> tuple[Scenario, Tokens]:
+    def _calibration(self, length: int, lossy_cache: bool) -> tuple[Scenario, Tokens]:
         """A few decodes, with room for drafts behind them."""
         limits = self._limits
         emulated = self._engine.runner.device.type == "cpu"
-        most = _EMULATED_REQUESTS if emulated else _CALIBRATION_REQUESTS
+        most = _EMULATED_REQUESTS if emulated and not lossy_cache else _CALIBRATION_REQUESTS
         count = min(most, limits.max_num_seqs, limits.max_num_batched_tokens)
         room = limits.max_model_len - (1 + self._engine.setup.drafts) * bool(self._engine.drafter)
         length = min(length, room, limits.cache_tokens // count)

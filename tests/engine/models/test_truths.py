@@ -49,3 +49,10 @@ def test_a_fault_cannot_pass_itself_off_as_the_loss_of_a_packed_cache(start):
     assert run("3q1s20").verdict == "fail"
     facts = run.evidence.facts
     assert solo_tolerance(facts) == tolerance(facts)
+
+
+def test_the_solo_truth_runs_each_request_with_the_weights_that_it_had(start):
+    options = SETUPS["int8"].options | {"enable_sleep_mode": True}
+    run = start("", "NONE", setup="int8", options=options, **SHORT)
+    case = run("a reload between decodes")
+    assert case.verdict == "pass" and "solo" in case.checks, case

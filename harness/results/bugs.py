@@ -1,24 +1,26 @@
-"""Tells whether a twin's failure is one of the bugs in docs/bugs.md."""
+"""Tells by an engine's traits whether its failure is one of the bugs in docs/bugs.md."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from harness.core.deployment import Resolved
+from harness.core.evidence import Evidence
+from harness.core.features import features_of
 from harness.core.files import read_toml
 from harness.core.finding import Kind
 from harness.core.known import KnownFailure, StepFilter
 from harness.core.spec import EngineSpec, Kernel
-from harness.diagnose.configs import text_of
-from harness.diagnose.trial import Outcome
+from harness.core.user_model import text_of
+from harness.planning.cases import PlannedCase
 from harness.planning.matrix import CASES
 from harness.results.known import excuses, matches
+from harness.results.run import Case
 
 
 class KnownBug(Struct, frozen=True, forbid_unknown_fields=True):
     title: str
-    """Its heading in docs/bugs.md."""
+    """As docs/bugs.md lists it."""
     backends: tuple[str, ...]
     finding: tuple[Kind, ...]
     vllm: str
@@ -39,19 +41,27 @@ def known_bugs() -> tuple[KnownBug, ...]:
     return read_toml(CASES / "bugs.toml", _File, 1).bug
 
 
-def bug_of(failure: Outcome, resolved: Resolved, bugs: tuple[KnownBug, ...]) -> KnownBug | None:
+class Stack(NamedTuple):
+    """What vLLM has made of a setup on this machine."""
+
+    vllm: str
+    kernels: tuple[Kernel, ...]
+    head_size: int
+
+
+def bug_of(
+    failure: tuple[PlannedCase, Evidence, Case], stack: Stack, bugs: tuple[KnownBug, ...]
+) -> KnownBug | None:
     """The first that explains all of its faults."""
     planned, evidence, case = failure
-    own = traits(planned.engine, resolved.head_size)
+    own = traits(planned.engine, stack.head_size)
     faults = [finding for finding in case.findings if not (finding.hazard or finding.only_explains)]
     for bug in bugs:
         if not all(re.fullmatch(pattern, own[name]) for name, pattern in bug.needs.items()):
             continue
-        for backend in bug.backends if bug.kernel in (None, *resolved.kernels) else ():
+        for backend in bug.backends if bug.kernel in (None, *stack.kernels) else ():
             entry = KnownFailure(backend, bug.finding, bug.title, "", bug.vllm, step=bug.step)
-            applies = entry.holds_for(resolved.environment.vllm) and matches(
-                entry, planned, evidence
-            )
+            applies = entry.holds_for(stack.vllm) and matches(entry, planned, evidence)
             if applies and all(excuses(entry, fault, planned, evidence) for fault in faults):
                 return bug
     return None
@@ -70,6 +80,9 @@ def traits(engine: EngineSpec, head_size: int) -> dict[str, str]:
         "soft_cap": bool(model.get("attn_logit_softcapping")),
         "images": setup.images,
         "drafts": setup.drafts > 0,
+        "drafter": features_of(setup).get("drafter", ""),
+        "async": setup.vllm_scheduler and setup.options.get("async_scheduling") is not False,
+        "dp": setup.ranks.data > 1,
         "dcp": setup.ranks.decode_context > 1,
         "pcp": setup.ranks.prefill_context > 1,
     }
