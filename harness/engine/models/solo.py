@@ -1,7 +1,6 @@
 """The solo truth: each request alone, in one eager prefill on an empty cache."""
 
 import contextlib
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -86,7 +85,7 @@ class Solo:
         )
         return SoloNoise(rounding, max(rounding, _largest_error(rows, alone)))
 
-    def drafter_noise(self, lossy_cache: bool) -> float:
+    def drafter_noise(self, lossy_cache: bool) -> SoloNoise:
         scenario, tokens = self._calibration(_DRAFTER_S_LENGTH, lossy_cache)
         rows = _by_request(self._outputs(scenario, tokens), of_target=False)
         with _embeddings_rounded_anew(self._engine.runner) as least:
@@ -95,8 +94,11 @@ class Solo:
             others.append(
                 self.drafts(tokens, {q.request: q.end for q in scenario.steps[-1].queries})
             )
-        pairs = ((rows[n][-len(part) :], part) for each in others for n, part in each.items())
-        return max([least, *itertools.starmap(_largest_error, pairs)])
+        errors = [
+            max([least, *(_largest_error(rows[n][-len(part) :], part) for n, part in each.items())])
+            for each in others
+        ]
+        return SoloNoise(errors[0], max(errors))
 
     def selection_noise(self) -> float:
         """Only a long context has more keys than are selected, and rounding swaps some of them."""

@@ -45,7 +45,10 @@ class Truths:
             if engine.setup.sparse:
                 self.selection_noise = _bearable(solo.selection_noise())
         if engine.drafter and len(self.references) < 2:
-            self.drafter_noise = _bearable(solo.drafter_noise(lossy_cache))
+            noise = solo.drafter_noise(lossy_cache)
+            self.drafter_noise = max(
+                _bearable(noise.rounding), min(noise.through_the_cache, _MOST_NOISE)
+            )
 
     def _load_references(self, engine: DrivenEngine, precision: CachePrecision) -> str:
         """Says why if they cannot judge."""

@@ -115,7 +115,9 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
         batch, _mode, tables, _slots, groups, *_ = args
         names = ("input_ids", "positions", "query_start_loc", "seq_lens", "dcp_local_seq_lens")
         inputs: object = SimpleNamespace(
-            **{name: getattr(batch, name, None) for name in names}, block_tables=tables
+            **{name: getattr(batch, name, None) for name in names},
+            **_multimodal_inputs(runner.model_state),
+            block_tables=tables,
         )
         if groups is getattr(runner.speculator, "attn_groups", None):
             inputs = _drafter_inputs(runner)
@@ -128,6 +130,15 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
             scrub_stack()
 
     after(runner.model_state, "prepare_attn", recorder.guarded(prepared))
+
+
+def _multimodal_inputs(state: Any) -> dict[str, Any]:
+    """A graph reads these buffers in place of the tokens and their positions."""
+    encoder, rope = getattr(state, "encoder_runner", None), getattr(state, "rope_state", None)
+    return {
+        "inputs_embeds": getattr(encoder, "inputs_embeds", None),
+        "rope_positions": getattr(rope, "positions", None),
+    }
 
 
 def _watch_drafter(recorder: Observer, runner: Any) -> None:

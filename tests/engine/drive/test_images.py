@@ -12,6 +12,13 @@ def test_m_rope_passes_with_images_in_a_shared_prefix_and_after_a_preemption(sta
         assert case.verdict == "pass" and {"poison", "solo"} <= set(case.checks)
 
 
+def test_a_compiled_graph_that_reads_only_embeddings_and_m_rope_has_its_addresses_checked(start):
+    run = start("", "PIECEWISE", setup="mrope", compiler="eager", **SHORT)
+    assert run("q3_q4").verdict == "pass"
+    read = {field.name for field in run.evidence.steps[-1].fields if field.read_by}
+    assert read == {"inputs_embeds", "rope_positions"}
+
+
 def test_a_fault_in_the_positions_after_an_image_shows_against_the_solo_truth_alone(start):
     run = start("decodes-forget-their-images", "FULL", setup="mrope", **SHORT)
     assert run("q1s4").verdict == "pass"  # Its prompt is too short for an image.
