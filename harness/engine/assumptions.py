@@ -50,7 +50,7 @@ ASSUMED: Mapping[str, str] = {
     "vllm.v1.core.sched.scheduler": "MultiModalBudget",
     "vllm.v1.core.sched.scheduler:Scheduler": "_get_new_block_ids_to_zero kv_cache_manager "
     "num_spec_tokens num_lookahead_tokens",
-    "vllm.v1.engine.core": "get_kv_cache_configs EngineCore.step_fn EngineCore.post_step "
+    "vllm.v1.engine.core": "EngineCore.step_fn EngineCore.post_step "
     "EngineCore.batch_queue EngineCore.request_block_hasher",
     "vllm.v1.executor:Executor": "get_class execute_dummy_batch sample_tokens(non_block)",
     "vllm.v1.kv_cache_interface": "AttentionSpec.real_page_size_bytes MambaSpec KVQuantMode "

@@ -72,7 +72,8 @@ def before_sizing_the_cache(notify: Callable[[Any, Any], None]) -> None:
     if hasattr(kv_cache_utils, name := "get_kv_cache_groups"):
         after(kv_cache_utils, name, lambda groups, config, *_: notify(config, groups))
     else:
-        before(core, "get_kv_cache_configs", lambda config, *args: notify(config, args[-1]))
+        name = "get_kv_cache_configs" if _is_before((0, 36)) else "plan_kv_cache"
+        before(core, name, lambda config, *args: notify(config, args[-1]))
 
 
 def too_old_for(setup: Setup) -> str:

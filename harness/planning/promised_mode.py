@@ -55,6 +55,12 @@ def promised_mode(
         most = min(widest * (1 + setup.drafts), setup.limits.max_num_batched_tokens)
     if graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and uniform and tokens <= most:
         return "full"
+    if extra and not all(batch.queries for batch in batches):
+        # A dummy batch takes the padding of the model's graph for tokens of its requests.
+        own = max(b.tokens - extra * len(b.queries) or 1 + setup.drafts for b in batches)
+        padded = min((size for size in setup.limits.capture_sizes if size >= own), default=own)
+        dummies = min(padded, setup.limits.max_num_seqs) if graphs == "FULL" else 1
+        tokens = max(tokens, padded + extra * dummies)
     if graphs in ("NONE", "FULL_DECODE_ONLY") or tokens > largest:
         return "eager"
     return "full" if graphs == "FULL" else "piecewise"

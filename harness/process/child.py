@@ -78,7 +78,8 @@ class Child:
     def ended(self, last: messages.Raised | messages.Exited) -> EngineFailure:
         if isinstance(last, messages.Raised):
             return self._failure(last.cause, last.kind, last.exception)
-        if last.code is None or -last.code in _FROM_OUTSIDE:
+        # One that was never forked went with the launcher, whose log says why.
+        if self._pid and (last.code is None or -last.code in _FROM_OUTSIDE):
             return self._failure(f"{_describe_exit(last.code)}{_BY_THE_MACHINE}", "error")
         return self._failure(_describe_exit(last.code))
 

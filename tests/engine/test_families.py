@@ -3,12 +3,10 @@
 import pytest
 
 from harness.core.features import with_features
-from harness.scenarios.file import scenario_of
 from tests.engines import SETUPS, kinds, with_known_failures
 from tests.processes import CGCHECK, call, environment
 
 SHORT = {"sizes": (4,), "length": 32}
-REJECTED = [{"a": "draft 3 accept 1"}, {"a": "draft 3"}]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +51,7 @@ def test_a_fault_that_a_drafter_s_calibration_meets_is_no_excuse_for_an_error(st
     setup = with_features(SETUPS["linear"], ["eagle", "int8"])
     own = {name: getattr(setup, name) for name in ("drafts", "drafter", "speculation", "options")}
     run = start("", "NONE", setup="linear", seats=2, **own, **SHORT)
-    assert "reference-mismatch" in kinds(run(scenario_of(REJECTED, {"a": 9})))
+    assert "reference-mismatch" in kinds(run("2q1s9,2q1s10"))
 
 
 def test_a_backend_that_its_model_picks_is_left_out_where_an_option_rules_it_out(tmp_path):

@@ -25,6 +25,11 @@ def engine_processes(launcher):
     return [process for process in own if process.parent().parent() in own]
 
 
+def test_emulated_collectives_can_be_compiled(start):
+    run = start("", "PIECEWISE", setup="tp2", compiler="eager", sizes=(4,), length=32)
+    assert run("q3").verdict == "pass"
+
+
 def test_every_check_runs_on_both_tensor_parallel_ranks_which_talk_on_loopback(start, launcher):
     run = start("", GRAPHS, setup="tp2")
     case = run("q1s6_q2,idle,q1s3_q1s10_q1s7")

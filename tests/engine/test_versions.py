@@ -55,7 +55,7 @@ def test_a_run_on_a_vllm_whose_internals_moved_stops_and_names_them_all(tmp_path
     (tmp_path / "sitecustomize.py").write_text(MOVED_ON)
     env = environment(PYTHONPATH=f"{CHECKOUT}:{tmp_path}")
     status, output = call([*CGCHECK, "run"], tmp_path, env)
-    assert status == 3 and not (tmp_path / "results").exists()
+    assert status == 3 and not (tmp_path / "results").exists() and "from outside" not in output
     for name in ("GPUModelRunner.capture_model", "model_runner.build_slot_mappings_by_layer"):
         assert name in output
 

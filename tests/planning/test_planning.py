@@ -199,3 +199,10 @@ def test_a_model_s_own_wrapper_bounds_what_any_backend_is_promised():
     wrapped = replace(engine(), setup=replace(engine().setup, most_support="NEVER"))
     (case,) = cases_of(wrapped, "ALWAYS", [short_form(None, ["q1s9_q3"])])
     assert "AttentionCGSupport.NEVER" in case.unsupported
+
+
+@pytest.mark.parametrize(("sizes", "mode"), [((8,), "eager"), ((4, 8), "piecewise")])
+def test_an_idle_step_s_draft_model_gets_the_padding_and_one_token_more(sizes, mode):
+    setup = Setup(limits=Limits(4, 64, 64, 256, sizes), drafts=3, drafter={"model_type": "llama"})
+    idle = EngineSpec("ANY", setup, "PIECEWISE"), "ALWAYS", [Step(())]
+    assert promised_mode(*idle, "first draft") == mode
