@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun
-from harness.core.spec import EngineSpec
+from harness.core.limits import Limits
+from harness.core.spec import EngineSpec, Setup
+from harness.core.step import Step
 from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
 from harness.planning import machine
 from harness.planning.assignment import assign_scenarios
@@ -14,6 +16,7 @@ from harness.planning.host import Host
 from harness.planning.matrix import MatrixEntry, read_matrix
 from harness.planning.options import RunOptions
 from harness.planning.plan import make_plan
+from harness.planning.promised_mode import promised_mode
 from harness.planning.selection import Selection, Shard
 from harness.process.resources import GIB
 from harness.results.blank import blank_run

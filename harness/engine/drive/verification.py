@@ -27,11 +27,11 @@ class AdmittedDrafts:
         manager, tokens = self._runner.adaptive_verification, original(*args)
         if not self.by_request:
             return int(tokens)
-        scheduled, others, _ = manager._batch_budget
+        scheduled, others, chosen = manager._batch_budget
         budget = sum(self.by_request.values())
         manager._batch_budget = scheduled, others, budget
         confidences = torch.zeros(manager._confidence_probs.shape)
         for name, count in self.by_request.items():
             confidences[manager.req_states.req_id_to_index[name], :count] = 1
         manager._confidence_probs.copy_(confidences)
-        return int(sum(others.values()) + budget)
+        return int(tokens - chosen + budget)
