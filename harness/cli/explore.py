@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--minutes", type=float, metavar="N", help="how long to search (default: 5)")
     add("--rounds", type=int, metavar="N", help="search on this many engines, and then stop")
     add("--seed", type=int, metavar="S", help="default: a new one, which is printed")
-    text = "the rounds that add features to a setup (default: half, and with --engine none)"
+    text = "the rounds that add features to a setup (default: half; none with --engine or --model)"
     add("--combine", choices=("none", "half", "all"), help=text)
     text = "shrink this file's failing scenarios, and generate none"
     add("--from", dest="scenarios", action="append", default=[], metavar="FILE", help=text)

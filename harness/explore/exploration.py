@@ -60,7 +60,9 @@ def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]
     if plan.incomplete:
         raise BrokenRun(plan.incomplete)
     seed = random.randrange(1 << 30) if options.seed is None else options.seed
-    share = options.combine or ("none" if plan.selection.engines else "half")
+    share = options.combine or (
+        "none" if plan.selection.engines or plan.selection.model else "half"
+    )
     combiner = None if options.scenarios else Combiner(plan, seed, share != "none")
     if not combiner:
         rounds, minutes = given_rounds(plan), math.inf

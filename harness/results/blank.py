@@ -7,7 +7,7 @@ from harness.core.ranks import OPTIONS
 from harness.core.text import abridged, counted
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
-from harness.planning.matrix import read_matrix
+from harness.planning.matrix import Matrix, read_matrix
 from harness.planning.plan import Plan
 from harness.process.variables import replaces_the_allocator
 from harness.results.known import unused
@@ -91,11 +91,14 @@ def _unused_known(plan: Plan) -> tuple[str, ...]:
     entries = assign_scenarios(matrix.entries, (*matrix.scenarios, *plan.options.scenarios))
     cases = cross(entries, survey, plan.selection.backends)
     absent = {backend.name for backend in survey.backends} - {c.engine.backend for c in cases}
-    others = _nightly_only(plan) if plan.selection.profile == "gate" else ()
-    return unused(plan.options.known, cases, survey, absent, others)
+    if plan.selection.profile != "gate":
+        return unused(plan.options.known, cases, survey, absent)
+    nightly = read_matrix(not plan.host.gpus, "nightly")
+    later = {each.slug for each in nightly.scenarios} - {each.slug for each in matrix.scenarios}
+    return unused(plan.options.known, cases, survey, absent, _nightly_only(plan, nightly), later)
 
 
-def _nightly_only(plan: Plan) -> set[str]:
+def _nightly_only(plan: Plan, whole: Matrix) -> set[str]:
     """The engines that the gate leaves out. Whether vLLM accepts them has not been surveyed."""
     nightly, gate = (
         {
@@ -105,6 +108,6 @@ def _nightly_only(plan: Plan) -> set[str]:
             for graphs in entry.graphs
             if entry.takes(backend.name)
         }
-        for matrix in (read_matrix(not plan.host.gpus, "nightly"), plan.matrix)
+        for matrix in (whole, plan.matrix)
     )
     return nightly - gate

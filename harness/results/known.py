@@ -1,6 +1,6 @@
 """Which cases and findings a known failure excuses."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -133,8 +133,9 @@ def unused(
     survey: Survey,
     absent: Iterable[str],
     other_engines: Iterable[str] = (),
+    other_scenarios: Collection[str] = (),
 ) -> tuple[str, ...]:
-    """Entries that match none of `cases`, and are for no other backend, engine or machine."""
+    """Entries that match none of `cases`, and are for nothing that the run lacks."""
     elsewhere, others = {name.lower() for name in absent}, list(other_engines)
     flags, version = [], survey.environment.vllm
     for number, entry in enumerate(entries, 1):
@@ -143,6 +144,7 @@ def unused(
             flags.append(f"{name} is for vLLM {entry.vllm.strip()}, and this is {version}")
         elif entry.is_about(survey) and not (
             entry.backend.strip().lower() in elsewhere
+            or slug_meant_by(entry.scenario or "") in other_scenarios
             or any(
                 names_engine(f"{entry.backend}/{entry.engine}", e) for e in others if entry.engine
             )
