@@ -146,8 +146,15 @@ class Question:
             "block_size": backend.supports_block_size(asked.block_size),
             "DCP": not getattr(asked, "use_dcp", False) or backend.supports_dcp(),
             "kv_cache_dtype": cache == "auto" or backend.supports_kv_cache_dtype(cache),
+            "kernel version": self._has_kernels_for(backend),
         }
         return [f"{name} not supported" for name, supported in answers.items() if not supported]
+
+    def _has_kernels_for(self, backend: Any) -> bool:
+        """Models ask this of some backends, but not of one that their user has named."""
+        ask = getattr(backend, "is_supported_on_current_device", None)
+        keys, model = self._selector.head_size, self._config.model_config.hf_text_config
+        return not ask or ask(keys, getattr(model, "v_head_dim", keys), self._selector.has_sink)
 
     def graph_support(self, backend: Any) -> GraphSupport:
         return declared_support(backend, self._config)

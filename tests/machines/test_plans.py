@@ -82,6 +82,13 @@ def test_a_setup_bears_the_name_of_the_kernel_that_it_runs(planned, name):
 
 
 @MACHINES
+def test_a_backend_that_needs_flash_attention_3_or_4_is_not_planned_with_2(planned, name):
+    passing = engines(read_run(planned(name) / "gate"), "pass")
+    assert ("FLASH_ATTN_DIFFKV/diffkv" in passing) == (name in ("H200 MIG", "B200"))
+    assert "TRITON_ATTN_DIFFKV/diffkv" in passing
+
+
+@MACHINES
 def test_a_first_report_and_baseline_work_beside_those_of_a_hopper(
     planned, name, cgcheck, tmp_path
 ):

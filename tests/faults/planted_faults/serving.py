@@ -1,5 +1,7 @@
 """Faults in adapters, adaptive verification, pauses, batch invariance and cached state."""
 
+import copy
+
 from .catalogue import fault
 from .tools import after, capturing, change_triton_launch, model_runner, triton_attn
 
@@ -37,21 +39,24 @@ def attention_s_output_skips_its_adapter():
 
 def build_from_the_host(field, source):
     """Into a fixed buffer, as a careful author would."""
-    builder = triton_attn().TritonAttentionMetadataBuilder
-    original = builder.build
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 
-    def build(self, *args, **kwargs):
-        built = original(self, *args, **kwargs)
-        values = getattr(kwargs.get("common_attn_metadata") or args[-1], source)
-        seats = self.vllm_config.scheduler_config.max_num_seqs
-        room = vars(self).setdefault("room", getattr(built, field).new_zeros(1 + seats))
-        setattr(built, field, room[: len(values)].copy_(values))
-        return built
+    def trusting(original):
+        def build(self, common_prefix_len, common_attn_metadata, *args, **kwargs):
+            common = copy.copy(common_attn_metadata)
+            seats = self.vllm_config.scheduler_config.max_num_seqs
+            new = getattr(common, field).new_zeros(1 + seats)
+            room, values = vars(self).setdefault("room", new), getattr(common, source)
+            setattr(common, field, room[: len(values)].copy_(values))
+            return original(self, common_prefix_len, common, *args, **kwargs)
 
-    builder.build = build
+        return build
+
+    for builder in (triton_attn().TritonAttentionMetadataBuilder, FlashAttentionMetadataBuilder):
+        builder.build = trusting(builder.build)
 
 
-@fault("TRITON_ATTN", "reference-mismatch", engine="adaptive/FULL_AND_PIECEWISE")
+@fault("FLASH_ATTN", "reference-mismatch", engine="adaptive/FULL_AND_PIECEWISE")
 def builder_trusts_the_host_s_query_lengths():
     """Under adaptive verification, only their sum is right."""
     build_from_the_host("query_start_loc", "query_start_loc_cpu")
