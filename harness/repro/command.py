@@ -54,7 +54,7 @@ def repro(results: Path, given: str | None, folder: Path) -> Status:
                 say(f"that does not show it: {tried.output.rpartition(chr(10))[2]}")
                 continue
             if of_graphs(case) and attempt(file, gpu, "--eager").status:
-                say("that fails without graphs too, so it shows something else")
+                say("that fails without graphs too; if the case does, give one of eager mode")
                 continue
         text = issue_text(title(planned, case), case, environment, script, tried.output)
         write_atomically(folder / SCRIPT, script.text.encode())

@@ -53,6 +53,13 @@ def test_a_real_bug_that_only_forced_batches_show_is_said_to_be_one(tmp_path):
     assert imported(tmp_path / "repro.py") == {"torch", "vllm"}
 
 
+def test_a_bug_that_needs_a_used_block_shows_with_the_public_llm(tmp_path):
+    only = "--profile=nightly", "--engine=LINEAR/linear/NONE", "--batch=q1s2"
+    assert call([*CGCHECK, "run", *only], tmp_path)[0] == 0
+    status, output = call([*CGCHECK, "repro", "results/latest", "-o", "."], tmp_path)
+    assert status == 0 and "public `LLM`" in output, output
+
+
 @pytest.mark.parametrize(
     ("fault", "engine", "batch", "reach"),
     [
