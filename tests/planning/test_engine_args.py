@@ -68,3 +68,7 @@ def test_scenarios_beyond_the_user_s_limits_are_left_out_and_counted():
     )
     assert "a context of 300" not in [scenario.name for scenario in matrix.scenarios]
     assert matrix.left_out == len(whole.scenarios) - len(matrix.scenarios) > 0
+
+
+def test_the_graph_mode_none_is_not_taken_for_no_value():
+    assert read_engine_args(["graphs=NONE"]).graphs == "NONE"
