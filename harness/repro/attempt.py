@@ -1,5 +1,6 @@
 """Runs a script, as whoever gets it would."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from harness.process.variables import engine_variables
 
 _SECONDS = 3600
 _LINES = 9
+_RAISED = re.compile(r"\wError\b(:|$)")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _EMULATED = (
     f"import sys; sys.path.append({str(Path(harness.__file__).parents[1])!r}); "
@@ -42,5 +44,7 @@ def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
         )
     except subprocess.TimeoutExpired:
         return Attempt(None, f"it did not end within {_SECONDS} s", "")
-    shown = done.stderr if done.returncode == 1 else done.stdout
-    return Attempt(done.returncode, "\n".join(shown.splitlines()[-_LINES:]), done.stderr)
+    lines = (done.stderr if done.returncode == 1 else done.stdout).splitlines()
+    # Warnings of the shutdown follow an exception.
+    end = max((n + 1 for n, line in enumerate(lines) if _RAISED.search(line)), default=len(lines))
+    return Attempt(done.returncode, "\n".join(lines[:end][-_LINES:]), done.stderr)

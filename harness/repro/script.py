@@ -77,6 +77,7 @@ def scripts(
     """That with vLLM's public `LLM` first, which would need a processor's files for images."""
     setup = planned.engine.setup
     leaks = {f.field for f in case.findings if f.kind == "padding-leak" and not f.hazard}
+    wrong_anyway = any(f.kind.endswith("-mismatch") and not f.hazard for f in case.findings)
     common = {
         "title": title(planned, case).replace("\\", "/").replace('"', "'"),
         "version": environment.vllm,
@@ -85,7 +86,7 @@ def scripts(
         "variables": engine.variables,
         "config": engine.config,
         "ranks": setup.ranks.count,
-        "fills_with_nan": not leaks.isdisjoint(_LEFTOVERS),
+        "fills_with_nan": not (wrong_anyway or leaks.isdisjoint(_LEFTOVERS)),
     }
     public = {"arguments": engine.arguments | {"max_logprobs": -1}, "requests": _requests(planned)}
     if not setup.images:

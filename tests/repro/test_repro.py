@@ -88,7 +88,9 @@ def test_a_leak_of_unwritten_memory_gets_a_script_that_leaves_nan_there(launcher
     leak = Finding("padding-leak", "it leaks", field="unwritten memory")
     failed = replace(case("a", "fail"), findings=(leak,))
     _, forced = scripts(planned, failed, ask(folder, spec, None), Environment(""), 0)
-    (script := tmp_path / "repro.py").write_text(forced.text)
+    # On a GPU, the model's weights depend on this.
+    on_a_device = "with torch.device('meta'):\n    assert torch.empty(1).is_meta\nerrors = "
+    (script := tmp_path / "repro.py").write_text(forced.text.replace("errors = ", on_a_device))
     tried = attempt(script, None)
     assert "holding_nan" in forced.text and tried.status == 0, tried.log
 

@@ -1,6 +1,5 @@
 """Puts the KV cache into a known state that no request has a use for."""
 
-from operator import attrgetter
 from typing import Any
 
 import numpy
@@ -46,7 +45,7 @@ class CacheReset:
     def _scatter(self, seed: int) -> None:
         if self._manager.enable_caching and not self._manager.reset_prefix_cache():
             raise BrokenRun("the last scenario has left blocks in use")
-        queue = self._manager.block_pool.free_block_queue
-        blocks = sorted(queue.popleft_n(queue.num_free_blocks), key=attrgetter("block_id"))
-        order = numpy.random.RandomState(seed % 2**32).permutation(len(blocks))
-        queue.append_n([blocks[index] for index in order.tolist()])
+        blocks, queue = self._manager.block_pool.blocks, self._manager.block_pool.free_block_queue
+        free = numpy.sort([block.block_id for block in queue.popleft_n(queue.num_free_blocks)])
+        order = numpy.random.RandomState(seed % 2**32).permutation(free)
+        queue.append_n([blocks[number] for number in order.tolist()])

@@ -17,7 +17,7 @@ from harness.engine.drive.checkpoints import Checkpoints, Pauses
 from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.kv_scales import set_kv_scales
 from harness.engine.drive.verification import AdmittedDrafts
-from harness.engine.drive.waiting import Downloads, sleep_while_waiting
+from harness.engine.drive.waiting import Downloads, hold_the_stream, sleep_while_waiting
 from harness.engine.inspect.taps import Taps
 from harness.engine.observe.patches import observe
 from harness.process.channel import Channel
@@ -26,8 +26,8 @@ from harness.scenarios.placement import placement
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.schedule import ScheduledStep
 
-_STALL_CYCLES = 50_000_000
-"""About 25 ms, in which the host prepares several steps."""
+_STALL_SECONDS = 0.025
+"""In these the host prepares several steps."""
 Purpose = Literal["step", "eager repeat", "solo"]
 
 
@@ -100,7 +100,7 @@ class DrivenEngine:
     def stall(self) -> None:
         """Keeps this step's uploads pending while the host goes on to prepare the next."""
         if self._stalls and not self.eager_only:
-            torch.cuda._sleep(_STALL_CYCLES)
+            hold_the_stream(_STALL_SECONDS)
 
     def send_evidence(self, evidence: StepEvidence) -> None:
         """Of an eager step, all that matters is whether it was one."""

@@ -1,10 +1,12 @@
 """Cheaper ways to wait for the GPU. While other engines share it, a wait takes milliseconds."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 
 import torch
 
+from harness.core.errors import BrokenRun
 from harness.engine.ranks import local_gpu
 
 
@@ -17,6 +19,18 @@ def sleep_while_waiting() -> None:
     if status == driver.CUresult.CUDA_SUCCESS:  # PyTorch gives a better message if not.
         sleeping = driver.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC
         driver.cuDevicePrimaryCtxSetFlags(device, int(sleeping))
+
+
+def hold_the_stream(seconds: float) -> None:
+    """The driver's own thread sleeps, without the GIL, and the GPU is free for other engines.
+
+    `torch.cuda._sleep` spins on a multiprocessor's clock, which another process's crash can reset.
+    """
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    sleep, microseconds = ctypes.CDLL(None).usleep, ctypes.c_void_p(round(seconds * 1e6))
+    if status := ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, sleep, microseconds):
+        torch.accelerator.synchronize()  # An earlier kernel's fault is the backend's.
+        raise BrokenRun(f"cuLaunchHostFunc has failed with the status {status}")
 
 
 class Downloads:

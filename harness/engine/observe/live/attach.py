@@ -35,6 +35,7 @@ def attach(new_watcher: Callable[[], Watcher]) -> None:
 
 
 def _watch(worker: Any, watcher: Watcher) -> None:
+    import torch
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -77,6 +78,8 @@ def _watch(worker: Any, watcher: Watcher) -> None:
     after(worker, "compile_or_warm_up_model", guarded(warmed_up))
     after(runner, "execute_model", guarded(lambda *_: recorder.step_launched()))
     before(runner, "sample", guarded(lambda rows, batch, *_: recorder.sampling(rows, batch)))
+    for module in (torch.cuda, torch.accelerator):
+        after(module, "empty_cache", guarded(lambda *_: recorder.cache_emptied()))
     before(worker, "shutdown", guarded(end))
     atexit.register(guarded(end))
 

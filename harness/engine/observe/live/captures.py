@@ -9,7 +9,7 @@ from harness.core.evidence import FreedMemory, TensorField
 from harness.engine.observe.live.probes import Built, Probes
 from harness.engine.observe.snapshot import Key, Snapshot, compare, readers
 from harness.graphs import Block, Launch, Reader
-from harness.graphs.memory import blocks_held
+from harness.graphs.memory import BlockIndex, blocks_held
 
 _NO_TENSOR = torch.empty(0, device="meta")
 
@@ -25,7 +25,10 @@ class Capture:
         self._freed: list[FreedMemory] = []
 
     def add(self, launches: Sequence[Launch], snapshot: Snapshot, blocks: list[Block]) -> None:
-        for key, holders in readers(snapshot, launches).items():
+        # A forward may attach its own results to the metadata, and the graph makes those anew.
+        pool = BlockIndex(block for block in blocks if block.pooled)
+        given = {key: held for key, held in snapshot.items() if not pool.holds(held.view.address)}
+        for key, holders in readers(given, launches).items():
             if sure := [reader for reader in holders if not reader.doubtful]:
                 self._read_by[key] = list(dict.fromkeys([*self._read_by[key], *sure]))
         held = blocks_held(launches, blocks)

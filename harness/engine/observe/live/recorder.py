@@ -1,5 +1,6 @@
 """Follows a live worker's captures and steps, and tells a watcher."""
 
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +39,7 @@ class LiveRecorder:
         self._checked: Capture | None = None
         self._batch: LiveBatch | None = None
         self._untold = False
+        self._looking = threading.Lock()
         self.steps = 0
 
     def guarded(self, hook: Callable[..., object]) -> Callable[..., object]:
@@ -136,7 +138,13 @@ class LiveRecorder:
         for batch in self._rows.not_finite():
             self._watcher.not_finite(batch)
 
+    def cache_emptied(self) -> None:
+        """A replay that reads unmapped memory kills the worker, before any later look."""
+        if self.facts:
+            self.look_for_frees()
+
     def look_for_frees(self) -> None:
-        blocks = set(self._allocator.blocks())
-        for capture in set(self._captures.values()):
-            capture.look_for_frees(blocks)
+        with self._looking:
+            blocks = set(self._allocator.blocks())
+            for capture in set(self._captures.values()):
+                capture.look_for_frees(blocks)
