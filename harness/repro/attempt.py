@@ -12,6 +12,7 @@ from harness.process.variables import engine_variables
 _SECONDS = 3600
 _LINES = 9
 _RAISED = re.compile(r"\wError\b(:|$)")
+_WATCHDOG = re.compile(r"^Timeout \([\d:]+\)!$", re.MULTILINE)
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _EMULATED = (
     f"import sys; sys.path.append({str(Path(harness.__file__).parents[1])!r}); "
@@ -24,6 +25,11 @@ class Attempt(NamedTuple):
     """None if it has not ended."""
     output: str
     log: str
+
+    @property
+    def hung(self) -> bool:
+        """Its own watchdog has ended it."""
+        return bool(_WATCHDOG.search(self.log))
 
 
 def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
@@ -44,6 +50,8 @@ def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
         )
     except subprocess.TimeoutExpired:
         return Attempt(None, f"it did not end within {_SECONDS} s", "")
+    if timeout := _WATCHDOG.search(done.stderr):
+        return Attempt(done.returncode, timeout[0], done.stderr)
     lines = (done.stderr if done.returncode == 1 else done.stdout).splitlines()
     # Warnings of the shutdown follow an exception.
     end = max((n + 1 for n, line in enumerate(lines) if _RAISED.search(line)), default=len(lines))

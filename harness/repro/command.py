@@ -20,7 +20,7 @@ from harness.process.group import ask
 from harness.process.launcher import interrupt_on_sigterm
 from harness.repro.attempt import Attempt, attempt
 from harness.repro.issue import issue_text
-from harness.repro.script import WRONG, of_graphs, require_scriptable, scripts, title
+from harness.repro.script import WRONG, hangs, of_graphs, require_scriptable, scripts, title
 from harness.results.lookup import wrong_cases
 from harness.results.run import Case, Run, read_run
 
@@ -53,7 +53,8 @@ def repro(results: Path, given: str | None, folder: Path) -> Status:
             if not _shows(case, tried):
                 say(f"that does not show it: {tried.output.rpartition(chr(10))[2]}")
                 continue
-            if of_graphs(case) and attempt(file, gpu, "--eager").status:
+            needs_graphs = of_graphs(case) or (hangs(case) and case.mode != "eager")
+            if needs_graphs and attempt(file, gpu, "--eager").status:
                 say("that fails without graphs too; if the case does, give one of eager mode")
                 continue
         text = issue_text(title(planned, case), case, environment, script, tried.output)
@@ -103,6 +104,8 @@ def _shows(case: Case, tried: Attempt) -> bool:
     deaths = [finding.message for finding in case.findings if finding.kind in _DEATHS]
     if tried.status in (None, 0, WRONG):
         return tried.status == WRONG
+    if tried.hung:
+        return hangs(case)
     if tried.status != 1:
         return any("killed by" in message for message in deaths)
     raised = {line.partition(": ")[0].rpartition(".")[2] for line in tried.log.splitlines()}

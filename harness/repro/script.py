@@ -21,6 +21,7 @@ from harness.scenarios.schedule import schedule
 WRONG = 2
 """A script's exit status for wrong rows. An exception gives 1."""
 _LEAST_ALLOWED = 0.05
+_SECONDS_OF_A_HANG = 60
 _LEFTOVERS: tuple[Poison, ...] = ("the graph pool", "unwritten memory")
 _PUBLIC = "It uses vLLM's public `LLM` and its own scheduler."
 _FORCED = "Only forced batches have shown it: the script hands them to the model runner. "
@@ -71,6 +72,10 @@ def of_graphs(case: Case) -> bool:
     return any(f.kind == "output-mismatch" and not f.hazard for f in case.findings)
 
 
+def hangs(case: Case) -> bool:
+    return any(finding.kind == "hang" for finding in case.findings)
+
+
 def scripts(
     planned: PlannedCase, case: Case, engine: PlainEngine, environment: Environment, allowed: float
 ) -> Iterator[Script]:
@@ -83,6 +88,7 @@ def scripts(
         "version": environment.vllm,
         "wrong": WRONG,
         "allowed": max(_LEAST_ALLOWED, allowed),
+        "patience": _SECONDS_OF_A_HANG * hangs(case),
         "variables": engine.variables,
         "config": engine.config,
         "ranks": setup.ranks.count,

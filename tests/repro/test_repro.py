@@ -14,6 +14,7 @@ from harness.core.survey import Environment
 from harness.planning.cases import PlannedCase
 from harness.process.group import ask
 from harness.repro.attempt import attempt
+from harness.repro.command import _shows
 from harness.repro.script import require_scriptable, scripts
 from harness.results.run import write_run
 from harness.scenarios.file import scenario_of
@@ -113,6 +114,22 @@ def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_pa
     (script := tmp_path / "repro.py").write_text(forced.text)
     tried = attempt(script, None)
     assert tried.status == 0 and tried.output.startswith("0 of 2"), tried.log
+
+
+def test_a_script_for_a_hang_ends_itself_and_shows_only_a_hang(launcher, tmp_path):
+    folder, choice = launcher
+    choice.write_text("")
+    setup = replace(SETUPS["llama"], limits=Limits(4, 64, 64, 256, (4,)))
+    spec = EngineSpec("TRITON_ATTN", setup, "NONE")
+    planned = PlannedCase(spec, scenario_of(["q2"], None), None)
+    hung = replace(case("a", "fail"), findings=(Finding("hang", "no progress"),))
+    public, _ = scripts(planned, hung, ask(folder, spec, None), Environment(""), 0)
+    text = public.text.replace("later(60,", "later(1,")
+    script = tmp_path / "repro.py"
+    script.write_text(text.replace("engine.step()", "__import__('signal').pause()"))
+    tried = attempt(script, None)
+    assert (tried.status, tried.output) == (1, "Timeout (0:00:01)!")
+    assert _shows(hung, tried) and not _shows(replace(hung, findings=()), tried)
 
 
 def test_what_no_script_can_have_is_refused_by_name():
