@@ -1,5 +1,7 @@
 """The text of an issue for vLLM's tracker."""
 
+import re
+
 from msgspec.structs import asdict, replace
 
 from harness.core.survey import Environment
@@ -10,6 +12,7 @@ from harness.repro.script import Script
 from harness.results.run import Case
 
 _EMULATED = "**This was emulated on the CPU.** Run the script on a GPU before you report it."
+_LOCAL_FOLDERS = re.compile(r'(?<=File ")[^"\n]*/(?=(?:harness|vllm|torch|triton|flashinfer)/)')
 
 
 def issue_text(
@@ -26,9 +29,9 @@ def issue_text(
         f"The script needs only vLLM, and exits with 0 once this is fixed. {script.reach}",
         fenced(script.text.strip(), "python"),
         "It prints:",
-        fenced(output, "text"),
+        fenced(_LOCAL_FOLDERS.sub("", output), "text"),
         "## What cgcheck has found",
         "Causes come first. `3q1s200` is three requests with 1 new token each, and 200 in all.",
-        fenced(findings, "text"),
+        fenced(_LOCAL_FOLDERS.sub("", findings), "text"),
     ]
     return "\n\n".join(blocks) + "\n"
