@@ -48,7 +48,8 @@ def preload(emulated: bool) -> None:
     os.environ.update(_ENVIRONMENT | (_EMULATION if emulated else {}))
     with _hidden("sklearn"):  # Transformers would import it, pandas and more, for nothing.
         if emulated:
-            importlib.import_module("harness.engine.emulation.patches").install()
+            with _hidden("ml_dtypes"):  # It takes a second, and only compiled kernels use it.
+                importlib.import_module("harness.engine.emulation.patches").install()
         gaps = unmet()
     if gaps:
         sys.exit(

@@ -124,19 +124,32 @@ def _count_programs() -> None:
 def forwards_skip_their_kernels() -> Iterator[None]:
     """For an engine's start, most of which they take. Nothing reads the rows of a warm-up.
 
-    Those of the capture still run: its made-up batches can crash a kernel, or spoil the cache.
+    Those of each mode's smallest graph still run: a made-up batch can crash a kernel, or spoil the
+    cache.
     """
     from vllm.forward_context import is_forward_context_available
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
     launch, replay = interpreter.GridExecutor.__call__, Tape.replay
-    capture = mock.patch.object(interpreter.GridExecutor, "__call__", launch)(
-        CudaGraphManager.capture
-    )
+    capture_all = CudaGraphManager.capture
     replaying: list[Tape] = []
+    smallest = False
 
     def maybe_launch(*args: Any, **kwargs: Any) -> Any:
-        return None if replaying or is_forward_context_available() else launch(*args, **kwargs)
+        skipped = not smallest and (replaying or is_forward_context_available())
+        return None if skipped else launch(*args, **kwargs)
+
+    def capture(manager: Any, create_forward: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal smallest
+
+        def create(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal smallest
+            sizes = (each.num_tokens for each in manager._capture_descs[graph.cg_mode])
+            smallest = graph.num_tokens == min(sizes)
+            return create_forward(graph, *args, **kwargs)
+
+        capture_all(manager, create, *args, **kwargs)
+        smallest = False
 
     def noted_replay(graph: Tape) -> None:
         replaying.append(graph)
