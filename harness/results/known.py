@@ -148,7 +148,8 @@ def unused(
             or any(
                 names_engine(f"{entry.backend}/{entry.engine}", e) for e in others if entry.engine
             )
-            or any(matches(entry, case) for case in cases if not case.unsupported)
+            # Its cases may take another kernel here, while some other setup has that one.
+            or any(matches(replace(entry, kernel=None), c) for c in cases if not c.unsupported)
         ):
             flags.append(f"{name} matches no case")
     return tuple(flags)

@@ -67,7 +67,9 @@ def test_both_profiles_plan_without_an_error_or_a_stale_known_failure(planned, n
 @MACHINES
 def test_no_known_failure_is_expected_where_its_kernel_does_not_run(planned, name):
     known = engines(read_run(planned(name) / "nightly"), "known")
-    of_hopper = {"FLASH_ATTN/window", "FLASH_ATTN/dcp2", "FLASHMLA/mla-fp8"}
+    of_hopper = {"FLASH_ATTN/window", "FLASHMLA/mla-fp8"}
+    # Versions 2 and 3 of FlashAttention have bugs of their own there.
+    assert ("FLASH_ATTN/dcp2" in known) == (name != "B200")
     assert known & of_hopper == (of_hopper if name == "H200 MIG" else set())
     assert ("FLASHINFER/softcap" in known) == (name in ("H200 MIG", "RTX 5090"))
     assert "SHORT_CONV/lfm-drafts" in known

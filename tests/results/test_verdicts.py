@@ -125,6 +125,11 @@ def test_entries_that_match_nothing_are_flagged_unless_their_backend_cannot_run_
     assert [flag[:7] for flag in flags] == ["entry 2", "entry 3"]
 
 
+def test_an_entry_whose_cases_take_another_kernel_than_other_setups_is_not_flagged():
+    entry, case = replace(ENTRY, kernel="FA2"), replace(planned(), kernels=("FA3",))
+    assert entry.is_about(SURVEY) and not unused([entry], [case], SURVEY, [])
+
+
 def test_an_entry_for_an_engine_that_is_left_to_nightly_is_not_flagged():
     entry = KnownFailure("mine", "crash", "Why.", "https://example.org/1", ">=0", engine="a/FULL")
     assert not unused([entry], [planned()], SURVEY, [], ["MINE/a/FULL"])

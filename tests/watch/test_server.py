@@ -58,9 +58,8 @@ def test_a_healthy_server_gives_the_same_tokens_and_its_steps_become_a_scenario(
         tokens = [watched.complete([prompt], 3) for prompt in PROMPTS]
     with server(tmp_path / "plain", watched=False, graphs="FULL_AND_PIECEWISE") as plain:
         assert tokens == [plain.complete([prompt], 3) for prompt in PROMPTS]
-    assert watched.process.returncode == plain.process.returncode and not printed(
-        tmp_path / "plain"
-    )
+    # Their statuses can differ: vLLM's shutdown raises if it finds its forked engine a zombie.
+    assert printed(tmp_path)[-2].startswith("0 findings") and not printed(tmp_path / "plain")
     run = read_run(tmp_path)
     steps = {
         mode: sum(c.steps for c in run.cases if c.mode == mode) for mode in ("piecewise", "full")
