@@ -24,7 +24,7 @@ def sleep_while_waiting() -> None:
 def hold_the_stream(seconds: float) -> None:
     """The driver's own thread sleeps, without the GIL, and the GPU is free for other engines.
 
-    `torch.cuda._sleep` spins on a multiprocessor's clock, which another process's crash can reset.
+    `torch.cuda._sleep` spins on the GPU, and can hang there when another process crashes.
     """
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     sleep, microseconds = ctypes.CDLL(None).usleep, ctypes.c_void_p(round(seconds * 1e6))
