@@ -58,8 +58,10 @@ def try_server(name, steps):
     fault = name if name in FAULTS else ""
     backend = EXPECTED[fault].backend if fault else {RANKS: "FLASH_ATTN"}.get(name, name)
     serve, ranks = (serving_on_two_nodes, 2) if name == RANKS else (serving, 1)
+    # Ranks that share a GPU wait out a time slice at each of a layer's collectives.
+    model = MODELS[HEALTHY[backend]] | ({"num_hidden_layers": 1} if ranks > 1 else {})
     arguments = [
-        *(str(model_folder(MODELS[HEALTHY[backend]])), f"--attention-backend={backend}"),
+        *(str(model_folder(model)), f"--attention-backend={backend}"),
         *("--max-num-seqs=16", "--max-model-len=1024", "--gpu-memory-utilization=0.01"),
         f"--kv-cache-memory-bytes={1 << 28}",
     ]

@@ -9,6 +9,7 @@ _COMPILERS = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "VLLM_CACHE_ROOT": "vllm",
+    "TRTLLM_DG_CACHE_DIR": "tensorrt_llm",
     "TILELANG_CACHE_DIR": "tilelang",
     "CUTE_DSL_CACHE_DIR": "cute",
     "CUDA_CACHE_PATH": "driver",
