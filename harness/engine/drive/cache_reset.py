@@ -17,7 +17,7 @@ class CacheReset:
         views = {(t.data_ptr(), t.shape, t.stride(), t.dtype): t for t in layers}
         self._layers = [as_floats(layer, dtype) for layer in views.values()]
         self._null_blocks = [layer[0].clone() for layer in self._layers]
-        self._manager = manager
+        self._manager, self._free = manager, numpy.empty(0, object)
 
     def reset(self, seed: int) -> None:
         """The outcome depends on the seed alone, not on the scenarios that came before."""
@@ -45,7 +45,9 @@ class CacheReset:
     def _scatter(self, seed: int) -> None:
         if self._manager.enable_caching and not self._manager.reset_prefix_cache():
             raise BrokenRun("the last scenario has left blocks in use")
-        blocks, queue = self._manager.block_pool.blocks, self._manager.block_pool.free_block_queue
-        free = numpy.sort([block.block_id for block in queue.popleft_n(queue.num_free_blocks)])
-        order = numpy.random.RandomState(seed % 2**32).permutation(free)
-        queue.append_n([blocks[number] for number in order.tolist()])
+        queue = self._manager.block_pool.free_block_queue
+        if len(self._free) != queue.num_free_blocks:
+            free = sorted(queue.get_all_free_blocks(), key=lambda block: block.block_id)
+            self._free = numpy.fromiter(free, object)
+        queue.__init__([])  # Taking the blocks out would cost more than putting them back.
+        queue.append_n(numpy.random.RandomState(seed % 2**32).permutation(self._free).tolist())

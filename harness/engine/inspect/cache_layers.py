@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec
 
 from harness.core.errors import BrokenRun
@@ -89,8 +90,8 @@ class Layer:
 
     def slots(self, numbers: Any) -> Slots:
         """Does not wait for the GPU, which is slow to answer while other engines share it."""
-        places = torch.from_numpy(numpy.stack(numpy.divmod(numbers, self.per_page)))
-        return Slots(numbers, *places.to(self.memory.device, non_blocking=True).unbind())
+        places = numpy.stack(numpy.divmod(numbers, self.per_page))
+        return Slots(numbers, *async_tensor_h2d(places, self.memory.device, torch.int64).unbind())
 
     def cells(self, memory: torch.Tensor) -> torch.Tensor:
         """[page, slot, head, word] of the cache's memory, or of a copy of it."""
