@@ -71,10 +71,13 @@ class Trial:
         if self._is_over():
             return
         self.slots.append(slot := new_slot(self._is_over))
-        blocks: list[int] = [16]
+        blocks = [engine.setup.prefix_block or 16]
         generated = self._generated(engine, blocks, exploring) if exploring else iter(())
         with contextlib.closing(slot), contextlib.suppress(Cancelled):
             for scenario in itertools.chain(scenarios, generated):
+                if _splits_a_block(engine, scenario, blocks):
+                    self.planned -= 1
+                    continue
                 evidence = slot.run(engine, scenario)
                 self._keep(PlannedCase(engine, scenario, None), evidence)
                 self.logs.append((engine.id, slot.new_log_text()))
@@ -119,3 +122,9 @@ class Trial:
             if not scenario or time.monotonic() > deadline or self.having("fail"):
                 return
             yield replace(scenario, name=f"explored {exploring.seed} {number}")
+
+
+def _splits_a_block(engine: EngineSpec, scenario: Scenario, blocks: Sequence[int]) -> bool:
+    """vLLM may give some layers larger blocks than the line says, and shares only whole ones."""
+    exact = not (engine.setup.vllm_scheduler or scenario.file)
+    return exact and any(share.tokens % block for share in scenario.shares for block in blocks)

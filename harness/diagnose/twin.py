@@ -165,6 +165,7 @@ def _fitted(setup: Setup, models: Models, resolved: Resolved) -> Setup:
         options = _less(options, _ABOUT_ADAPTERS)
     if "block_size" in options and not (setup.vllm_scheduler or models.shrunk.recurrent):
         options |= {"enable_prefix_caching": resolved.prefix_caching}
+        options.pop("prefix_cache_retention_interval", None)  # It is the scheduler's matter.
     most = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
     sizes = tuple(size for size in limits.capture_sizes if size <= most) or (1,)
     return replace(

@@ -74,6 +74,9 @@ def engine_arguments(
         arguments["compilation_config"].setdefault("pass_config", {"fuse_allreduce_rms": False})
     if not setup.vllm_scheduler:
         arguments |= {"enable_prefix_caching": False, "async_scheduling": False}
+    if setup.prefix_block and not setup.vllm_scheduler:
+        # By default a window's blocks are cached only at a prompt's end, and a share ends anywhere.
+        arguments["prefix_cache_retention_interval"] = None
     if setup.drafts:
         older_vllm.allow_drafts()
         arguments["speculative_config"] = _speculation(setup, backend)

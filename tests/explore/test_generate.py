@@ -162,3 +162,10 @@ def test_hazards_of_one_kind_are_counted_apart_by_what_they_are_about():
         coverage.add(covered(*drawn(0)[2:], *findings))
     counts = {name.partition(" ")[2]: count for name, count in coverage.hazards.items()}
     assert counts == {"stray-write (a)": 2, "stray-write (b)": 1}
+
+
+@given(SEEDS)
+def test_a_story_shares_only_whole_blocks_of_every_cache_group(seed):
+    sharing = next(row.setup for row in MATRICES[0].entries if row.setup.prefix_block == 16)
+    script = draw_script(Random(seed), sharing, [16, 48], 16)
+    assert not any(share.tokens % 48 for share in script.shares)

@@ -99,9 +99,9 @@ class Inspector:
             raise BrokenRun("this vLLM ran a step without prepare_inputs, which cgcheck relies on")
         if scheduled.id.context or not self._busy:
             return
-        if scheduled.step.queries:
-            seen.stale_lengths = self._lengths.stale(recorder.descriptor)
+        lengths = self._lengths.of_padding(recorder.descriptor) if scheduled.step.queries else {}
         self.audit.look(self._allowed, seen)
+        seen.stale_lengths = tuple(name for name, values in lengths.items() if values.any())
         self._report()  # It may explain a crash of the reruns.
         during = f"{scheduled.id.label}: {scheduled.step.text[:100]}"
         self._channel.enter("rerun", f"{during}, run again", scheduled.id)

@@ -1,13 +1,11 @@
 """What the runner gives the model in one step."""
 
-import itertools
 from typing import Any
 
 import torch
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 
 from harness.engine import older_vllm
-from harness.engine.tensors import any_of
 
 
 class ModelInputs:
@@ -59,11 +57,11 @@ class PaddedLengths:
         for buffer in self._buffers.values():
             buffer.fill_(1)
 
-    def stale(self, descriptor: Any) -> tuple[str, ...]:
+    def of_padding(self, descriptor: Any) -> dict[str, torch.Tensor]:
+        """They reach the host with the next wait for the GPU."""
         padding = slice(
             self._runner.execute_model_state.input_batch.num_reqs, descriptor.num_reqs or 0
         )
         if padding.start >= padding.stop:
-            return ()
-        flags = any_of(*(buffer[padding] for buffer in self._buffers.values()))
-        return tuple(itertools.compress(self._buffers, flags))
+            return {}
+        return {name: b[padding].to("cpu", non_blocking=True) for name, b in self._buffers.items()}

@@ -1,5 +1,6 @@
 """Generates scenarios that vLLM's scheduler could have made, leaning toward an engine's edges."""
 
+import math
 from collections.abc import Sequence
 from random import Random
 
@@ -40,7 +41,7 @@ class _Generator:
 
         self._rng, self._setup, self._blocks = rng, setup, blocks
         self.traffic = Traffic(setup.limits)
-        self._prefix_block = setup.prefix_block
+        self._prefix_block = math.lcm(setup.prefix_block, *blocks)
         # Each scenario draws its own chances, since one with a bit of everything repeats nothing.
         self._chances = {
             "idle": rarely(0.1),

@@ -7,6 +7,7 @@ from harness.core.known import read_known
 from harness.core.step import Query, Step
 from harness.planning.matrix import CASES
 from harness.results.known import affected
+from harness.scenarios.scenario import Scenario, Share
 from tests.engines import SCENARIOS, kinds
 
 DEFAULT = "FULL_AND_PIECEWISE"
@@ -93,3 +94,11 @@ def test_vllm_s_own_scheduler_mixes_arrivals_with_decodes_and_its_steps_are_chec
 def test_a_compiled_model_replays_piecewise_graphs(start):
     run = start("", "PIECEWISE", setup="compiled", sizes=(16,))
     assert run("mixed 11").verdict == "pass" and modes(run)[-1] == "piecewise"
+
+
+def test_a_window_s_blocks_are_shared_from_the_middle_of_a_prompt(start):
+    options = {"enable_prefix_caching": True, "block_size": 16}
+    run = start("", "NONE", setup="window", options=options)
+    first, late = Query(0, 70, 1, decode=True), Query(1, 32, 3, decode=False)
+    scenario = Scenario("shared", (Step((first, late)),), shares=(Share(1, 0, 32),))
+    assert run(scenario).verdict == "pass"
