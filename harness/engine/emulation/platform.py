@@ -58,7 +58,11 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
             raise BrokenRun("latent attention cannot be emulated")
         cache = attn_selector_config.kv_cache_dtype
         takers = (b for b in _BACKENDS if b.get_class().supports_kv_cache_dtype(cache))
-        return str((selected or next(takers, _BACKENDS[0])).get_path())
+        backend, asked = selected or next(takers, _BACKENDS[0]), attn_selector_config._asdict()
+        reasons = backend.get_class().validate_configuration(device_capability=CAPABILITY, **asked)
+        if reasons:  # As on a GPU.
+            raise ValueError(f"{backend.name} is not valid for this configuration: {reasons}")
+        return str(backend.get_path())
 
     @classmethod
     def is_current_stream_capturing(cls) -> bool:
