@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="S", help="that of the exploration (default: a new one)")
     add_repeated(add, "--scenarios", "FILE", "run this file's scenarios in place of the gate's")
     add_repeated(add, "--batch", "SPEC", "run these steps in place of the gate's scenarios")
-    add("-n", "--workers", type=int, metavar="N", help="engines at once (default: all that fit)")
+    add("-n", "--workers", type=int, metavar="N", help="engines at once (default: one of each)")
     add("--results", type=user_path, default=_DIAGNOSED, metavar="DIR", help="default: %(default)s")
     add_machine_options(add)
     add("words", nargs=argparse.REMAINDER, metavar="LINE", help="the deployment's own")

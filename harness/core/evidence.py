@@ -275,6 +275,7 @@ class EngineFailure(Struct, frozen=True):
     """The one that came first, if the cause is any."""
     ranks: tuple[int, ...] = ()
     """Those that stopped, on an engine of several."""
+    out_of_memory: bool = False
 
 
 class Evidence(Struct):

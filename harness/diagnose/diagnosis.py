@@ -92,7 +92,7 @@ class Diagnosis:
                 f"{limits.max_model_len}"
             )
         exploring = Exploring(request.seconds, request.seed, self._matrix.explore)
-        self.trial, futures = self.workers.start(assigned, self.workers.count, exploring)
+        self.trial, futures = self.workers.start(assigned, request.workers or 1, exploring)
         self._await(futures, self.trial, "")
         unstarted = [each for each in self.trial.having("error") if not each.evidence.facts]
         # That cgcheck cannot build a drafter is no reason to leave its target unchecked.
@@ -116,7 +116,7 @@ class Diagnosis:
         )
         while wave := list(itertools.islice(left, next(sizes))):
             self._say(f"trying {'; '.join(map(describe, wave))}")
-            room = self.workers.count // len(wave)
+            room = (self._request.workers or 1) // len(wave)
             with ThreadPoolExecutor(len(wave)) as pool:
                 twins = list(pool.map(self._remedied, wave))
             started = {
@@ -173,6 +173,7 @@ def _progress(trial: Trial) -> str:
     parts = [f"{min(done, trial.planned)} of {counted(trial.planned, 'case')}"]
     parts += [f"{done - trial.planned} explored"] * (done > trial.planned)
     parts += [f"{len(trial.having('fail'))} failed"] * bool(trial.having("fail"))
+    parts += [f"{len(trial.waiting)} waiting for memory"] * bool(trial.waiting)
     parts += [f"{n} starting ({doing[:40]})" for doing, n in starting.items() if doing]
     return ", ".join(parts)
 

@@ -27,6 +27,8 @@ from harness.scenarios.scenario import Scenario
 _SECONDS_AFTER_A_FAILURE = 5
 """The line has failed anyway, but other workers may be about to show another cause."""
 _ATTEMPTS = 100
+NewSlot = Callable[[Callable[[], bool], bool], contextlib.AbstractContextManager[EngineSlot]]
+"""It is told what cancels its engine, and whether that must have the machine to itself."""
 
 
 class Outcome(NamedTuple):
@@ -51,6 +53,7 @@ class Trial:
         self.engines: dict[str, EngineRecord] = {}
         self.logs: list[tuple[str, str]] = []
         self.slots: list[EngineSlot] = []
+        self.waiting: list[EngineSpec] = []
         self.cancelled = threading.Event()
         self._spoilt, self._end = False, math.inf
 
@@ -63,27 +66,48 @@ class Trial:
 
     def work(
         self,
-        new_slot: Callable[[Callable[[], bool]], EngineSlot],
+        new_slot: NewSlot,
         engine: EngineSpec,
         scenarios: Sequence[Scenario],
         exploring: Exploring | None,
     ) -> None:
-        if self._is_over():
-            return
-        self.slots.append(slot := new_slot(self._is_over))
+        """An engine that finds the GPU full goes on once it has the machine to itself."""
         blocks = [engine.setup.prefix_block or 16]
         generated = self._generated(engine, blocks, exploring) if exploring else iter(())
-        with contextlib.closing(slot), contextlib.suppress(Cancelled):
-            for scenario in itertools.chain(scenarios, generated):
-                if _splits_a_block(engine, scenario, blocks):
-                    self.planned -= 1
-                    continue
-                evidence = slot.run(engine, scenario)
-                self._keep(PlannedCase(engine, scenario, None), evidence)
-                self.logs.append((engine.id, slot.new_log_text()))
-                if not evidence.facts or self._is_over():
-                    return
-                blocks[:] = evidence.facts.block_sizes or blocks
+        left = itertools.chain(scenarios, generated)
+        with contextlib.suppress(Cancelled):
+            with new_slot(self._is_over, False) as slot:
+                crowded_out = self._play(slot, engine, left, blocks, alone=False)
+            if crowded_out:
+                self.waiting.append(engine)
+                with new_slot(self._is_over, True) as slot:
+                    self.waiting.remove(engine)
+                    left = itertools.chain([crowded_out], left)
+                    self._play(slot, engine, left, blocks, alone=True)
+
+    def _play(
+        self,
+        slot: EngineSlot,
+        engine: EngineSpec,
+        scenarios: Iterator[Scenario],
+        blocks: list[int],
+        alone: bool,
+    ) -> Scenario | None:
+        """Gives the scenario for which other engines may have left too little memory."""
+        self.slots.append(slot)
+        while not self._is_over() and (scenario := next(scenarios, None)):
+            if _splits_a_block(engine, scenario, blocks):
+                self.planned -= 1
+                continue
+            evidence = slot.run(engine, scenario)
+            self.logs.append((engine.id, slot.new_log_text()))
+            if evidence.failure and evidence.failure.out_of_memory and not alone:
+                return scenario
+            self._keep(PlannedCase(engine, scenario, None), evidence)
+            if not evidence.facts:
+                break
+            blocks[:] = evidence.facts.block_sizes or blocks
+        return None
 
     def _is_over(self) -> bool:
         return self.cancelled.is_set() or time.monotonic() > self._end

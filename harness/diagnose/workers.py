@@ -1,7 +1,8 @@
 """This machine's workers, which the twins of one diagnosis share."""
 
-import functools
+import contextlib
 import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +27,7 @@ class Workers:
         self._pool = ThreadPoolExecutor(count)
         self._trials: list[Trial] = []
         self._free: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
+        self._taking = threading.Lock()
         for number in range(count):
             self._free.put(gpus_of_worker(gpus, engine_bytes, number))
 
@@ -36,14 +38,13 @@ class Workers:
         exploring: Exploring | None = None,
         ends_at_a_failure: bool = False,
     ) -> tuple[Trial, list[Future[None]]]:
-        """`room` is how many workers it may take."""
+        """With `room` for more workers than it has engines, several share an engine's scenarios."""
         parts = list(_parts(scenarios, room))
         self._trials.append(trial := Trial(sum(len(each) for _, each in parts), ends_at_a_failure))
         futures = []
         for number, (engine, part) in enumerate(parts):
             own = exploring and exploring._replace(seed=exploring.seed + number)
-            work = functools.partial(trial.work, engine=engine, scenarios=part, exploring=own)
-            futures.append(self._pool.submit(self._on_free_gpus, work))
+            futures.append(self._pool.submit(trial.work, self._slot, engine, part, own))
         return trial, futures
 
     def close(self) -> None:
@@ -51,12 +52,17 @@ class Workers:
             trial.cancelled.set()
         self._pool.shutdown()
 
-    def _on_free_gpus(self, work: Callable[..., None]) -> None:
-        gpus = self._free.get()
+    @contextlib.contextmanager
+    def _slot(self, cancelled: Callable[[], bool], alone: bool) -> Iterator[EngineSlot]:
+        with self._taking:  # Two that had each taken some places would wait for ever.
+            places = [self._free.get() for _ in range(self.count if alone else 1)]
         try:
-            work(functools.partial(EngineSlot, self._launcher, gpus, self._patience))
+            slot = EngineSlot(self._launcher, places[0], self._patience, cancelled)
+            with contextlib.closing(slot):
+                yield slot
         finally:
-            self._free.put(gpus)
+            for gpus in places:
+                self._free.put(gpus)
 
 
 def _parts(

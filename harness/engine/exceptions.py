@@ -47,14 +47,16 @@ def raised(error: BaseException) -> Raised:
     for sign, remedy in _TROUBLES.items():
         if found := re.search(f"^.*({sign}).*$", texts, re.MULTILINE):
             return Raised(f"{abridged(found[0].strip(), _LONGEST_CAUSE)}; {remedy}", "error")
-    if isinstance(error, ImportError) or any(map(_is_blameless, chain)):
+    if any(map(_is_out_of_memory, chain)):
+        return Raised(cause, "error", out_of_memory=True)
+    if isinstance(error, ImportError) or any(isinstance(link, BrokenRun) for link in chain):
         return Raised(cause, "error")
     line = origin(chain)
     return Raised(f"{cause.rstrip('.')}. {line}" if line else cause, exception=_one_line(chain[-1]))
 
 
-def _is_blameless(error: BaseException) -> bool:
-    short = isinstance(error, torch.OutOfMemoryError | MemoryError | BrokenRun)
+def _is_out_of_memory(error: BaseException) -> bool:
+    short = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return short or bool(_OUT_OF_MEMORY.search(str(error)))
 
 

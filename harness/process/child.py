@@ -8,6 +8,8 @@ import socket
 from multiprocessing.connection import Connection
 from typing import Any
 
+from msgspec.structs import replace
+
 from harness.core.evidence import EngineFailure, FailureKind
 from harness.process import messages
 from harness.process.compiling import compiles_in_silence
@@ -77,7 +79,8 @@ class Child:
 
     def ended(self, last: messages.Raised | messages.Exited) -> EngineFailure:
         if isinstance(last, messages.Raised):
-            return self._failure(last.cause, last.kind, last.exception)
+            failure = self._failure(last.cause, last.kind, last.exception)
+            return replace(failure, out_of_memory=last.out_of_memory)
         # One that was never forked went with the launcher, whose log says why.
         if self._pid and (last.code is None or -last.code in _FROM_OUTSIDE):
             return self._failure(f"{_describe_exit(last.code)}{_BY_THE_MACHINE}", "error")

@@ -158,6 +158,7 @@ class Raised(Struct):
     kind: FailureKind | None = None
     """Overrules the phase's blame."""
     exception: str = ""
+    out_of_memory: bool = False
 
 
 class Exited(Struct):

@@ -21,7 +21,8 @@ def caught(error):
     ],
 )
 def test_a_full_gpu_is_the_machine_s_trouble_under_any_type_of_exception(text):
-    assert caught(RuntimeError(text)).kind == "error"
+    said = caught(RuntimeError(text))
+    assert said.kind == "error" and said.out_of_memory
     assert caught(RuntimeError("CUDA error: an illegal memory access")).kind != "error"
 
 

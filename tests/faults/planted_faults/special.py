@@ -43,6 +43,22 @@ def killed_on_one_batch():
     on_unlucky_decode(lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
+def run_out_of_memory():
+    raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+@patch
+def out_of_memory_on_one_batch():
+    on_unlucky_decode(run_out_of_memory)
+
+
+@patch
+def out_of_memory_beside_a_neighbour():
+    """The test lays a file named `neighbour` beside the one that names the fault."""
+    neighbour = Path(os.environ["PLANTED_FAULT"].removeprefix("@")).with_name("neighbour")
+    on_unlucky_decode(lambda: neighbour.exists() and run_out_of_memory())
+
+
 @patch
 def exception_on_one_batch():
     on_unlucky_decode(lambda: [][0])
