@@ -24,7 +24,7 @@ def assign_scenarios(
     by_name = {entry.setup.name: entry for entry in entries}
     assigned: dict[str, list[Scenario]] = {name: [] for name in by_name}
     for scenario in scenarios:
-        due = scenario.ranks or scenario.slug in asked
+        due = scenario.ranks or scenario.engine or scenario.slug in asked
         try:
             for entry in _homes(entries, scenario):
                 if entry.few and not (due or scenario.name in entry.few):
