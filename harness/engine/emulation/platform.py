@@ -60,7 +60,7 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
         takers = (b for b in _BACKENDS if b.get_class().supports_kv_cache_dtype(cache))
         backend, asked = selected or next(takers, _BACKENDS[0]), attn_selector_config._asdict()
         reasons = backend.get_class().validate_configuration(device_capability=CAPABILITY, **asked)
-        if reasons:  # As on a GPU.
+        if reasons and selected:  # As on a GPU, which may have other backends if none is named.
             raise ValueError(f"{backend.name} is not valid for this configuration: {reasons}")
         return str(backend.get_path())
 

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.scenarios.long_form import long_form
-from tests.engines import kinds, with_known_failures
+from tests.engines import SETUPS, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 
 GRAPHS = "FULL_DECODE_ONLY"
@@ -121,3 +121,10 @@ def test_a_fault_that_leaves_the_target_s_rows_right_is_found(start, fault, scen
     assert case.verdict == "fail" and EXPECTED[fault].kind in kinds(case)
     of_target = (step for step in run.evidence.steps if step.id.role == "target")
     assert max(row.error for step in of_target for row in step.against_reference) < 1e-4
+
+
+def test_a_drafter_that_a_gpu_would_refuse_on_this_backend_is_no_finding(start):
+    looks_ahead = SETUPS["dflash"].drafter
+    run = start("", GRAPHS, setup="turboquant-dflash", backend="TURBOQUANT", drafter=looks_ahead)
+    case = run("drafts 3")
+    assert case.verdict == "error" and "non-causal attention not supported" in case.reason

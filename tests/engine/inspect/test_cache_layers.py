@@ -1,6 +1,7 @@
 """Caches that only a GPU's kernels write, on vLLM's own specs and views of them."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,12 @@ from tests.seeded import given
 
 BLOCKS, SLOTS, KEY, SCALE = 4, 8, 128, 4
 NOTHING_SCHEDULED = SimpleNamespace(kv_cache_block_copies=None, new_block_ids_to_zero=None)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_pinned_memory():
+    with mock.patch("vllm.utils.torch_utils.PIN_MEMORY", False):
+        yield
 
 
 def indexer_cache(apart, tokens_a_slot=1, manager=FullAttentionManager):
