@@ -5,6 +5,7 @@ import traceback
 from importlib import metadata
 from pathlib import Path
 
+from msgspec.structs import replace
 from vllm import envs
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
@@ -14,6 +15,7 @@ from harness.core.errors import BadInput, BrokenRun
 from harness.core.spec import EngineSpec
 from harness.core.user_model import ShrunkModel, UserModel
 from harness.engine.build_locks import lock_builds
+from harness.engine.drive.waiting import comes_to_rest
 from harness.engine.exceptions import raised
 from harness.engine.loaded import newly_loaded
 from harness.engine.models.patches import ignore_kernel_packages
@@ -51,7 +53,7 @@ def run_task(job: messages.Job, channel: Channel) -> None:
     except Exception as error:
         with contextlib.suppress(OSError):  # The disk may be full.
             traceback.print_exc()
-        channel.send(raised(error))
+        channel.send(replace(raised(error), left_no_work=bool(job.mps) and comes_to_rest()))
         # Its end would make the other ranks raise too, and hide which one was first.
         with contextlib.suppress(EOFError):
             while channel.rank.count > 1:

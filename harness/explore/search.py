@@ -14,8 +14,8 @@ from harness.explore.rounds import Round
 from harness.explore.trials import ERROR, Symptom, Trial, TrialRunner
 from harness.process.group import Cancelled
 
-NewRunner = Callable[[Callable[[], bool]], TrialRunner]
-"""It gets a way to ask whether its work is cancelled."""
+NewRunner = Callable[[Callable[[], bool], bool], TrialRunner]
+"""It gets a way to ask whether its work is cancelled, and whether to expect failures."""
 _MOST_FAILED_STARTS = 32
 """After so many in a row, more time would show nothing new."""
 
@@ -55,7 +55,7 @@ class Search:
                 next_round = None if report or self._time_is_up() else next(self._rounds, None)
             if not (report or next_round):
                 return
-            runner = new_runner(self.stopped.is_set if report else self._time_is_up)
+            runner = new_runner(self.stopped.is_set if report else self._time_is_up, bool(report))
             with contextlib.closing(runner), contextlib.suppress(Cancelled):
                 if report:
                     _investigate(runner, report)

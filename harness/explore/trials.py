@@ -43,11 +43,13 @@ class Trial(NamedTuple):
 
 
 class TrialRunner:
-    def __init__(self, plan: Plan, worker: int, cancelled: Callable[[], bool]) -> None:
+    def __init__(
+        self, plan: Plan, worker: int, cancelled: Callable[[], bool], isolated: bool = False
+    ) -> None:
         self._strict, self._known = plan.options.strict, list(map(for_exploring, plan.known))
         self._survey = plan.host.survey
         self._bugs = known_bugs() if plan.options.known and not plan.options.known_files else ()
-        self._slot = plan.engine_slot(worker, cancelled)
+        self._slot = plan.engine_slot(worker, cancelled, isolated=isolated)
         self._history: tuple[Scenario, ...] = ()
 
     def run(self, variant: Variant, scenario: Scenario) -> Trial:

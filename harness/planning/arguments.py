@@ -36,6 +36,7 @@ def add_shared_options(add: Add) -> None:
     add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
     add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
     add_repeated(add, "--known-failures", "FILE", "use this file in place of cgcheck's own")
+    add("--no-mps", action="store_true", help="let engines take turns on a GPU, without MPS")
     add_machine_options(add)
 
 

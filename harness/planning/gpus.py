@@ -25,6 +25,7 @@ class Gpu(Struct, frozen=True):
     driver: str
     unified: bool = False
     """Its memory is the host's."""
+    uuid: str = ""
 
 
 def visible_gpus() -> tuple[Gpu, ...]:
@@ -105,12 +106,13 @@ def _describe(name: str, handle: Any) -> Gpu:
     """CUDA gives a process the first slice of a GPU that is split."""
     handle = next(_slices(handle), handle)
     model, driver = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion()
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
     try:
-        return Gpu(name, model, pynvml.nvmlDeviceGetMemoryInfo(handle).free, driver)
+        return Gpu(name, model, pynvml.nvmlDeviceGetMemoryInfo(handle).free, driver, uuid=uuid)
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
             raise
-        return Gpu(name, model, free_host_bytes(), driver, unified=True)
+        return Gpu(name, model, free_host_bytes(), driver, unified=True, uuid=uuid)
 
 
 def _sign_of_a_gpu() -> Path | None:

@@ -39,6 +39,7 @@ class RunOptions(Struct, frozen=True):
     """The REF of `--changed`, which may be empty."""
     known_files: tuple[str, ...] = ()
     """The user's own."""
+    no_mps: bool = False
 
 
 def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
@@ -82,6 +83,7 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
         *watching,
         options.changed,
         own,
+        options.no_mps,
     )
 
 

@@ -20,8 +20,10 @@ from harness.planning.matrix import Matrix, MatrixEntry
 from harness.planning.options import RunOptions
 from harness.planning.selection import Selection
 from harness.planning.user_matrix import engine_bytes
+from harness.process import mps
 from harness.process.engine_slot import EngineSlot
 from harness.process.messages import Scrutiny
+from harness.process.mps_slot import MpsSlot
 
 _MOST_NAMED = 6
 
@@ -66,12 +68,22 @@ class Plan(Struct, frozen=True):
         return engine_bytes([entry.setup for entry in self.matrix.entries], self.host.model)
 
     def engine_slot(
-        self, worker: int, cancelled: Callable[[], bool] = bool, alone: bool = False
+        self,
+        worker: int,
+        cancelled: Callable[[], bool] = bool,
+        alone: bool = False,
+        isolated: bool = False,
     ) -> EngineSlot:
-        """A worker that is `alone` has the terminal to itself, and shows its progress there."""
+        """A worker that is `alone` has the terminal to itself, and shows its progress there.
+
+        Engines that are likely to crash should be `isolated`.
+        """
         options, gpus = self.options, gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
         scrutiny = Scrutiny(alone and not options.debug, options.debug, bool(options.dump))
-        return EngineSlot(Path(self.host.launcher), gpus, options.hang_timeout, cancelled, scrutiny)
+        arguments = Path(self.host.launcher), gpus, options.hang_timeout, cancelled, scrutiny
+        if isolated or options.no_mps or options.debug or not (gpus and mps.is_available()):
+            return EngineSlot(*arguments)
+        return MpsSlot(*arguments, next(g.uuid for g in self.host.gpus if g.id == gpus[0]), alone)
 
     @property
     def repeat_options(self) -> tuple[str, ...]:

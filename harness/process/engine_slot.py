@@ -32,7 +32,7 @@ class EngineSlot:
         self._patience = math.inf if scrutiny.debug else patience
         self._cancelled, self._scrutiny = cancelled, scrutiny
         self._explains = True
-        self._id: str | None = None
+        self._spec: EngineSpec | None = None
         self._group: Group | None = None
         self._start: EngineFacts | EngineFailure | None = None
         self._logs: dict[Path, int] = {}
@@ -40,7 +40,7 @@ class EngineSlot:
 
     def holds(self, spec: EngineSpec) -> bool:
         """Whether that engine is alive here, with all that it has run."""
-        return self._id == spec.id and self._group is not None
+        return self._has(spec) and self._group is not None
 
     @property
     def starting(self) -> str:
@@ -51,9 +51,8 @@ class EngineSlot:
         self, spec: EngineSpec, scenario: Scenario, shares_references: bool = False
     ) -> Evidence:
         ranks = spec.setup.ranks
-        if spec.id != self._id:
-            self.close()
-            self._id, self._logs = spec.id, {new_log(self._launcher): 0 for _ in range(ranks.count)}
+        if not self._has(spec):
+            self._turn_to(spec)
         if isinstance(self._start, EngineFailure):
             return Evidence(failure=self._start)
         evidence = Evidence()
@@ -101,20 +100,30 @@ class EngineSlot:
 
     def close(self) -> None:
         self._end_group()
-        self._id = self._start = None
+        self._spec = self._start = None
         self._explains = True
+
+    def _has(self, spec: EngineSpec) -> bool:
+        return self._spec is not None and self._spec.id == spec.id
+
+    def _turn_to(self, spec: EngineSpec) -> None:
+        self.close()
+        self._spec = spec
+        self._logs = {new_log(self._launcher): 0 for _ in range(spec.setup.ranks.count)}
 
     def _launch(self, task: messages.EngineTask) -> Group:
         count, store = len(self._logs), new_log(self._launcher).with_suffix(".store")
-        gpus = ",".join(self._gpus[:count]) or None
         jobs = [
-            messages.Job(task, log, gpus, messages.Rank(number, count, store))
+            self._job(task, log, messages.Rank(number, count, store))
             for number, log in enumerate(self._logs)
         ]
         self._group = Group(jobs, self._patience, self._cancelled)
         facts = dict(self._group.receive(EngineFacts))
         self._start = collate.joined_facts([facts[rank] for rank in range(count)])
         return self._group
+
+    def _job(self, task: messages.EngineTask, log: Path, rank: messages.Rank) -> messages.Job:
+        return messages.Job(task, log, ",".join(self._gpus[: rank.count]) or None, rank)
 
     def _end_group(self) -> None:
         if self._group:

@@ -41,13 +41,20 @@ class Group:
         self._in_a_collective = [False] * len(jobs)
         self._votes: dict[int, messages.Gather] = {}
         self._ends: dict[int, messages.Raised | messages.Exited] = {}
+        self._working = set(range(len(jobs)))
+
+    @property
+    def may_have_work(self) -> bool:
+        """On the GPU."""
+        return bool(self._working)
 
     @property
     def doing(self) -> str:
         return self._children[0].phase.during
 
     def send(self, message: object) -> None:
-        for child in self._children:
+        for rank, child in enumerate(self._children):
+            self._working.add(rank)
             child.send(message)
 
     def receive(self, last: type = object) -> Iterator[tuple[int, Any]]:
@@ -98,6 +105,9 @@ class Group:
         for rank in map(alive.__getitem__, ready):
             message = self._children[rank].read()
             self._milestones[rank] += isinstance(message, _MILESTONES)
+            match message:
+                case messages.Done() | messages.Raised(left_no_work=True):
+                    self._working.discard(rank)
             if isinstance(message, messages.Raised | messages.Exited):
                 self._ends[rank] = message
             else:

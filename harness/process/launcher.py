@@ -18,7 +18,7 @@ from harness.process.variables import engine_variables
 
 SOCKET, LOG = "socket", "launcher.log"
 READY = "ready"  # This file exists once the imports are done.
-_LONGEST_SOCKET_FOLDER = 70
+_LONGEST_SOCKET_FOLDER = 50
 _SECONDS_TO_END = 30
 
 

@@ -72,6 +72,8 @@ class Job(Struct):
     gpu: str | None
     """Those of all ranks, as CUDA_VISIBLE_DEVICES takes them. None under emulation."""
     rank: Rank = Rank()
+    mps: Path | None = None
+    """The folder of the MPS server whose client it is."""
 
 
 class Started(Struct):
@@ -159,6 +161,8 @@ class Raised(Struct):
     """Overrules the phase's blame."""
     exception: str = ""
     out_of_memory: bool = False
+    left_no_work: bool = False
+    """The GPU has finished all that it had from this child, and without a fault."""
 
 
 class Exited(Struct):

@@ -22,6 +22,7 @@ from harness.core.survey import SurveyTask
 from harness.process.channel import Channel
 from harness.process.launcher import READY
 from harness.process.messages import STACK_SIGNAL, EngineTask, Exited, Job, Scrutiny, Started
+from harness.process.mps_keeper import PIPES
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_FOR_A_TRIAL = 120
@@ -40,6 +41,13 @@ def main(
     listener = socket.socket(fileno=listener_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     Path(folder, READY).touch()
+    verdicts: list[bool] = []
+
+    def forks(gpu: str | None) -> bool:
+        """One trial holds for all GPUs."""
+        verdicts[:] = verdicts or [_cuda_survives_a_fork(gpu or "")]
+        return verdicts[0]
+
     # Standard input closes when the run ends, however it ends.
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         with Connection(listener.accept()[0].detach()) as connection:
@@ -48,15 +56,13 @@ def main(
             except (EOFError, OSError):
                 continue
             arguments = (entry, job, connection.fileno(), notices, keyboard)
-            forked = (
-                emulated or not isinstance(job.task, EngineTask) or _cuda_survives_a_fork(job.gpu)
-            )
+            forked = emulated or not isinstance(job.task, EngineTask) or forks(job.gpu)
             run = functools.partial(serve if forked else _serve_afresh, *arguments)
             _fork(functools.partial(_watch, listener, connection.fileno(), run))
         if isinstance(job.task, SurveyTask) and not (emulated or job.task.ask_all):
             # Engines will follow, and this runs beside the survey.
             program.prepare_forks()
-            _cuda_survives_a_fork(job.gpu)
+            forks(job.gpu)
     listener.close()
     with contextlib.suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this waits for all of them.
@@ -76,13 +82,14 @@ def serve(entry: str, job: Job, descriptor: int, notices: int, keyboard: int) ->
     faulthandler.register(STACK_SIGNAL)
     if job.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = job.gpu
+    if job.mps:
+        os.environ[PIPES] = str(job.mps)
     name = job.task.spec.id if isinstance(job.task, EngineTask) else "cgcheck"
     channel = Channel(Connection(descriptor), notices, name, job.rank, scrutiny.progress)
     channel.send(Started(os.getpid()))
     importlib.import_module(entry).serve(job, channel)
 
 
-@functools.cache
 def _cuda_survives_a_fork(gpu: str) -> bool:
     """It does not if an import has started CUDA. Asking the driver could itself spoil a fork."""
     reading, writing = os.pipe()
@@ -97,7 +104,7 @@ def _cuda_survives_a_fork(gpu: str) -> bool:
     os.close(writing)
     with open(reading, "rb", buffering=0) as answer:
         survives = bool(answer.read(1))
-    print(f"Engines on GPU {gpu} are {'forked' if survives else 'started afresh'}")
+    print(f"Engines are {'forked' if survives else 'started afresh'}")
     return survives
 
 

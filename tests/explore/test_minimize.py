@@ -223,7 +223,7 @@ def test_the_earliest_round_s_sighting_is_shrunk_even_if_a_later_one_came_first(
 
     search = Search([slow, quick], Notes)
     workers = [
-        threading.Thread(target=search.work, args=[lambda _: RuleRunner(lambda *_: True)])
+        threading.Thread(target=search.work, args=[lambda *_: RuleRunner(lambda *_: True)])
         for _ in range(2)
     ]
     for method in ("start", "join"):
@@ -243,5 +243,5 @@ def test_a_timed_search_ends_early_if_no_engine_ever_starts():
         yield runner.run(target(), batches("q1"))
 
     search = Search(itertools.repeat(dead_on_arrival), Notes, seconds=3600)
-    search.work(lambda _: RuleRunner(lambda *_: False))
+    search.work(lambda *_: RuleRunner(lambda *_: False))
     assert (search.finished_rounds, search.coverage.steps) == (32, 0)

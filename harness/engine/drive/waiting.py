@@ -3,11 +3,14 @@
 import ctypes
 import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
 from harness.core.errors import BrokenRun
 from harness.engine.ranks import local_gpu
+
+_SECONDS_TO_REST = 0.5
 
 
 def sleep_while_waiting() -> None:
@@ -31,6 +34,14 @@ def hold_the_stream(seconds: float) -> None:
     if status := ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, sleep, microseconds):
         torch.accelerator.synchronize()  # An earlier kernel's fault is the backend's.
         raise BrokenRun(f"cuLaunchHostFunc has failed with the status {status}")
+
+
+def comes_to_rest() -> bool:
+    """Whether the GPU finishes this process's work. It will not if a collective lacks a rank."""
+    if not torch.cuda.is_initialized():
+        return True
+    waiting = ThreadPoolExecutor(1).submit(torch.accelerator.synchronize, local_gpu())
+    return waiting in wait([waiting], _SECONDS_TO_REST).done and not waiting.exception()
 
 
 class Downloads:

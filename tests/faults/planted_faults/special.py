@@ -39,6 +39,18 @@ def segfault_on_one_batch():
 
 
 @patch
+def illegal_access_on_one_batch():
+    """It needs a GPU, and there it stops every client of an MPS server."""
+    import torch
+
+    def write_nowhere():
+        nowhere = torch._C._construct_storage_from_data_pointer(4096, torch.device("cuda:0"), 8)
+        torch.empty(0, dtype=torch.uint8, device="cuda:0").set_(nowhere).fill_(1)
+
+    on_unlucky_decode(write_nowhere)
+
+
+@patch
 def killed_on_one_batch():
     on_unlucky_decode(lambda: os.kill(os.getpid(), signal.SIGKILL))
 

@@ -1,0 +1,82 @@
+"""A server of NVIDIA's Multi-Process Service, private to a run, through which engines share a GPU.
+
+Without one, the GPU runs one process at a time. No setting of the GPU is changed.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from harness.process import mps_keeper
+from harness.process.mps_keeper import CONTROL, PIPES, SERVING
+
+_ENDED, _REPEATED, _USERS = "ended", "repeated", "users"
+_OF_THE_MACHINE = Path("/tmp/nvidia-mps/control")
+
+
+class Server:
+    """All workers of a run see the same state, which is kept in files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @property
+    def serves(self) -> bool:
+        return (self.folder / SERVING).exists()
+
+    def end(self) -> bool:
+        """Says whether this call was the first."""
+        with contextlib.suppress(FileNotFoundError):
+            (self.folder / SERVING).rename(self.folder / _ENDED)
+            return True
+        return False
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return self._locked(fcntl.LOCK_SH)
+
+    def note_a_repeat(self) -> None:
+        """One of its engines has stopped without it, too."""
+        (self.folder / _REPEATED).touch()
+
+    def has_a_repeat(self) -> bool:
+        """Waits until it is no longer in use."""
+        with self._locked(fcntl.LOCK_EX):
+            return (self.folder / _REPEATED).exists()
+
+    @contextlib.contextmanager
+    def _locked(self, how: int) -> Iterator[None]:
+        with (self.folder / _USERS).open("a") as file:
+            fcntl.flock(file, how)
+            yield
+
+
+def is_available() -> bool:
+    """Where the machine has a server of its own, engines stay its clients."""
+    return bool(shutil.which(CONTROL)) and not (PIPES in os.environ or _OF_THE_MACHINE.exists())
+
+
+def server_for(launcher: Path, uuid: str) -> Server | None:
+    """Starts one if the GPU's last has ended. None if that does not work here."""
+    with FileLock(launcher / "mps.lock"):
+        folders = (launcher / f"mps-{uuid[-8:]}-{number}" for number in itertools.count())
+        folder = next(each for each in folders if not (each / _ENDED).exists())
+        if not folder.exists():
+            folder.mkdir()
+            with (folder / "keeper.log").open("w") as log:
+                command = [sys.executable, "-P", mps_keeper.__file__, str(folder), uuid]
+                subprocess.run(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+    return server if (server := Server(folder)).serves else None

@@ -1,0 +1,112 @@
+"""Runs engines under MPS, where one's fault on the GPU stops them all, and yet costs one case.
+
+No stop under MPS is believed. The engine starts again without it, and runs all that it had run.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness.core.evidence import EngineFailure, Evidence
+from harness.core.spec import EngineSpec
+from harness.process import messages, mps
+from harness.process.engine_slot import EngineSlot
+from harness.process.group import Cancelled
+from harness.scenarios.scenario import Scenario
+
+
+class MpsSlot(EngineSlot):
+    def __init__(
+        self,
+        launcher: Path,
+        gpus: Sequence[str],
+        patience: float,
+        cancelled: Callable[[], bool],
+        scrutiny: messages.Scrutiny,
+        uuid: str,
+        alone: bool,
+    ) -> None:
+        """`uuid` is that of the first GPU. For a worker that is `alone`, only ranks share it."""
+        super().__init__(launcher, gpus, patience, lambda: cancelled() or self._orphaned, scrutiny)
+        self._uuid, self._alone, self._unwanted = uuid, alone, cancelled
+        self._server: mps.Server | None = None
+        self._history: list[Scenario] = []
+        self._ended_it = False
+
+    def run(
+        self, spec: EngineSpec, scenario: Scenario, shares_references: bool = False
+    ) -> Evidence:
+        if not self._has(spec):
+            self._turn_to(spec)
+            if len(self._gpus) == 1 if spec.setup.ranks.count > 1 else not self._alone:
+                self._server = mps.server_for(self._launcher, self._uuid)
+        if not (server := self._server):
+            return super().run(spec, scenario, shares_references)
+        with server.in_use():
+            try:
+                evidence = super().run(spec, scenario, shares_references)
+            except Cancelled:
+                if self._unwanted():
+                    raise
+                evidence = Evidence()
+            if server.serves and not evidence.failure:
+                self._history.append(scenario)
+                return evidence
+            stop, ended, ended_it = evidence.failure, not server.serves, self._ended_it
+            evidence = self._without_mps(spec, scenario, shares_references)
+            if ended and _blames_the_backend(evidence.failure):
+                server.note_a_repeat()
+        if stop and not evidence.failure:
+            # Of all that a fault has stopped, the first to notice answers for it.
+            unexplained = ended_it and not server.has_a_repeat()
+            if unexplained or (_blames_the_backend(stop) and not ended):
+                evidence.failure = _unrepeated(stop)
+        return evidence
+
+    def explain(self, request: messages.Explain, evidence: Evidence) -> None:
+        """That may well crash, which is no other engine's business."""
+        if self._server and self._spec:
+            self._without_mps(self._spec, self._history.pop(), False)
+        super().explain(request, evidence)
+
+    def close(self) -> None:
+        super().close()
+        self._server, self._history, self._ended_it = None, [], False
+
+    @property
+    def _orphaned(self) -> bool:
+        return self._server is not None and not self._server.serves
+
+    def _job(self, task: messages.EngineTask, log: Path, rank: messages.Rank) -> messages.Job:
+        """The server numbers the GPUs in its own way."""
+        job = super()._job(task, log, rank)
+        return replace(job, gpu=self._uuid, mps=self._server.folder) if self._server else job
+
+    def _end_group(self) -> None:
+        """A client that goes while the GPU has work of it leaves the others in an unknown state."""
+        if self._server and self._group and self._group.may_have_work:
+            self._ended_it = self._server.end()
+        super()._end_group()
+
+    def _without_mps(self, spec: EngineSpec, scenario: Scenario, shares: bool) -> Evidence:
+        history = self._history
+        self.close()
+        for earlier in history:
+            evidence = super().run(spec, earlier, shares)
+            if failure := evidence.failure:
+                during = f"{failure.during}, in the earlier scenario {earlier.slug}"
+                return Evidence(evidence.facts, failure=replace(failure, during=during, at=None))
+        return super().run(spec, scenario, shares)
+
+
+def _blames_the_backend(failure: EngineFailure | None) -> bool:
+    return failure is not None and failure.kind not in ("error", "refusal")
+
+
+def _unrepeated(stop: EngineFailure) -> EngineFailure:
+    cause = (
+        f"{stop.cause.rstrip('.')}. That was under MPS, and no engine has stopped without it. "
+        "It may be a rare crash of any engine on this GPU; --no-mps would name that one"
+    )
+    return EngineFailure("error", stop.during, cause, stop.log)
