@@ -286,6 +286,8 @@ class Evidence(Struct):
     failure: EngineFailure | None = None
     loaded: tuple[str, ...] = ()
     """The files of vLLM that its engine has loaded since the last case."""
+    gpu_bytes: int = 0
+    """The most that PyTorch has held on a rank since its engine's start."""
 
     @property
     def last_step(self) -> StepEvidence | None:

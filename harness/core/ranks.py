@@ -14,6 +14,8 @@ OPTIONS = {
 ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 SHARING_A_GPU = {
     "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    # With all its channels, NCCL takes gigabytes on each rank.
+    "NCCL_MAX_NCHANNELS": "2",
     # These map the memory of one GPU into another.
     "NCCL_NVLS_ENABLE": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",

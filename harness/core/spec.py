@@ -1,5 +1,6 @@
 """What an engine is made from."""
 
+import functools
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
@@ -25,7 +26,7 @@ Kernel = Literal["FA2", "FA3", "FA4", "XQA", "TRTLLM_GEN", "FP8"]
 """Those among which vLLM picks by the machine. `FP8` are the matrix products in that type."""
 
 
-class Setup(Struct, frozen=True):
+class Setup(Struct, frozen=True, dict=True):
     """A model and the options that it is served with."""
 
     name: str = ""
@@ -68,7 +69,7 @@ class Setup(Struct, frozen=True):
     no_reference: str = ""
     """Why Transformers has no part in this model. Its weights are then drawn in vLLM's own."""
 
-    @property
+    @functools.cached_property
     def ranks(self) -> Ranks:
         return ranks_of(self.options)
 
@@ -100,7 +101,7 @@ class Setup(Struct, frozen=True):
         sleeps = self.options.get("enable_sleep_mode")
         return bool(sleeps) and not (self.no_reference or self.vllm_scheduler)
 
-    @property
+    @functools.cached_property
     def decode_widths(self) -> dict[int, int]:
         """For each query length that has decode graphs, the most requests that they take."""
         seats = self.limits.max_num_seqs

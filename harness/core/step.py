@@ -1,5 +1,6 @@
 """Steps: what each request computes in one forward, and which forward of a case that is."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Literal
@@ -50,7 +51,7 @@ class Query(Struct, frozen=True, omit_defaults=True):
         return True
 
 
-class Step(Struct, frozen=True, omit_defaults=True):
+class Step(Struct, frozen=True, omit_defaults=True, dict=True):
     """A batch. Without queries it is `idle`, vLLM's dummy run."""
 
     queries: tuple[Query, ...]
@@ -59,7 +60,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     pauses: tuple[Pause, ...] = ()
     """What the engine goes through before this step. No request lives through them."""
 
-    @property
+    @functools.cached_property
     def text(self) -> str:
         """The shortest spelling in the batch grammar, so that equal batches have equal names."""
         groups = []
@@ -79,18 +80,18 @@ class Step(Struct, frozen=True, omit_defaults=True):
             for rank in range(ranks)
         )
 
-    @property
+    @functools.cached_property
     def tokens(self) -> int:
         return sum(query.count for query in self.queries)
 
-    @property
+    @functools.cached_property
     def uniform(self) -> int | None:
         """The query length, if this is a uniform decode."""
         counts = {query.count for query in self.queries}
         decodes = all(query.runs_as_decode for query in self.queries)
         return counts.pop() if decodes and len(counts) == 1 else None
 
-    @property
+    @functools.cached_property
     def kind(self) -> BatchKind:
         decodes = [query.decode for query in self.queries]
         if all(decodes) and self.uniform:

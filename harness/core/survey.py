@@ -14,6 +14,8 @@ class SurveyTask(Struct):
     ask_all: bool
     own_setups: bool = True
     """They are the matrix's, so no option of the user's is why a backend takes none."""
+    narrow: bool = False
+    """Only the named backends are asked."""
 
 
 class AcceptedSetup(Struct, frozen=True):
@@ -88,3 +90,5 @@ class Survey(Struct, frozen=True):
     """The folder that vLLM is imported from."""
     kernels: dict[str, tuple[Kernel, ...]] = {}
     """By setup, but for those of recurrent backends."""
+    narrow: bool = False
+    """It knows only what the selection needs."""

@@ -16,8 +16,9 @@ _told: set[str] = set()
 
 def newly_loaded() -> tuple[str, ...]:
     """Since the last call, by their paths within the package."""
-    names = {name for name in list(sys.modules) if name.partition(".")[0] == "vllm"} - _told
-    _told.update(names)
+    new = set(sys.modules) - _told
+    _told.update(new)
+    names = (name for name in new if name.partition(".")[0] == "vllm")
     files = (getattr(sys.modules[name].__spec__, "origin", None) for name in names)
     folder = Path(str(vllm.__file__)).parent
     paths = (Path(file) for file in files if file and file.endswith(".py"))

@@ -51,18 +51,22 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     named = {name.upper() for name in task.named}
     backends = [
         _ask(member, questions, member.name.upper() in named, task, emulated)
+        if member.name.upper() in named or not task.narrow
+        else Backend(member.name)
         for member in AttentionBackendEnum
         if member.value or member.is_overridden()
     ]
     taken = {backend.name for backend in backends}
     backends += [
         _ask_recurrent(member, task, questions[0])
+        if member.name.upper() in named or not task.narrow
+        else Backend(member.name)
         for member in MambaAttentionBackendEnum
         if (member.value or member.is_overridden()) and member.name not in taken
     ]
     backends.sort(key=lambda backend: backend.name)
     found = replace(environment(emulated), vllm_commit=vllm_commit(), plugins=plugin_commits())
-    return Survey(found, tuple(backends), refusals, absent, str(PACKAGE), kernels)
+    return Survey(found, tuple(backends), refusals, absent, str(PACKAGE), kernels, task.narrow)
 
 
 def require_cuda() -> None:

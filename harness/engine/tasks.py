@@ -5,6 +5,7 @@ import traceback
 from importlib import metadata
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 from vllm import envs
 from vllm.platforms import current_platform
@@ -73,7 +74,9 @@ def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, fol
             runner.explain(asked)
         else:
             runner.run(asked)
-        channel.send(messages.Done(newly_loaded()))
+        channel.send(
+            messages.Done(newly_loaded(), 0 if emulated else torch.cuda.max_memory_reserved())
+        )
 
 
 def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | BadInput:

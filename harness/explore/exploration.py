@@ -83,7 +83,7 @@ def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]
             combiner.save(ran)
 
     try:
-        fit = plan.combinations_that_fit if combiner and share != "none" else plan.engines_that_fit
+        fit = plan.workers_for_combinations if combiner and share != "none" else plan.workers
         _run(search, plan, options.workers or fit, say, note_progress)
     finally:
         print(summary(search, plan.host.survey.environment, with_edges=not options.scenarios))

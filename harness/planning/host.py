@@ -14,10 +14,12 @@ from harness.core.spec import Setup
 from harness.core.survey import Survey, SurveyTask
 from harness.core.user_model import ShrunkModel
 from harness.planning.assignment import assign_scenarios
+from harness.planning.costs import peaks_key, read_costs
 from harness.planning.gpus import Gpu, visible_gpus
 from harness.planning.machine import gpu_slots
 from harness.planning.matrix import Matrix, MatrixEntry, read_matrix
 from harness.planning.options import RunOptions
+from harness.planning.selection import names_engine
 from harness.planning.user_matrix import fitted_matrix
 from harness.process.group import ask
 from harness.process.launcher import launch
@@ -30,6 +32,8 @@ class Host(Struct, frozen=True):
     gpus: tuple[Gpu, ...]
     survey: Survey
     model: ShrunkModel | None = None
+    peaks: dict[str, float] = {}
+    """By engine, the GPU memory that a rank took in an earlier run of this kind."""
 
 
 def launch_vllm(
@@ -42,17 +46,20 @@ def launch_vllm(
 
 @contextlib.contextmanager
 def open_host(
-    options: RunOptions, notices: int | None, keyboard: int | None = None
+    options: RunOptions, notices: int | None, keyboard: int | None = None, narrow: bool = False
 ) -> Iterator[Host]:
-    """Refuses what it can before the slow import of vLLM."""
+    """Refuses what it can before the slow import of vLLM. The survey may be `narrow`."""
     gpus = usable_gpus(options.emulate, options.require_gpu)
     if not options.model:
         assigned_entries(options, host_matrix(options, gpus, None))
     with launch_vllm(not gpus, notices, keyboard) as launcher:
         model = shrunk_model(options, launcher, gpus)
         entries = assigned_entries(options, host_matrix(options, gpus, model))
-        survey = surveyed(options, launcher, gpus, tuple(entry.setup for entry in entries))
-        yield Host(str(launcher), gpus, survey, model)
+        setups = tuple(entry.setup for entry in entries)
+        survey = narrow and _narrow_survey(options, launcher, gpus, setups)
+        survey = survey or surveyed(options, launcher, gpus, setups)
+        key = peaks_key(survey.environment.device, options.selection)
+        yield Host(str(launcher), gpus, survey, model, read_costs("gpu-bytes").get(key, {}))
 
 
 def usable_gpus(emulate: bool, require_gpu: bool) -> tuple[Gpu, ...]:
@@ -77,6 +84,29 @@ def surveyed(
     task = SurveyTask(setups, selection.backends, False, not selection.changes_engines)
     survey: Survey = ask(launcher, task, first_gpu(gpus))
     _check_configured(options, survey, setups[0])
+    return _with_the_driver(survey, gpus)
+
+
+def _narrow_survey(
+    options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...], setups: tuple[Setup, ...]
+) -> Survey | None:
+    """Of one backend on one setup, as in a failure's command. Only a whole one can say why not."""
+    selection = options.selection
+    if selection.changes_engines or (len(selection.backends), len(selection.engines)) != (1, 1):
+        return None
+    name = selection.engines[0].partition("/")[0]
+    if not (named := [setup for setup in setups if names_engine(name, setup.name)]):
+        return None
+    # Recurrent backends are asked about the first setup's config.
+    asked = tuple(named) if not any(s.recurrent for s in named) else (setups[0], *named)
+    task = SurveyTask(asked, selection.backends, ask_all=False, narrow=True)
+    survey: Survey = ask(launcher, task, first_gpu(gpus))
+    offered = {o.setup for backend in survey.backends for o in backend.accepted if o.by_default}
+    all_run = all(setup.name in offered for setup in named) and not survey.refusals
+    return _with_the_driver(survey, gpus) if all_run else None
+
+
+def _with_the_driver(survey: Survey, gpus: tuple[Gpu, ...]) -> Survey:
     environment = replace(survey.environment, driver=gpus[0].driver if gpus else "")
     return replace(survey, environment=environment)
 

@@ -9,8 +9,14 @@ from harness.process.resources import GIB, free_host_bytes, usable_cores
 
 GPU_BYTES_AN_ENGINE = 4 * GIB
 HOST_BYTES_AN_ENGINE = 3 * GIB
-_GPU_ENGINES_A_CORE = 1.25
+_BYTES_A_CONTEXT, _BYTES_OF_NCCL = 800 << 20, GIB
+_GPU_ENGINES_A_CORE = 1.125
 """On a shared GPU, an engine sleeps for part of each step."""
+
+
+def with_overhead(peak: float, ranks: int) -> int:
+    """What a rank takes of its GPU, if PyTorch holds this much."""
+    return int(peak) + _BYTES_A_CONTEXT + _BYTES_OF_NCCL * (ranks > 1)
 
 
 def gpu_slots(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) -> list[str]:
@@ -29,13 +35,21 @@ def gpus_of_worker(gpus: tuple[Gpu, ...], engine_bytes: int, worker: int) -> lis
 
 
 def engines_that_fit(
-    gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE, ranks: Sequence[int] = ()
+    gpus: tuple[Gpu, ...],
+    engine_bytes: int = GPU_BYTES_AN_ENGINE,
+    ranks: Sequence[int] = (),
+    queued: bool = False,
 ) -> int:
-    """`ranks` are those of each engine. Memory must do even if the largest run side by side."""
+    """`ranks` are those of each engine. Memory must do even if the largest run side by side.
+
+    That of a GPU need not if engines are `queued` for it.
+    """
     busy = usable_cores() * (_GPU_ENGINES_A_CORE if gpus else 1) / statistics.mean(ranks or [1])
     unified = any(gpu.unified for gpu in gpus)
     room = free_host_bytes() // (HOST_BYTES_AN_ENGINE + engine_bytes * unified)
-    if gpus:
+    if gpus and queued:
+        busy = min(busy, len(gpu_slots(gpus, engine_bytes)) + len(gpus))
+    elif gpus:
         room = min(room, len(gpu_slots(gpus, engine_bytes)))
     largest_first = itertools.chain(sorted(ranks, reverse=True), [min(ranks, default=1)] * room)
     return max(1, min(int(busy), sum(used <= room for used in itertools.accumulate(largest_first))))

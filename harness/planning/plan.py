@@ -1,5 +1,7 @@
 """Turns the options into the cases that this machine will run."""
 
+import functools
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,20 +17,21 @@ from harness.planning.changed.affected import affected
 from harness.planning.changed.diff import diff_of
 from harness.planning.changed.footprints import read_footprints
 from harness.planning.host import Host, assigned_entries, host_matrix
-from harness.planning.machine import engines_that_fit, gpus_of_worker
+from harness.planning.machine import engines_that_fit, gpus_of_worker, with_overhead
 from harness.planning.matrix import Matrix, MatrixEntry
 from harness.planning.options import RunOptions
 from harness.planning.selection import Selection
 from harness.planning.user_matrix import engine_bytes
 from harness.process import mps
 from harness.process.engine_slot import EngineSlot
+from harness.process.gpu_room import GpuRoom
 from harness.process.messages import Scrutiny
 from harness.process.mps_slot import MpsSlot
 
 _MOST_NAMED = 6
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, dict=True):
     options: RunOptions
     host: Host
     matrix: Matrix
@@ -47,15 +50,27 @@ class Plan(Struct, frozen=True):
         return [entry for entry in current if entry.is_about(survey)]
 
     @property
-    def engines_that_fit(self) -> int:
-        ranks = {c.engine.id: c.engine.setup.ranks.count for c in self.cases if not c.unsupported}
-        return engines_that_fit(self.host.gpus, self._rank_bytes, list(ranks.values()))
+    def workers(self) -> int:
+        engines = self._engines.values()
+        size = int(statistics.mean(map(self._bytes_a_rank, engines)))
+        ranks = [engine.setup.ranks.count for engine in engines]
+        return engines_that_fit(self.host.gpus, size, ranks, queued=True)
 
     @property
-    def combinations_that_fit(self) -> int:
+    def workers_for_combinations(self) -> int:
         """Up to every other engine may have been given a second rank."""
-        fit = self.engines_that_fit
-        return min(fit, engines_that_fit(self.host.gpus, self._rank_bytes, [2, 1] * fit))
+        ranks = [2, 1] * self.workers
+        return min(self.workers, engines_that_fit(self.host.gpus, self._rank_bytes, ranks, True))
+
+    @functools.cached_property
+    def _engines(self) -> dict[str, EngineSpec]:
+        return {case.engine.id: case.engine for case in self.cases if not case.unsupported}
+
+    def _bytes_a_rank(self, engine: EngineSpec) -> int:
+        """An exploration's engines have the ids of the matrix's, and other limits."""
+        if self._engines.get(engine.id) == engine and (peak := self.host.peaks.get(engine.id)):
+            return with_overhead(peak, engine.setup.ranks.count)
+        return self._rank_bytes
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -80,7 +95,9 @@ class Plan(Struct, frozen=True):
         """
         options, gpus = self.options, gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
         scrutiny = Scrutiny(alone and not options.debug, options.debug, bool(options.dump))
-        arguments = Path(self.host.launcher), gpus, options.hang_timeout, cancelled, scrutiny
+        launcher, free = Path(self.host.launcher), {g.id: g.free_bytes for g in self.host.gpus}
+        room = GpuRoom(launcher, free, self._bytes_a_rank) if gpus else None
+        arguments = launcher, gpus, options.hang_timeout, cancelled, scrutiny, room
         if isolated or options.no_mps or options.debug or not (gpus and mps.is_available()):
             return EngineSlot(*arguments)
         return MpsSlot(*arguments, next(g.uuid for g in self.host.gpus if g.id == gpus[0]), alone)

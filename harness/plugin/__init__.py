@@ -17,6 +17,7 @@ from harness.core.known import read_known as read_known
 from harness.core.text import abridged, counted, printable
 from harness.planning.arguments import attach_paths
 from harness.planning.cases import running_engines
+from harness.planning.costs import Costs, read_costs
 from harness.planning.host import Host, open_host
 from harness.planning.matrix import CASES
 from harness.planning.options import RunOptions, read_options
@@ -24,7 +25,6 @@ from harness.planning.plan import Plan, make_plan, with_changes_weighed
 from harness.plugin.collector import Collector
 from harness.plugin.memory import Memory
 from harness.plugin.options import add_options, is_strict, results_folder, shows_logs, why_no_option
-from harness.plugin.order import Durations, read_durations
 from harness.plugin.runner import Runner
 from harness.process.launcher import interrupt_on_sigterm
 from harness.report.terminal import render_summary
@@ -35,12 +35,12 @@ from harness.results.lock import locked, mark_stale
 _T = TypeVar("_T")
 _MATRIX = CASES / "test_matrix.py"
 _PLAN = pytest.StashKey[Plan]()
-_DURATIONS = pytest.StashKey[Durations]()
+_DURATIONS = pytest.StashKey[Costs]()
 _NUMBERS = pytest.StashKey[Iterator[int]]()
 
 
 _OPTIONS = pytest.StashKey[RunOptions]()
-_WorkerInput = tuple[RunOptions, Durations, Host | None]
+_WorkerInput = tuple[RunOptions, Costs, Host | None]
 """All that a worker needs, so that it reads no file of the controller's."""
 
 
@@ -71,7 +71,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
                 # pytest will redirect these descriptors, and they are meant to be the terminal.
                 with open(os.dup(2), "wb") as notices, open(os.dup(0), "rb") as keyboard:
                     terminal = notices.fileno(), keyboard.fileno() if options.debug else None
-                    host = _until_the_end(config, open_host(options, *terminal))
+                    host = _until_the_end(config, open_host(options, *terminal, narrow=True))
                 options = config.stash[_OPTIONS] = with_changes_weighed(options, host)
                 plan = config.stash[_PLAN] = make_plan(options, host)
                 if not running_engines(plan.cases):
@@ -86,7 +86,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     plan = config.stash.get(_PLAN, None)
     if not plan or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
-    workers = min(plan.engines_that_fit, len(running_engines(plan.cases)))
+    workers = min(plan.workers, len(running_engines(plan.cases)))
     return workers if workers > 1 else 0
 
 
@@ -118,7 +118,7 @@ def pytest_configure_node(node: Any) -> None:
     stash = node.config.stash
     if _OPTIONS in stash:
         shares = node.gateway.spec.popen and not node.gateway.spec.via and _PLAN in stash
-        durations = stash.setdefault(_DURATIONS, read_durations())
+        durations = stash.setdefault(_DURATIONS, read_costs("durations"))
         inputs = stash[_OPTIONS], durations, stash[_PLAN].host if shares else None
         node.workerinput["cgcheck"] = msgspec.json.encode(inputs).decode()
         node.workerinput["cgcheck_number"] = next(stash.setdefault(_NUMBERS, itertools.count()))
@@ -155,7 +155,7 @@ def _configure_worker(config: pytest.Config, workerinput: dict[str, Any]) -> Non
     config.option.loadgroup = True
     try:
         plan = make_plan(options, host or _until_the_end(config, open_host(options, None)))
-        plugin: object = Runner(plan, durations, workerinput["cgcheck_number"])
+        plugin: object = Runner(plan, durations, workerinput["cgcheck_number"], not host)
     except (BadInput, BrokenRun) as error:
         plugin = _Refusal(str(error))
     config.pluginmanager.register(plugin, "cgcheck-runner")

@@ -17,8 +17,9 @@ class CaseMessage(Struct):
     pointers: bytes = b""
     log: str = ""
     loaded: tuple[str, ...] = ()
+    gpu_bytes: int = 0
     blank: Run | None = None
-    """Comes with a worker's first case: the controller may be on a machine without a GPU."""
+    """Comes with a remote worker's first case: the controller may be on a machine without a GPU."""
     planned: int = 0
 
 

@@ -9,14 +9,15 @@ from msgspec.structs import replace
 
 from harness.core.evidence import EngineFailure, Evidence
 from harness.planning.cases import PlannedCase, selecting_options
+from harness.planning.costs import Costs
 from harness.planning.plan import Plan
 from harness.plugin.case_message import ATTRIBUTE, CaseMessage, pack
-from harness.plugin.order import Durations, slowest_first
+from harness.plugin.order import slowest_first
 from harness.report.failure import describe_failure
 from harness.results.blank import blank_run
 from harness.results.explaining import what_to_explain
 from harness.results.folder import file_stem, log_of, pointer_lines
-from harness.results.run import Case, Run
+from harness.results.run import Case
 from harness.results.verdict import decide, engine_record
 
 _MESSAGE = pytest.StashKey[CaseMessage]()
@@ -26,13 +27,15 @@ _DUMPS_AN_ENGINE = 3
 class Runner:
     """The cases of an engine follow one another."""
 
-    def __init__(self, plan: Plan, durations: Durations, worker: int | None) -> None:
-        """`worker` is None without xdist."""
+    def __init__(
+        self, plan: Plan, durations: Costs, worker: int | None, remote: bool = False
+    ) -> None:
+        """`worker` is None without xdist. The controller knows nothing of a `remote` machine."""
         self._plan, self._known = plan, plan.known
         self._seconds = durations.get(plan.host.survey.environment.device, {})
         self._slot = plan.engine_slot(worker or 0, alone=worker is None)
         self._dumps: Counter[str] = Counter()
-        self._blank: Run | None = blank_run(plan)
+        self._blank = blank_run(plan) if remote else None
         engines = {case.engine.id: case.engine for case in plan.cases if not case.unsupported}
         models = [engine.setup.model for engine in engines.values()]
         self._sharing = {name for name, e in engines.items() if models.count(e.setup.model) > 1}
@@ -68,7 +71,9 @@ class Runner:
             case = replace(case, log=str(log_of(Path(self._plan.options.results), case.engine)))
         record = engine_record(planned.engine.id, evidence)
         pointers = pointer_lines(case.id, evidence)
-        request.node.stash[_MESSAGE] = CaseMessage(case, record, pointers, log, evidence.loaded)
+        request.node.stash[_MESSAGE] = CaseMessage(
+            case, record, pointers, log, evidence.loaded, evidence.gpu_bytes
+        )
         if case.verdict == "error":
             tail = evidence.failure.log if evidence.failure else ""
             pytest.fail(f"{describe_failure(case)}\n\n{tail}".strip(), pytrace=False)

@@ -1,5 +1,6 @@
 """The life of an engine: it starts at its first scenario, and ends when another is wanted."""
 
+import contextlib
 import math
 import textwrap
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from harness.core.evidence import EngineFacts, EngineFailure, Evidence, StepEvid
 from harness.core.spec import EngineSpec
 from harness.process import collate, messages
 from harness.process.child import Stopped
+from harness.process.gpu_room import GpuRoom
 from harness.process.group import Group
 from harness.process.launcher import new_log
 from harness.scenarios.scenario import Scenario
@@ -26,11 +28,13 @@ class EngineSlot:
         patience: float,
         cancelled: Callable[[], bool] = bool,
         scrutiny: messages.Scrutiny = _UNFOLLOWED,
+        room: GpuRoom | None = None,
     ) -> None:
         """An engine takes the first of `gpus`, one for each of its ranks."""
         self._launcher, self._gpus = launcher, gpus
         self._patience = math.inf if scrutiny.debug else patience
         self._cancelled, self._scrutiny = cancelled, scrutiny
+        self._room, self._claim = room, contextlib.ExitStack()
         self._explains = True
         self._spec: EngineSpec | None = None
         self._group: Group | None = None
@@ -65,6 +69,7 @@ class EngineSlot:
             for rank, message in group.receive(messages.Done):
                 if isinstance(message, messages.Done):
                     evidence.loaded += message.loaded
+                    evidence.gpu_bytes = max(evidence.gpu_bytes, message.gpu_bytes)
                 else:
                     collate.add(steps[rank], message)
         except Stopped as stop:
@@ -112,6 +117,8 @@ class EngineSlot:
         self._logs = {new_log(self._launcher): 0 for _ in range(spec.setup.ranks.count)}
 
     def _launch(self, task: messages.EngineTask) -> Group:
+        if self._room:
+            self._claim.enter_context(self._room.claim(task.spec, self._gpus, self._cancelled))
         count, store = len(self._logs), new_log(self._launcher).with_suffix(".store")
         jobs = [
             self._job(task, log, messages.Rank(number, count, store))
@@ -129,3 +136,4 @@ class EngineSlot:
         if self._group:
             self._group.close()
             self._group = None
+        self._claim.close()

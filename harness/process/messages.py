@@ -153,6 +153,7 @@ class Done(Struct):
 
     loaded: tuple[str, ...] = ()
     """The files of vLLM that the child has loaded, and not named before."""
+    gpu_bytes: int = 0
 
 
 class Raised(Struct):

@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import itertools
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from harness.process import mps_keeper
 from harness.process.mps_keeper import CONTROL, PIPES, SERVING
 
 _ENDED, _REPEATED, _USERS = "ended", "repeated", "users"
+_UNUSABLE = "no-mps"
 _OF_THE_MACHINE = Path("/tmp/nvidia-mps/control")
 
 
@@ -63,10 +65,13 @@ def is_available() -> bool:
     return bool(shutil.which(CONTROL)) and not (PIPES in os.environ or _OF_THE_MACHINE.exists())
 
 
-def server_for(launcher: Path, uuid: str) -> Server | None:
+def server_for(launcher: Path, uuid: str, private: bool = False) -> Server | None:
     """Starts one if the GPU's last has ended. None if that does not work here."""
-    with FileLock(launcher / "mps.lock"):
-        folders = (launcher / f"mps-{uuid[-8:]}-{number}" for number in itertools.count())
+    if (launcher / _UNUSABLE).exists():
+        return None
+    name = f"mps-{secrets.token_hex(4) if private else uuid[-8:]}"
+    with FileLock(launcher / f"{name}.lock"):
+        folders = (launcher / f"{name}-{number}" for number in itertools.count())
         folder = next(each for each in folders if not (each / _ENDED).exists())
         if not folder.exists():
             folder.mkdir()
@@ -79,4 +84,6 @@ def server_for(launcher: Path, uuid: str) -> Server | None:
                     stderr=log,
                     start_new_session=True,
                 )
+            if not Server(folder).serves:
+                (launcher / _UNUSABLE).touch()
     return server if (server := Server(folder)).serves else None

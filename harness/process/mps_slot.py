@@ -3,6 +3,7 @@
 No stop under MPS is believed. The engine starts again without it, and runs all that it had run.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,8 +13,12 @@ from harness.core.evidence import EngineFailure, Evidence
 from harness.core.spec import EngineSpec
 from harness.process import messages, mps
 from harness.process.engine_slot import EngineSlot
+from harness.process.gpu_room import GpuRoom
 from harness.process.group import Cancelled
 from harness.scenarios.scenario import Scenario
+
+_SECONDS_TO_A_DEADLOCK = 30
+"""MPS itself can cause one, so a hang that does not recur is nobody's fault."""
 
 
 class MpsSlot(EngineSlot):
@@ -24,12 +29,16 @@ class MpsSlot(EngineSlot):
         patience: float,
         cancelled: Callable[[], bool],
         scrutiny: messages.Scrutiny,
+        room: GpuRoom | None,
         uuid: str,
         alone: bool,
     ) -> None:
         """`uuid` is that of the first GPU. For a worker that is `alone`, only ranks share it."""
-        super().__init__(launcher, gpus, patience, lambda: cancelled() or self._orphaned, scrutiny)
+        super().__init__(
+            launcher, gpus, patience, lambda: cancelled() or self._orphaned, scrutiny, room
+        )
         self._uuid, self._alone, self._unwanted = uuid, alone, cancelled
+        self._timeout = self._patience
         self._server: mps.Server | None = None
         self._history: list[Scenario] = []
         self._ended_it = False
@@ -39,8 +48,8 @@ class MpsSlot(EngineSlot):
     ) -> Evidence:
         if not self._has(spec):
             self._turn_to(spec)
-            if len(self._gpus) == 1 if spec.setup.ranks.count > 1 else not self._alone:
-                self._server = mps.server_for(self._launcher, self._uuid)
+            self._server = self._server_for(spec)
+        self._patience = min(self._timeout, _SECONDS_TO_A_DEADLOCK if self._server else math.inf)
         if not (server := self._server):
             return super().run(spec, scenario, shares_references)
         with server.in_use():
@@ -57,8 +66,9 @@ class MpsSlot(EngineSlot):
             evidence = self._without_mps(spec, scenario, shares_references)
             if ended and _blames_the_backend(evidence.failure):
                 server.note_a_repeat()
-        if stop and not evidence.failure:
-            # Of all that a fault has stopped, the first to notice answers for it.
+        if stop and stop.kind != "hang" and not evidence.failure:
+            if ended_it:  # Of all that a fault has stopped, the first to notice answers for it.
+                self._end_group()  # The others may need its room.
             unexplained = ended_it and not server.has_a_repeat()
             if unexplained or (_blames_the_backend(stop) and not ended):
                 evidence.failure = _unrepeated(stop)
@@ -71,12 +81,22 @@ class MpsSlot(EngineSlot):
         super().explain(request, evidence)
 
     def close(self) -> None:
+        has_ranks = self._spec and self._spec.setup.ranks.count > 1
         super().close()
+        if self._server and has_ranks:
+            self._server.end()
         self._server, self._history, self._ended_it = None, [], False
 
     @property
     def _orphaned(self) -> bool:
         return self._server is not None and not self._server.serves
+
+    def _server_for(self, spec: EngineSpec) -> mps.Server | None:
+        """A rank that spins for its peer deadlocks with other engines' kernels on one server."""
+        if spec.setup.ranks.count == 1:
+            return None if self._alone else mps.server_for(self._launcher, self._uuid)
+        shared = len(self._gpus) == 1
+        return mps.server_for(self._launcher, self._uuid, private=True) if shared else None
 
     def _job(self, task: messages.EngineTask, log: Path, rank: messages.Rank) -> messages.Job:
         """The server numbers the GPUs in its own way."""
@@ -92,6 +112,7 @@ class MpsSlot(EngineSlot):
     def _without_mps(self, spec: EngineSpec, scenario: Scenario, shares: bool) -> Evidence:
         history = self._history
         self.close()
+        self._patience = self._timeout
         for earlier in history:
             evidence = super().run(spec, earlier, shares)
             if failure := evidence.failure:

@@ -61,7 +61,8 @@ def main(
             _fork(functools.partial(_watch, listener, connection.fileno(), run))
         if isinstance(job.task, SurveyTask) and not (emulated or job.task.ask_all):
             # Engines will follow, and this runs beside the survey.
-            program.prepare_forks()
+            if not job.task.narrow:
+                program.prepare_forks()
             forks(job.gpu)
     listener.close()
     with contextlib.suppress(ChildProcessError):

@@ -85,7 +85,7 @@ def _lacking_parallelism(plan: Plan) -> list[str]:
 
 def _unused_known(plan: Plan) -> tuple[str, ...]:
     """Judged on the whole matrix: an entry outside the selection is not stale."""
-    if not plan.options.known or plan.selection.changes_engines:
+    if not plan.options.known or plan.selection.changes_engines or plan.host.survey.narrow:
         return ()
     matrix, survey = plan.matrix, plan.host.survey
     entries = assign_scenarios(matrix.entries, (*matrix.scenarios, *plan.options.scenarios))

@@ -7,7 +7,8 @@ import numpy
 
 from harness.core.spec import EngineSpec
 from harness.planning.cases import PlannedCase, running_engines
-from harness.plugin.order import read_durations, remember_durations, slowest_first
+from harness.planning.costs import read_costs, remember_costs
+from harness.plugin.order import slowest_first
 from harness.scenarios.scenario import short_form
 from tests.engines import kinds
 from tests.processes import environment, finish
@@ -84,9 +85,9 @@ def test_with_timings_a_new_engine_comes_first_and_then_the_slowest():
 
 def test_timings_add_up_by_device_and_a_spoilt_file_is_started_over(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    remember_durations("H200", {"a": 1.0, "b": 2.0})
-    remember_durations("H200", {"b": 3.0})
-    assert read_durations() == {"H200": {"a": 1.0, "b": 3.0}}
+    remember_costs("durations", "H200", {"a": 1.0, "b": 2.0})
+    remember_costs("durations", "H200", {"b": 3.0})
+    assert read_costs("durations") == {"H200": {"a": 1.0, "b": 3.0}}
     (tmp_path / "cgcheck/durations.json").write_text('{"H200": {"a": "slo')
-    remember_durations("H100", {"a": 4.0})
-    assert read_durations() == {"H100": {"a": 4.0}}
+    remember_costs("durations", "H100", {"a": 4.0})
+    assert read_costs("durations") == {"H100": {"a": 4.0}}

@@ -94,15 +94,16 @@ def test_a_gpu_with_room_gets_more_workers_than_cores_and_emulation_does_not(mon
     monkeypatch.setattr(machine, "usable_cores", lambda: 16)
     monkeypatch.setattr(machine, "free_host_bytes", lambda: 128 * GIB)
     counts = [machine.engines_that_fit(gpus) for gpus in ((gpu("0", 139),), (gpu("0", 15),), ())]
-    assert counts == [20, 3, 16]
+    assert counts == [18, 3, 16]
 
 
 def test_workers_are_counted_by_their_ranks(monkeypatch):
     monkeypatch.setattr(machine, "usable_cores", lambda: 16)
     monkeypatch.setattr(machine, "free_host_bytes", lambda: 128 * GIB)
-    assert machine.engines_that_fit((gpu("0", 139),), ranks=[2] * 30) == 10
+    assert machine.engines_that_fit((gpu("0", 139),), ranks=[2] * 30) == 9
     # Nine ranks fit, and the engines of four and of two may run at the same time.
     assert machine.engines_that_fit((gpu("0", 36),), ranks=[1] * 30 + [2, 4]) == 5
+    assert machine.engines_that_fit((gpu("0", 36),), ranks=[1] * 30 + [2, 4], queued=True) == 10
 
 
 def test_an_engine_s_further_ranks_take_the_next_gpus_that_have_room():

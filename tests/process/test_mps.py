@@ -16,7 +16,7 @@ from harness.core.evidence import Evidence
 from harness.core.spec import EngineSpec
 from harness.core.step import StepId
 from harness.planning.matrix import read_matrix
-from harness.process import mps, mps_keeper
+from harness.process import mps, mps_keeper, mps_slot
 from harness.process.launcher import launch
 from harness.process.messages import Explain, Scrutiny
 from harness.process.mps_slot import MpsSlot
@@ -51,7 +51,7 @@ def folder(monkeypatch):
 def new_slot(folder):
     with contextlib.ExitStack() as stack:
         yield lambda alone=False: stack.enter_context(
-            contextlib.closing(MpsSlot(folder, ["0"], 60, bool, Scrutiny(), UUID, alone))
+            contextlib.closing(MpsSlot(folder, ["0"], 60, bool, Scrutiny(), None, UUID, alone))
         )
 
 
@@ -137,3 +137,20 @@ def test_the_server_ends_with_the_folder_of_its_run(tmp_path, control):
 def test_a_machine_s_own_server_is_left_in_charge(control, monkeypatch):
     monkeypatch.setenv(mps_keeper.PIPES, "/elsewhere")
     assert not mps.is_available()
+
+
+def test_a_hang_that_only_mps_has_costs_no_case_and_no_long_wait(new_slot, monkeypatch):
+    monkeypatch.setattr(mps_slot, "_SECONDS_TO_A_DEADLOCK", 0.5)
+    evidence = run(new_slot(), "pass", "linger")
+    assert (evidence.failure, evidence.loaded) == (None, ("without", "pass", "linger"))
+
+
+def test_ranks_have_a_server_to_themselves_for_as_long_as_they_live(folder, new_slot):
+    """Beside other engines' kernels, those of NCCL have deadlocked a whole gate."""
+    two = replace(SPEC, setup=replace(SPEC.setup, options={"tensor_parallel_size": 2}))
+    run(new_slot(), "pass")
+    ranks = new_slot()
+    assert run(ranks, "pass", spec=two).loaded == ("under mps", "pass") * 2
+    assert len(list(folder.glob(f"*/{mps_keeper.SERVING}"))) == 2
+    ranks.close()
+    assert len(list(folder.glob(f"*/{mps_keeper.SERVING}"))) == 1
