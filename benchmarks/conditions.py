@@ -1,11 +1,13 @@
 """The conditions that `make bench` can put a run under."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from msgspec.structs import replace
@@ -14,10 +16,12 @@ from harness.core.caches import VARIABLES
 from harness.planning.assignment import fits
 from harness.planning.gpus import visible_gpus
 from harness.planning.matrix import Matrix
+from harness.results.run import read_run
 from harness.scenarios.file import scenario_file
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.script import script_of
 
+CASES_OF = "CGCHECK_CASES_OF"
 _HOG = """
 import sys, torch
 spare = [torch.cuda.mem_get_info(n)[0] - int(sys.argv[1]) for n in range(torch.cuda.device_count())]
@@ -46,6 +50,12 @@ def little_gpu_memory(gigabytes: float) -> Iterator[None]:
         if not (hog.stdout and hog.stdout.readline()):
             sys.exit("the GPU could not be filled")
         yield
+
+
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    """As a plugin, this leaves only the cases of the results that `CASES_OF` names."""
+    wanted = {case.id for case in read_run(Path(os.environ[CASES_OF])).cases}
+    items[:] = [item for item in items if item.callspec.id in wanted]
 
 
 def multiplied(matrix: Matrix, times: int) -> str:

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import psutil
 
@@ -143,10 +144,15 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="start with empty kernel caches")
     parser.add_argument("--free-gpu", type=float, metavar="GB", help="leave only this much free")
     parser.add_argument("--times", type=int, metavar="N", help="then run N times the scenarios")
+    parser.add_argument("--cases", type=Path, metavar="DIR", help="only those of these results")
     own, options = parser.parse_known_args()
     with contextlib.ExitStack() as stack:
         if own.cold:
             stack.enter_context(conditions.cold_caches())
+        if own.cases:
+            only = {conditions.CASES_OF: str(own.cases.resolve())}
+            stack.enter_context(mock.patch.dict("os.environ", only))
+            options = [*options, "-p", conditions.__name__]
         if own.free_gpu:
             stack.enter_context(conditions.little_gpu_memory(own.free_gpu))
         gate = timed_run("gate", options)
@@ -159,7 +165,7 @@ def main() -> None:
         ratio = more.seconds / gate.seconds
         print(f"With {own.times} times the scenarios, {ratio:.1f} times as long:")
         print(describe(more), flush=True)
-    if own.sample > 0 and not (own.cold or own.free_gpu or own.times):
+    if own.sample > 0 and not (own.cold or own.free_gpu or own.times or own.cases):
         print("Baseline:")
         seconds = baseline_seconds(gate, own.sample, options)
         print(f"  {seconds:6.0f} s  for all engines, {seconds / gate.seconds:.1f} times the gate")
