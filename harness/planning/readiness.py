@@ -19,6 +19,8 @@ from harness.core.errors import BrokenRun
 from harness.core.text import counted
 from harness.planning.gpus import Gpu, newest_cuda, visible_gpus
 from harness.planning.machine import GPU_BYTES_AN_ENGINE, HOST_BYTES_AN_ENGINE, engines_that_fit
+from harness.process import mps
+from harness.process.mps_keeper import CONTROL
 from harness.process.resources import GIB, free_host_bytes, read, usable_cores
 from harness.process.variables import engine_variables, replaces_the_allocator
 
@@ -47,6 +49,7 @@ def signs(emulate: bool) -> Iterator[Sign]:
     if gpus:
         variables = engine_variables()
         yield from (_cuda(), _cubins(), _nvcc(variables), *_compilers(variables), _nccl(len(gpus)))
+        yield _mps()
     if gpus and replaces_the_allocator():
         seen = "cudaMallocAsync cannot list its blocks, so engines use PyTorch's own allocator"
         yield Sign("warning", "allocator", seen, "unset it if that is what your servers do")
@@ -149,6 +152,16 @@ def _nccl(gpus: int) -> Sign:
         remedy = f"install NCCL {_NCCL_THAT_SHARES}, or pass -k 'not (tp2 or dp2 or dcp2)'"
         return Sign("problem", "NCCL", f"with {version}, ranks cannot share one GPU", remedy)
     return Sign("ok", "NCCL", version or "the system's")
+
+
+def _mps() -> Sign:
+    if mps.is_the_machine_s():
+        seen = "this machine has a server of its own, so one engine's fault on the GPU stops others"
+        return Sign("warning", "MPS", seen, "pass -n0, or use a GPU without it")
+    if found := shutil.which(CONTROL):
+        return Sign("ok", "MPS", found)
+    seen = f"{CONTROL} is not in PATH, so engines take turns on the GPU, which is slower"
+    return Sign("warning", "MPS", seen, "install the driver's compute utilities")
 
 
 def _version(package: str) -> str:

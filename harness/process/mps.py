@@ -61,8 +61,12 @@ class Server:
 
 
 def is_available() -> bool:
-    """Where the machine has a server of its own, engines stay its clients."""
-    return bool(shutil.which(CONTROL)) and not (PIPES in os.environ or _OF_THE_MACHINE.exists())
+    return bool(shutil.which(CONTROL)) and not is_the_machine_s()
+
+
+def is_the_machine_s() -> bool:
+    """Where it has a server of its own, engines stay the clients of that."""
+    return PIPES in os.environ or _OF_THE_MACHINE.exists()
 
 
 def server_for(launcher: Path, uuid: str, private: bool = False) -> Server | None:

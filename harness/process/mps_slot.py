@@ -3,6 +3,7 @@
 No stop under MPS is believed. The engine starts again without it, and runs all that it had run.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -63,7 +64,8 @@ class MpsSlot(EngineSlot):
                 self._history.append(scenario)
                 return evidence
             stop, ended, ended_it = evidence.failure, not server.serves, self._ended_it
-            evidence = self._without_mps(spec, scenario, shares_references)
+            why = f"{stop.during}: {stop.cause}" if stop else "another engine has stopped there"
+            evidence = self._without_mps(spec, scenario, shares_references, why)
             if ended and _blames_the_backend(evidence.failure):
                 server.note_a_repeat()
         if stop and stop.kind != "hang" and not evidence.failure:
@@ -77,7 +79,7 @@ class MpsSlot(EngineSlot):
     def explain(self, request: messages.Explain, evidence: Evidence) -> None:
         """That may well crash, which is no other engine's business."""
         if self._server and self._spec:
-            self._without_mps(self._spec, self._history.pop(), False)
+            self._without_mps(self._spec, self._history.pop(), False, "a case has failed")
         super().explain(request, evidence)
 
     def close(self) -> None:
@@ -109,10 +111,14 @@ class MpsSlot(EngineSlot):
             self._ended_it = self._server.end()
         super()._end_group()
 
-    def _without_mps(self, spec: EngineSpec, scenario: Scenario, shares: bool) -> Evidence:
+    def _without_mps(
+        self, spec: EngineSpec, scenario: Scenario, shares: bool, why: str
+    ) -> Evidence:
         history = self._history
-        self.close()
+        self._turn_to(spec)
         self._patience = self._timeout
+        with contextlib.suppress(OSError):  # The disk may be full.
+            next(iter(self._logs)).write_text(f"Starting again without MPS ({why})\n", "utf-8")
         for earlier in history:
             evidence = super().run(spec, earlier, shares)
             if failure := evidence.failure:

@@ -135,6 +135,7 @@ def test_the_doctor_names_each_problem_with_its_remedy(having, monkeypatch, cgch
     problems = {sign.topic for sign in readiness.signs(False) if sign.level == "problem"}
     assert problems >= {"GPU", "disk", "CUDA", "nvcc", "C compiler"} and "ninja" not in problems
     assert status == 3 and "-> install the CUDA toolkit" in output and "download-kernels" in output
+    assert "nvidia-cuda-mps-control is not in PATH" in output and "MPS" not in problems
 
 
 def test_the_doctor_asks_for_no_compiler_where_runs_are_emulated(cgcheck, monkeypatch):

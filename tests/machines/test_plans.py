@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.results.run import read_run
-from tests.processes import CHECKOUT, call, environment
+from tests.processes import CGCHECK, CHECKOUT, call, environment
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="it builds a driver's stand-in")
 MACHINES = pytest.mark.parametrize("name", ["A100", "L4", "RTX 5090", "B200", "H200 MIG"])
@@ -121,3 +121,18 @@ except ValueError as error:
 """
     _, output = call([sys.executable, "-c", script], tmp_path, described("A100"))
     assert "kind='refusal'" in output and "SM89" in output, output
+
+
+@pytest.mark.parametrize(
+    ("backend", "status", "words"),
+    [
+        ("FLASHINFER", 0, "1 test collected"),
+        ("TRITON_MLA", 4, "Engines with cases: FLASHINFER/"),
+    ],
+)
+def test_a_failure_s_command_is_planned_as_the_whole_survey_would_have_it(
+    described, tmp_path, backend, status, words
+):
+    options = f"--backend={backend}", "--engine=wrappers/NONE", "--batch=q1s5", "--collect-only"
+    ended, output = call([*CGCHECK, "run", *options], tmp_path, described("L4"))
+    assert ended == status and words in output

@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -10,7 +11,8 @@ from harness.core.step import Step
 from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
 from harness.planning import machine
 from harness.planning.assignment import assign_scenarios
-from harness.planning.cases import backend_names, cases_of, cross, select
+from harness.planning.cases import backend_names, cases_of, cross, running_engines, select
+from harness.planning.costs import peaks_key, read_costs
 from harness.planning.gpus import Gpu
 from harness.planning.host import Host
 from harness.planning.matrix import MatrixEntry, read_matrix
@@ -18,6 +20,7 @@ from harness.planning.options import RunOptions
 from harness.planning.plan import make_plan
 from harness.planning.promised_mode import promised_mode
 from harness.planning.selection import Selection, Shard
+from harness.plugin.memory import Memory
 from harness.process.resources import GIB
 from harness.results.blank import blank_run
 from harness.scenarios.scenario import short_form
@@ -210,3 +213,25 @@ def test_an_idle_step_s_draft_model_gets_the_padding_and_one_token_more(sizes, m
     setup = Setup(limits=Limits(4, 64, 64, 256, sizes), drafts=3, drafter={"model_type": "llama"})
     idle = EngineSpec("ANY", setup, "PIECEWISE"), "ALWAYS", [Step(())]
     assert promised_mode(*idle, "first draft") == mode
+
+
+def test_an_engine_counts_with_its_last_peak_only_on_the_scenarios_of_that_run(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(machine, "usable_cores", lambda: 64)
+    monkeypatch.setattr(machine, "free_host_bytes", lambda: 256 * GIB)
+    options = RunOptions(Selection(), (), (), False, False, False, 120)
+    setups = (entry.setup.name for entry in read_matrix(False, "gate").entries)
+    offers = tuple(AcceptedSetup(name, "ALWAYS", True) for name in setups)
+    survey = Survey(Environment("a GPU", "0.35.0"), (Backend("TRITON_ATTN", offers),))
+    unseen = make_plan(options, Host("", (gpu("0", 16),), survey))
+    memory = Memory("")
+    for name in running_engines(unseen.cases):
+        memory.add(SimpleNamespace(engine=SimpleNamespace(id=name), loaded=(), gpu_bytes=GIB), 1)
+    memory.save(blank_run(unseen))
+    [(key, peaks)] = read_costs("gpu-bytes").items()
+    assert (unseen.workers, make_plan(options, replace(unseen.host, peaks=peaks)).workers) == (5, 9)
+    others = Selection(profile="nightly"), Selection(scenarios=("mine",)), Selection(model="mine")
+    assert key == peaks_key("a GPU", Selection())
+    assert key not in [peaks_key("a GPU", selection) for selection in others]

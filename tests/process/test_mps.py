@@ -141,7 +141,8 @@ def test_a_machine_s_own_server_is_left_in_charge(control, monkeypatch):
 
 def test_a_hang_that_only_mps_has_costs_no_case_and_no_long_wait(new_slot, monkeypatch):
     monkeypatch.setattr(mps_slot, "_SECONDS_TO_A_DEADLOCK", 0.5)
-    evidence = run(new_slot(), "pass", "linger")
+    evidence = run(slot := new_slot(), "pass", "linger")
+    assert "Starting again without MPS (running: no progress for 0.5 s)" in slot.new_log_text()
     assert (evidence.failure, evidence.loaded) == (None, ("without", "pass", "linger"))
 
 
