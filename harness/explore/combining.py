@@ -129,7 +129,7 @@ class Combiner:
 
     def _surveyed(self, engine: EngineSpec, changes: EngineChanges) -> Variant:
         host, setup = self._plan.host, Variant(engine, "ALWAYS", changes).spec.setup
-        task = SurveyTask((setup,), (engine.backend,), False, False)
+        task = SurveyTask((setup,), (engine.backend,), False, False, narrow=True)
         survey: Survey = ask(Path(host.launcher), task, first_gpu(host.gpus))
         if why := (survey.refusals | survey.absent).get(setup.name):
             raise BadInput(why)
