@@ -94,6 +94,8 @@ def _narrow_survey(
     selection = options.selection
     if selection.changes_engines or (len(selection.backends), len(selection.engines)) != (1, 1):
         return None
+    if options.known_files:  # Whether an entry is stale depends on the whole matrix.
+        return None
     name = selection.engines[0].partition("/")[0]
     if not (named := [setup for setup in setups if names_engine(name, setup.name)]):
         return None
