@@ -24,6 +24,7 @@ OUTPUTS = {"output-mismatch", "reference-mismatch"}
 ADDRESSES = {"moved-pointer", "changed-layout"}
 WORKERS_ON_A_GPU = 4
 ONE_ENGINE = "--one-engine"
+STOPPED = "STOPPED BEFORE"
 GOOD = ("caught", "passes", "not run")
 
 
@@ -50,7 +51,7 @@ def judge(name, run):
     elif expected in kinds:
         outcome = "caught" + " by --strict" * hazard + ", stopped early" * bool(run.incomplete)
     elif expected and failed and run.incomplete:
-        outcome = f"STOPPED BEFORE {expected}"
+        outcome = f"{STOPPED} {expected}"
     elif run.incomplete or (run.count()["error"] and not failed):
         outcome = "BROKEN RUN"
     elif expected is None:
@@ -85,6 +86,13 @@ def try_fault(name, options, one_engine, emulated):
         options = ["-n", str(WORKERS_ON_A_GPU), *options]
     if EXPECTED[name].hazard:
         options = ["--strict", *options]
+    line = run_with_fault(name, options)
+    if line.outcome.startswith(STOPPED):
+        return run_with_fault(name, [*options, "--maxfail=0"])
+    return line
+
+
+def run_with_fault(name, options):
     backend, folder = EXPECTED[name].backend, FOLDER / name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").unlink(missing_ok=True)

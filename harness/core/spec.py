@@ -160,6 +160,8 @@ class PlainEngine(Struct, frozen=True):
     config: dict[str, Any]
     arguments: dict[str, Any]
     variables: dict[str, str]
+    drafter: dict[str, Any] | None = None
+    """Its config."""
 
 
 class DrafterShape(Struct, frozen=True):

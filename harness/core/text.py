@@ -1,6 +1,7 @@
 """Keeps names and messages from acting on a terminal or a shell."""
 
 import contextlib
+import re
 import shlex
 import sys
 import time
@@ -24,6 +25,11 @@ def counted(number: int, noun: str) -> str:
 
 def abridged(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def without_numbers(text: str) -> str:
+    """What two messages of one failure have in common."""
+    return re.sub(r"0x[0-9a-f]+|\d[\d,]*", "N", text)
 
 
 def say_since(start: float, text: str) -> None:

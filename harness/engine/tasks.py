@@ -84,7 +84,7 @@ def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | Ba
 
     try:
         shrunk = shrink_config(model, scratch)
-        if emulated and (lacking := current_platform.recurrent_on_a_gpu_only & {*shrunk.recurrent}):
+        if emulated and (lacking := current_platform.lacks(shrunk.recurrent, shrunk.dictated)):
             raise BadInput(f"its {min(lacking)} layers cannot be emulated")
         return shrunk
     except Exception as error:

@@ -1,11 +1,11 @@
 """Runs scenarios on one engine at a time, and says what each showed."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from harness.core.evidence import EngineFailure, Evidence
 from harness.core.finding import Finding
+from harness.core.text import without_numbers
 from harness.core.user_model import text_of
 from harness.explore.variant import Variant
 from harness.planning.cases import PlannedCase
@@ -89,7 +89,7 @@ class TrialRunner:
         self, planned: PlannedCase, evidence: Evidence, case: Case
     ) -> tuple[tuple[Symptom, ...], bool]:
         if case.verdict == "error":
-            return (Symptom(case.backend, ERROR, _without_numbers(case.reason)),), False
+            return (Symptom(case.backend, ERROR, without_numbers(case.reason)),), False
         failing = (finding for finding in case.findings if self._strict or not finding.hazard)
         faults = [finding for finding in failing if not finding.only_explains]
         entries = [entry for entry in self._known if matches(entry, planned, evidence)]
@@ -103,9 +103,5 @@ class TrialRunner:
 def _detail(finding: Finding, failure: EngineFailure | None) -> str:
     """The line that an exception names is left out: an illegal access shows at any later one."""
     if failure and finding.kind == failure.kind != "hang" and not finding.hazard:
-        return _without_numbers(failure.exception or failure.cause)
-    return _without_numbers(finding.field) + " (hazard)" * finding.hazard
-
-
-def _without_numbers(text: str) -> str:
-    return re.sub(r"0x[0-9a-f]+|\d[\d,]*", "N", text)
+        return without_numbers(failure.exception or failure.cause)
+    return without_numbers(finding.field) + " (hazard)" * finding.hazard

@@ -3,15 +3,22 @@
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import harness
+from harness.core.text import without_numbers
 from harness.process.variables import engine_variables
 
 _SECONDS = 3600
 _LINES = 9
-_RAISED = re.compile(r"\wError\b(:|$)")
+_RAISED = re.compile(r"(?:\w+\.)*(\w+(?:Error|Exception)(?:: .*)?)")
+_RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
+"""Once a process group exists, PyTorch puts this before each line of a traceback."""
+_ILLEGAL_ACCESS = "illegal memory access"
+"""Whichever library waits for the GPU next reports it, in words of its own."""
+_COMPARED = 80
 _WATCHDOG = re.compile(r"^Timeout \([\d:]+\)!$", re.MULTILINE)
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _EMULATED = (
@@ -30,6 +37,14 @@ class Attempt(NamedTuple):
     def hung(self) -> bool:
         """Its own watchdog has ended it."""
         return bool(_WATCHDOG.search(self.log))
+
+    def traceback_of(self, cause: str) -> str:
+        """Its last lines, if the script has raised the exception that `cause` names."""
+        for exception, traceback in _exceptions(self.log):
+            same = without_numbers(exception)[:_COMPARED].rstrip(". ") in without_numbers(cause)
+            if same or (_ILLEGAL_ACCESS in exception and _ILLEGAL_ACCESS in cause):
+                return traceback
+        return ""
 
 
 def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
@@ -52,7 +67,16 @@ def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
         return Attempt(None, f"it did not end within {_SECONDS} s", "")
     if timeout := _WATCHDOG.search(done.stderr):
         return Attempt(done.returncode, timeout[0], done.stderr)
-    lines = (done.stderr if done.returncode == 1 else done.stdout).splitlines()
-    # Warnings of the shutdown follow an exception.
-    end = max((n + 1 for n, line in enumerate(lines) if _RAISED.search(line)), default=len(lines))
-    return Attempt(done.returncode, "\n".join(lines[:end][-_LINES:]), done.stderr)
+    died = done.returncode == 1
+    output = "\n".join((done.stderr if died else done.stdout).splitlines()[-_LINES:])
+    if died:  # The shutdown's warnings and exceptions follow the first one.
+        output = next((traceback for _, traceback in _exceptions(done.stderr)), output)
+    return Attempt(done.returncode, output, done.stderr)
+
+
+def _exceptions(log: str) -> Iterator[tuple[str, str]]:
+    """Each one's type and first line, and the end of its traceback."""
+    lines = _RANK.sub("", log).splitlines()
+    for end, line in enumerate(lines, 1):
+        if raised := _RAISED.fullmatch(line):
+            yield raised[1], "\n".join(lines[max(0, end - _LINES) : end])

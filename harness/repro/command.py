@@ -20,12 +20,21 @@ from harness.process.group import ask
 from harness.process.launcher import interrupt_on_sigterm
 from harness.repro.attempt import Attempt, attempt
 from harness.repro.issue import issue_text
-from harness.repro.script import WRONG, hangs, of_graphs, require_scriptable, scripts, title
+from harness.repro.script import (
+    WRONG,
+    deaths,
+    engines_to_try,
+    hangs,
+    of_graphs,
+    only_stops,
+    require_scriptable,
+    scripts,
+    title,
+)
 from harness.results.lookup import wrong_cases
 from harness.results.run import Case, Run, read_run
 
 SCRIPT, ISSUE = "repro.py", "issue.md"
-_DEATHS = ("crash", "capture-failed")
 
 
 def repro(results: Path, given: str | None, folder: Path) -> Status:
@@ -41,26 +50,29 @@ def repro(results: Path, given: str | None, folder: Path) -> Status:
         planned = _planned(case, options, host)
         require_scriptable(planned, case)
         environment = host.survey.environment
-        engine: PlainEngine = ask(Path(host.launcher), planned.engine, first_gpu(host.gpus))
+        engines: list[PlainEngine] = [
+            ask(Path(host.launcher), spec, first_gpu(host.gpus))
+            for spec in engines_to_try(planned.engine)
+        ]
     ranks = planned.engine.setup.ranks.count
     gpu = ",".join(gpus_of_worker(host.gpus, GPU_BYTES_AN_ENGINE, 0)[:ranks]) or None
     allowed = next((e.tolerance for e in run.engines if e.id == case.engine), 0)
-    for script in scripts(planned, case, engine, environment, allowed):
-        say("trying forced batches" if script.forced else "trying vLLM's own scheduler")
+    for script in (s for e in engines for s in scripts(planned, case, e, environment, allowed)):
+        say(f"trying {script.method}")
         with tempfile.TemporaryDirectory() as scratch:
             (file := Path(scratch, SCRIPT)).write_text(script.text, encoding="utf-8")
             tried = attempt(file, gpu)
-            if not _shows(case, tried):
+            if not (shown := _shown(case, tried)):
                 say(f"that does not show it: {tried.output.rpartition(chr(10))[2]}")
                 continue
             needs_graphs = of_graphs(case) or (hangs(case) and case.mode != "eager")
             if needs_graphs and attempt(file, gpu, "--eager").status:
                 say("that fails without graphs too; if the case does, give one of eager mode")
                 continue
-        text = issue_text(title(planned, case), case, environment, script, tried.output)
+        text = issue_text(title(planned, case), case, environment, script, shown)
         write_atomically(folder / SCRIPT, script.text.encode())
         write_atomically(folder / ISSUE, text.encode())
-        print(*map(printable, tried.output.splitlines()), sep="\n")
+        print(*map(printable, shown.splitlines()), sep="\n")
         how = "under emulation; confirm it on a GPU" if environment.emulated else "on this GPU"
         print(f"{folder / SCRIPT} shows it {how}. {script.reach}")
         print(f"The text of an issue is in {folder / ISSUE}.")
@@ -99,14 +111,13 @@ def _planned(case: Case, options: RunOptions, host: Host) -> PlannedCase:
     return found
 
 
-def _shows(case: Case, tried: Attempt) -> bool:
-    """An exception counts if it is of the type that the case has had."""
-    deaths = [finding.message for finding in case.findings if finding.kind in _DEATHS]
+def _shown(case: Case, tried: Attempt) -> str:
+    """What the script has printed, if it has failed as the case did. Else it met another bug."""
+    causes = [finding.message for finding in deaths(case)]
     if tried.status in (None, 0, WRONG):
-        return tried.status == WRONG
+        return tried.output if tried.status == WRONG and not only_stops(case) else ""
     if tried.hung:
-        return hangs(case)
+        return tried.output if hangs(case) else ""
     if tried.status != 1:
-        return any("killed by" in message for message in deaths)
-    raised = {line.partition(": ")[0].rpartition(".")[2] for line in tried.log.splitlines()}
-    return any(f"{name}:" in m for m in deaths for name in raised if name.endswith("Error"))
+        return next((cause for cause in causes if "killed by" in cause), "")
+    return next(filter(None, map(tried.traceback_of, causes)), "")

@@ -1,6 +1,5 @@
 """Writes the scripts that might show a case's failure."""
 
-import itertools
 import pprint
 from collections import Counter
 from collections.abc import Iterator
@@ -8,14 +7,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from msgspec.structs import replace
 
 from harness.core.errors import BadInput
 from harness.core.evidence import Poison
-from harness.core.spec import PlainEngine
+from harness.core.finding import Finding
+from harness.core.spec import EngineSpec, PlainEngine
 from harness.core.survey import Environment
 from harness.planning.cases import PlannedCase
 from harness.results.run import Case
 from harness.scenarios.images import image_spans
+from harness.scenarios.placement import placement
 from harness.scenarios.schedule import schedule
 
 WRONG = 2
@@ -23,6 +25,8 @@ WRONG = 2
 _LEAST_ALLOWED = 0.05
 _SECONDS_OF_A_HANG = 60
 _LEFTOVERS: tuple[Poison, ...] = ("the graph pool", "unwritten memory")
+_DEATHS = {"crash": "a crash", "capture-failed": "a failed capture"}
+_STOPS = _DEATHS | {"hang": "a hang"}
 _PUBLIC = "It uses vLLM's public `LLM` and its own scheduler."
 _FORCED = "Only forced batches have shown it: the script hands them to the model runner. "
 _NOT_SHOWN = "The same requests under vLLM's own scheduler did not."
@@ -44,8 +48,7 @@ _SCRIPTS.filters["literal"] = _literal
 
 class Script(NamedTuple):
     text: str
-    forced: bool
-    """It takes the place of vLLM's scheduler."""
+    method: str
     reach: str
     """What it says of whether a server can meet the bug."""
 
@@ -54,17 +57,38 @@ def require_scriptable(planned: PlannedCase, case: Case) -> None:
     setup, steps = planned.engine.setup, planned.scenario.steps
     faults = [finding for finding in case.findings if not finding.hazard]
     lacking = {
-        "data or prefill context parallelism": setup.ranks.count > setup.ranks.tensor,
+        "prefill context parallelism": setup.ranks.prefill_context > 1,
         "images under vLLM's scheduler or on a shared prefix": setup.images
         and not _can_be_forced(planned),
         "adapters": setup.adapters,
         "quantized weights": setup.quantized,
         "a sleep or a reload": any(step.pauses for step in steps),
-        "a drafter's own rows": faults and all(f.at and f.at.role != "target" for f in faults),
+        "a drafter's own rows": faults and all(map(_is_in_drafts, faults)),
         "hazards alone": not faults,
     }
     if what := next((name for name, has in lacking.items() if has), None):
         raise BadInput(f"{case.id}: no script can be written for a failure with {what}")
+
+
+def _is_in_drafts(fault: Finding) -> bool:
+    return bool(fault.at and fault.at.role != "target" and fault.kind not in _STOPS)
+
+
+def engines_to_try(spec: EngineSpec) -> Iterator[EngineSpec]:
+    """N-grams come before a drafter: if they are enough, the bug is none of the drafter's."""
+    yield replace(spec, setup=replace(spec.setup, drafter=None, speculation={}))
+    if spec.setup.drafter:
+        yield spec
+
+
+def deaths(case: Case) -> list[Finding]:
+    return [finding for finding in case.findings if finding.kind in _DEATHS]
+
+
+def only_stops(case: Case) -> bool:
+    """Whether nothing was wrong before its engine stopped."""
+    faults = [finding for finding in case.findings if not finding.hazard]
+    return bool(faults) and all(fault.kind in _STOPS for fault in faults)
 
 
 def of_graphs(case: Case) -> bool:
@@ -90,27 +114,40 @@ def scripts(
         "allowed": max(_LEAST_ALLOWED, allowed),
         "patience": _SECONDS_OF_A_HANG * hangs(case),
         "variables": engine.variables,
+        "dies": bool(deaths(case)),
         "config": engine.config,
+        "drafter": engine.drafter,
         "ranks": setup.ranks.count,
         "fills_with_nan": not (wrong_anyway or leaks.isdisjoint(_LEFTOVERS)),
     }
-    public = {"arguments": engine.arguments | {"max_logprobs": -1}, "requests": _requests(planned)}
+    drafting = " with the drafter" * bool(engine.drafter)
+    homes = placement(planned.scenario, setup.ranks.data) if setup.ranks.data > 1 else {}
     if not setup.images:
+        requests = _requests(planned)
+        public = {
+            "arguments": engine.arguments | {"max_logprobs": -1},
+            "requests": list(requests.values()),
+            "homes": homes and [homes[request] for request in requests],
+        }
         text = _SCRIPTS.get_template("public.jinja").render(common | public, forced=False)
-        yield Script(text, False, _PUBLIC)
+        yield Script(text, f"vLLM's own scheduler{drafting}", _PUBLIC)
     if _can_be_forced(planned):
-        steps, lengths, images = _steps(planned)
-        arguments = engine.arguments | {"enable_prefix_caching": False}
-        own = {"arguments": arguments, "steps": steps, "lengths": lengths}
+        steps, lengths, images, origins = _steps(planned)
+        own = {
+            "arguments": engine.arguments | {"enable_prefix_caching": False},
+            "steps": steps,
+            "lengths": lengths,
+            "homes": homes and [homes[request] for request in origins],
+        }
         text = _SCRIPTS.get_template("forced.jinja").render(
             common | own, forced=True, of_graphs=of_graphs(case), images=images
         )
-        yield Script(text, True, _FORCED + (_NOT_TRIED if setup.images else _NOT_SHOWN))
+        reach = _FORCED + (_NOT_TRIED if setup.images else _NOT_SHOWN)
+        yield Script(text, f"forced batches{drafting}", reach)
 
 
 def title(planned: PlannedCase, case: Case) -> str:
-    deaths = {"crash": "a crash", "hang": "a hang", "capture-failed": "a failed capture"}
-    what = next((deaths[f.kind] for f in case.findings if f.kind in deaths), "wrong output")
+    what = next((_STOPS[f.kind] for f in case.findings if f.kind in _STOPS), "wrong output")
     graphs = f" with cudagraph_mode={planned.engine.graphs}"
     return f"{case.backend}: {what}{graphs * (of_graphs(case) or what != 'wrong output')}"
 
@@ -119,7 +156,7 @@ def _can_be_forced(planned: PlannedCase) -> bool:
     return not (planned.engine.setup.vllm_scheduler or planned.scenario.shares)
 
 
-def _requests(planned: PlannedCase) -> list[tuple[int, int, int]]:
+def _requests(planned: PlannedCase) -> dict[int, tuple[int, int, int]]:
     """Each arrives in time for its first step, and runs for as long as the scenario has it."""
     scenario, longest = planned.scenario, planned.engine.setup.limits.max_model_len
     contexts = scenario.contexts
@@ -132,30 +169,39 @@ def _requests(planned: PlannedCase) -> list[tuple[int, int, int]]:
             ends[query.request] = query.end
             if query.decode:
                 prompts.setdefault(query.request, query.start + query.placeholders)
-    first, found = min(arrivals.values()), []
+    first, found = min(arrivals.values()), {}
     for request, end in ends.items():
         prompt = min(prompts.get(request, end), longest - 3)
         tokens = min(max(2, end - prompt + 1), longest - prompt - 1)
-        found.append((arrivals[request] - first, prompt, tokens))
+        found[request] = arrivals[request] - first, prompt, tokens
     return found
 
 
-def _steps(
-    planned: PlannedCase,
-) -> tuple[list[list[tuple[Any, ...]]], dict[int, int], dict[int, list[tuple[int, int]]] | None]:
-    """With each request's length and images. After a preemption, it counts as a new one."""
+class _Forced(NamedTuple):
+    """After a preemption, a request counts as a new one."""
+
+    steps: list[list[tuple[Any, ...]]]
+    lengths: dict[int, int]
+    images: dict[int, list[tuple[int, int]]] | None
+    origins: list[int]
+    """The scenario's request for each of the script's."""
+
+
+def _steps(planned: PlannedCase) -> _Forced:
     setup = planned.engine.setup
     spans = image_spans(planned.scenario, setup.limits) if setup.images else {}
     images: dict[int, list[tuple[int, int]]] = {}
     numbers: dict[int, int] = {}
     prompts: dict[int, int] = {}
     lengths: Counter[int] = Counter()
-    steps, fresh = [], itertools.count()
+    origins: list[int] = []
+    steps = []
     for scheduled in schedule(planned.scenario, setup.limits):
         batch = []
         for query in scheduled.step.queries:
             if not query.start:
-                numbers[query.request] = next(fresh)
+                numbers[query.request] = len(origins)
+                origins.append(query.request)
                 prompts[query.request] = scheduled.prompt_lengths[query.request]
             own = numbers[query.request]
             lengths[own] = max(lengths[own], query.end)
@@ -164,4 +210,4 @@ def _steps(
             shape = query.start, query.count, prompts[query.request]
             batch.append((own, *shape, query.drafts, query.rejected))
         steps.append(batch)
-    return steps, dict(lengths), images if setup.images else None
+    return _Forced(steps, dict(lengths), images if setup.images else None, origins)

@@ -14,7 +14,7 @@ from harness.core.survey import Environment
 from harness.planning.cases import PlannedCase
 from harness.process.group import ask
 from harness.repro.attempt import attempt
-from harness.repro.command import _shows
+from harness.repro.command import _shown
 from harness.repro.issue import issue_text
 from harness.repro.script import Script, require_scriptable, scripts
 from harness.results.run import write_run
@@ -130,19 +130,19 @@ def test_a_script_for_a_hang_ends_itself_and_shows_only_a_hang(launcher, tmp_pat
     script.write_text(text.replace("engine.step()", "__import__('signal').pause()"))
     tried = attempt(script, None)
     assert (tried.status, tried.output) == (1, "Timeout (0:00:01)!")
-    assert _shows(hung, tried) and not _shows(replace(hung, findings=()), tried)
+    assert _shown(hung, tried) and not _shown(replace(hung, findings=()), tried)
 
 
 def test_an_issue_s_stacks_lack_the_folders_of_its_author():
     stack = 'no progress\n  File "/home/me/vllm/vllm/v1/core.py", line 3 in step'
     hung = replace(case("a", "fail"), findings=(Finding("hang", stack),))
-    text = issue_text("title", hung, Environment("GPU"), Script("pass", False, ""), stack)
+    text = issue_text("title", hung, Environment("GPU"), Script("pass", "", ""), stack)
     assert text.count('File "vllm/v1/core.py"') == 2 and "/home" not in text
 
 
 def test_what_no_script_can_have_is_refused_by_name():
-    spec = EngineSpec("TRITON_ATTN", SETUPS["dp2"], "NONE")
-    with pytest.raises(BadInput, match="data or prefill context parallelism"):
+    spec = EngineSpec("TRITON_ATTN", SETUPS["lora"], "NONE")
+    with pytest.raises(BadInput, match="adapters"):
         require_scriptable(PlannedCase(spec, scenario_of(["q1"], None), None), case("a", "fail"))
 
 

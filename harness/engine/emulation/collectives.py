@@ -31,7 +31,7 @@ def _gathered(rows: torch.Tensor, group: str, sizes: list[int]) -> torch.Tensor:
 class EmulatedCommunicator(CudaCommunicator):  # type: ignore[misc]
     """vLLM captures only with a communicator of this class."""
 
-    ca_comm = fi_pcie_ipc_ar_comm = fi_ar_comm = pynccl_comm = symm_mem_comm = None
+    ca_comm = aiter_ar_comm = fi_pcie_ipc_ar_comm = fi_ar_comm = pynccl_comm = symm_mem_comm = None
 
     def __init__(self, **arguments: Any) -> None:
         DeviceCommunicatorBase.__init__(self, **arguments)

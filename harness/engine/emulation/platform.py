@@ -1,5 +1,6 @@
 """A vLLM platform whose device is the CPU and whose graphs are tapes."""
 
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ from harness.graphs.tape import Tape
 CAPABILITY = DeviceCapability(9, 0)
 _BACKENDS = (AttentionBackendEnum.TRITON_ATTN, AttentionBackendEnum.TURBOQUANT)
 """Those of vLLM's choice on a GPU that need no compiled CUDA code."""
+_RECURRENT_ON_A_GPU_ONLY = frozenset({"GDN_ATTN"})
 
 
 def _answer(value: Any) -> Any:
@@ -26,7 +28,6 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     simple_compile_backend = "eager"
     dictatable = frozenset({*_BACKENDS, AttentionBackendEnum.TRITON_ATTN_DIFFKV})
     """The backends that can run here for a model which picks its own."""
-    recurrent_on_a_gpu_only = frozenset({"GDN_ATTN"})
 
     import_kernels = manual_seed_all = set_device = _answer(None)
     check_runner_kv_caches_multi_layer = _answer(None)
@@ -41,6 +42,12 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     graph_pool_handle = _answer((0, 1))
     get_device_communicator_cls = _answer(f"{__package__}.collectives.EmulatedCommunicator")
     get_static_graph_wrapper_cls = _answer("vllm.compilation.cuda_graph.CUDAGraphWrapper")
+
+    @classmethod
+    def lacks(cls, recurrent: Iterable[str], dictated: Iterable[str]) -> set[str]:
+        """Those of a model's own backends that cannot run here."""
+        picked = set(dictated) - {backend.name for backend in cls.dictatable}
+        return picked | _RECURRENT_ON_A_GPU_ONLY.intersection(recurrent)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -26,6 +26,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 SMALL = ["--engine-arg=capture_sizes=[2]", "--engine-arg", "max-num-seqs=2"]
 NARROW = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
 LONG = {"model_type": "llama", "max_position_embeddings": 10**9}
+V4 = next(row.setup.model for row in read_matrix(False).entries if "v4" in row.setup.name)
 OWN_CODE = """
 import os
 from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
@@ -207,6 +208,7 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
         ({"model_type": "bert", "architectures": ["BertModel"]}, "not a decoder-only"),
         ({"model_type": "deepseek_v3"}, "latent attention cannot be emulated"),
         ({"model_type": "qwen3_5_text"} | NARROW, "its GDN_ATTN layers cannot be emulated"),
+        (V4, "its FLASHMLA_SPARSE_DSV4 layers cannot be emulated"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
         ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
         ({"model_type": "llama", "num_hidden_layers": 10**9}, "the limit is 500"),
