@@ -1,6 +1,6 @@
 """The model of `--model`: its config as published, and what is left of it once it is shrunk."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -38,6 +38,9 @@ class Quantized(Struct, frozen=True):
     moe_backend: str
 
 
+Part = Literal["images", "quantization"]
+
+
 class ShrunkModel(Struct, frozen=True):
     config: dict[str, Any]
     changes: tuple[str, ...]
@@ -59,3 +62,5 @@ class ShrunkModel(Struct, frozen=True):
     quantized: Quantized | None = None
     state_bytes: int = 0
     """Of one request, in all recurrent layers."""
+    lacks: dict[Part, str] = {}
+    """What the published model has and this one could not get, and why."""

@@ -72,8 +72,9 @@ def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Mode
     if replace(ranks, tensor=stated.tensor) != stated:
         gaps.append("data or context parallelism beyond two ranks of one kind")
     if _quantization_of(config) and not shrunk.quantized:
-        why = next((c for c in shrunk.changes if c.startswith("no quantization")), "")
-        gaps.append(f"the quantized weights{why.removeprefix('no quantization')}")
+        gaps.append(f"the quantized weights ({shrunk.lacks.get('quantization', 'not drawn')})")
+    if "images" in shrunk.lacks and not given.get("language_model_only"):
+        gaps.append(f"images ({shrunk.lacks['images']})")
     return Models(model, shrunk, ranks, _drafter(deployment, drafter, trusted, gaps), changes, gaps)
 
 

@@ -1,5 +1,6 @@
 """Runs a script, as whoever gets it would."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from harness.process.variables import engine_variables
 
 _SECONDS = 3600
 _LINES = 9
-_RAISED = re.compile(r"(?:\w+\.)*(\w+(?:Error|Exception)(?:: .*)?)")
+_RAISED = re.compile(r"(?:\w+\.)*([A-Z]\w+(?:: .*)?)")
 _RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
 """Once a process group exists, PyTorch puts this before each line of a traceback."""
 _ILLEGAL_ACCESS = "illegal memory access"
@@ -77,6 +78,6 @@ def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
 def _exceptions(log: str) -> Iterator[tuple[str, str]]:
     """Each one's type and first line, and the end of its traceback."""
     lines = _RANK.sub("", log).splitlines()
-    for end, line in enumerate(lines, 1):
-        if raised := _RAISED.fullmatch(line):
+    for end, (frame, line) in enumerate(itertools.pairwise(lines), 2):
+        if frame.startswith("  ") and (raised := _RAISED.fullmatch(line)):
             yield raised[1], "\n".join(lines[max(0, end - _LINES) : end])

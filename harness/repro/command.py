@@ -26,7 +26,6 @@ from harness.repro.script import (
     engines_to_try,
     hangs,
     of_graphs,
-    only_stops,
     require_scriptable,
     scripts,
     title,
@@ -115,7 +114,7 @@ def _shown(case: Case, tried: Attempt) -> str:
     """What the script has printed, if it has failed as the case did. Else it met another bug."""
     causes = [finding.message for finding in deaths(case)]
     if tried.status in (None, 0, WRONG):
-        return tried.output if tried.status == WRONG and not only_stops(case) else ""
+        return tried.output if tried.status == WRONG else ""
     if tried.hung:
         return tried.output if hangs(case) else ""
     if tried.status != 1:

@@ -85,8 +85,8 @@ def deaths(case: Case) -> list[Finding]:
     return [finding for finding in case.findings if finding.kind in _DEATHS]
 
 
-def only_stops(case: Case) -> bool:
-    """Whether nothing was wrong before its engine stopped."""
+def _only_stops(case: Case) -> bool:
+    """Then wrong rows would be another bug's, and the engine may have measured no tolerance."""
     faults = [finding for finding in case.findings if not finding.hazard]
     return bool(faults) and all(fault.kind in _STOPS for fault in faults)
 
@@ -114,7 +114,7 @@ def scripts(
         "allowed": max(_LEAST_ALLOWED, allowed),
         "patience": _SECONDS_OF_A_HANG * hangs(case),
         "variables": engine.variables,
-        "dies": bool(deaths(case)),
+        "compares": not _only_stops(case),
         "config": engine.config,
         "drafter": engine.drafter,
         "ranks": setup.ranks.count,

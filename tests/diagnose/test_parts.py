@@ -10,8 +10,10 @@ from harness.core.evidence import Evidence, RowError
 from harness.core.finding import Finding
 from harness.core.ranks import Ranks
 from harness.core.survey import Environment
+from harness.core.user_model import ShrunkModel
 from harness.diagnose.arguments import sort_arguments
 from harness.diagnose.configs import fewest_ranks, with_a_rank_s_heads
+from harness.diagnose.models import shrink_models
 from harness.diagnose.remedies import describe, remedies
 from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
 from harness.diagnose.trial import Outcome
@@ -55,6 +57,17 @@ def test_fewer_ranks_keep_each_rank_s_heads_and_their_size():
     narrow = with_a_rank_s_heads({"text_config": text | {"index_n_heads": 64}}, 8, 2)["text_config"]
     assert list(narrow.values()) == [2048, 16, 1, 64]
     assert with_a_rank_s_heads(text | {"head_dim": 256}, 8, 2)["hidden_size"] == 8192
+
+
+@pytest.mark.parametrize(
+    ("given", "gaps"), [({}, ["images (it takes other media)"]), ({"language_model_only": 1}, [])]
+)
+def test_images_that_a_twin_cannot_have_weaken_its_verdict(given, gaps):
+    shrunk = ShrunkModel({}, (), "float16", None, 1, 1, True, (), False, False, (), "ALWAYS", "")
+    shrunk = replace(shrunk, lacks={"images": "it takes other media"})
+    config = Path(__file__).parents[1] / "configs/gpt2.json"
+    deployment = Deployment(str(config), given, frozenset())
+    assert shrink_models(deployment, None, lambda _: shrunk).gaps == gaps
 
 
 @pytest.mark.parametrize("drafts", [1, 2, 3, 7])

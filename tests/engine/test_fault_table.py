@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engines import kinds
-from tests.fault_table import has_its_setup, judge, try_fault
+from tests.fault_table import Line, has_its_setup, judge, try_fault
 from tests.faults.planted_faults.catalogue import EXPECTED
 from tests.samples import case, run
 
@@ -61,6 +61,15 @@ def test_the_table_tells_a_catch_from_a_miss_and_from_a_broken_run(fault, result
 def test_the_table_says_which_kind_of_check_would_have_been_enough():
     line = judge("cloned-seq-lens", run(case("a", "fail")))
     assert (line.outputs_alone, line.addresses_alone) == ("no", "yes")
+
+
+def test_a_run_that_stops_before_the_expected_kind_is_repeated_to_its_end(monkeypatch):
+    def run_with_fault(name, options):
+        whole = options[-1] == "--maxfail=0"
+        return Line(name, "", "caught" if whole else "STOPPED BEFORE output-mismatch")
+
+    monkeypatch.setattr("tests.fault_table.run_with_fault", run_with_fault)
+    assert try_fault("plan-made-once", ["-x"], one_engine=True, emulated=True).outcome == "caught"
 
 
 def test_a_fault_whose_setup_cannot_be_emulated_is_not_run():

@@ -1,6 +1,7 @@
 """`cgcheck repro`, emulated."""
 
 import ast
+import re
 import sys
 
 import pytest
@@ -13,10 +14,10 @@ from harness.core.spec import EngineSpec
 from harness.core.survey import Environment
 from harness.planning.cases import PlannedCase
 from harness.process.group import ask
-from harness.repro.attempt import attempt
+from harness.repro.attempt import Attempt, attempt
 from harness.repro.command import _shown
 from harness.repro.issue import issue_text
-from harness.repro.script import Script, require_scriptable, scripts
+from harness.repro.script import Script, engines_to_try, require_scriptable, scripts
 from harness.results.run import write_run
 from harness.scenarios.file import scenario_of
 from tests.engines import SETUPS
@@ -97,7 +98,8 @@ def test_a_leak_of_unwritten_memory_gets_a_script_that_leaves_nan_there(launcher
     assert "holding_nan" in forced.text and tried.status == 0, tried.log
 
 
-def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_path):
+@pytest.mark.parametrize("name", ["drafts", "dp2-eagle"])
+def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_path, name):
     folder, choice = launcher
     choice.write_text("")
     steps = [
@@ -107,14 +109,62 @@ def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_pa
         {"a": "prompt 7", "b": "draft 2 accept 0"},
         {"a": "draft 2", "b": "decode"},
     ]
-    setup = replace(SETUPS["drafts"], drafts=2, limits=Limits(4, 64, 64, 256, (3, 6)))
+    setup = replace(SETUPS[name], drafts=2, limits=Limits(4, 64, 64, 256, (3, 6)))
     spec = EngineSpec("TRITON_ATTN", setup, "FULL_DECODE_ONLY")
     planned = PlannedCase(spec, scenario_of(steps, {"a": 4, "b": 0}), None)
     failed = replace(case("a", "fail"), findings=())
     _, forced = scripts(planned, failed, ask(folder, spec, None), Environment(""), 0)
     (script := tmp_path / "repro.py").write_text(forced.text)
     tried = attempt(script, None)
-    assert tried.status == 0 and tried.output.startswith("0 of 2"), tried.log
+    counts = re.findall(r"^0 of (\d+) rows", tried.output, re.MULTILINE)
+    assert (tried.status, sum(map(int, counts))) == (0, 25), tried.log
+
+
+def test_a_crash_that_needs_a_drafter_and_an_idle_rank_shows_with_the_public_llm(
+    launcher, tmp_path
+):
+    folder, choice = launcher
+    choice.write_text("")
+    setup = replace(SETUPS["dp2-eagle"], limits=Limits(4, 64, 64, 256, (4, 8)))
+    spec = EngineSpec("TRITON_ATTN", setup, "PIECEWISE")
+    requests = {"both": {"context": [1, 1], "rank": 0}}
+    planned = PlannedCase(spec, scenario_of([{"both": "draft 3"}], requests), None)
+    crashed = stopped_by("AssertionError: reusing a DP sync taken over a different batch. It came")
+    with_ngrams, with_eagle = (ask(folder, each, None) for each in engines_to_try(spec))
+    assert with_ngrams.drafter is None
+    public, _ = scripts(planned, crashed, with_eagle, Environment(""), 0)
+    (script := tmp_path / "repro.py").write_text(public.text)
+    assert "dp_utils.py" in _shown(crashed, attempt(script, None))
+    # Wrong rows would be those of another bug.
+    assert "ALLOWED" not in public.text and imported(script) == {"torch", "vllm"}
+
+
+def stopped_by(cause):
+    return replace(case("a", "fail"), findings=(Finding("crash", cause),))
+
+
+@pytest.mark.parametrize(
+    ("cause", "raised", "shows"),
+    [
+        ("ValueError: 3 rows. It came from a.py", "[rank1]: ValueError: 128 rows.", True),
+        ("ValueError: 3 rows. It came from a.py", "ValueError: no such model", False),
+        ("AssertionError. It came from a.py", "AssertionError", True),
+        (
+            "Unsupported: too many; then KeyError: 1",
+            "torch._dynamo.exc.Unsupported: too many",
+            True,
+        ),
+        (
+            "AcceleratorError: CUDA error: an illegal memory access was encountered",
+            "RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered",
+            True,
+        ),
+    ],
+)
+def test_only_the_case_s_own_exception_shows_its_crash(cause, raised, shows):
+    log = f'INFO: fine\n  File "a.py", line 1\n    f()\n{raised}\nKeyError: at the shutdown\n'
+    shown = _shown(stopped_by(cause), Attempt(1, "", log))
+    assert shown.endswith(raised.removeprefix("[rank1]: ")) if shows else not shown
 
 
 def test_a_script_for_a_hang_ends_itself_and_shows_only_a_hang(launcher, tmp_path):

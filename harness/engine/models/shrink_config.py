@@ -12,7 +12,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from harness.core.errors import BadInput, BrokenRun
-from harness.core.user_model import CODE, ShrunkModel, UserModel, text_key
+from harness.core.user_model import CODE, Part, ShrunkModel, UserModel, text_key
 from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.folders import model_folder, write_config
 from harness.engine.models.language_model import language_model
@@ -107,14 +107,16 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
             f"or its kinds of layer, and the limit is {_MOST_PARAMETERS:,}"
         )
     no_reference, multimodal, quantized = _why_no_reference(model), None, None
-    with _else_noted("no images", changes):
+    lacks: dict[Part, str] = {}
+    with _else_noted("images", lacks):
         if multimodal_class(own.config):
             vocabulary = model.get("vocab_size")
             multimodal = with_images(own.config, model.values, vocabulary, model.serving)
-    with _else_noted("no quantization", changes):
+    with _else_noted("quantization", lacks):
         if quantization_of(own.config):
             quantized = with_quantization(own.config, model.values, model.serving)
             changes.append("quantization only in its `quantized` engines")
+    changes += (f"no {part} ({why})" for part, why in lacks.items())
     users = model.skeleton.cache_users.values()
     attending = [layer for layer in users if not isinstance(layer, MambaBase)]
     recurrent = {layer.mamba_type.name for layer in users if isinstance(layer, MambaBase)}
@@ -135,11 +137,12 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         with_images=multimodal,
         quantized=quantized,
         state_bytes=model.skeleton.state_bytes,
+        lacks=lacks,
     )
 
 
 @contextlib.contextmanager
-def _else_noted(loss: str, changes: list[str]) -> Iterator[None]:
+def _else_noted(part: Part, lacks: dict[Part, str]) -> Iterator[None]:
     """The model is checked without a part that cannot be had, and the summary says why."""
     try:
         yield
@@ -147,7 +150,7 @@ def _else_noted(loss: str, changes: list[str]) -> Iterator[None]:
         raise
     except Exception as error:
         traceback.print_exc()
-        changes.append(f"{loss} ({_one_line(error)[:120]})")
+        lacks[part] = _one_line(error)[:120]
 
 
 def _why_no_reference(model: _Candidate) -> str:

@@ -26,7 +26,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 SMALL = ["--engine-arg=capture_sizes=[2]", "--engine-arg", "max-num-seqs=2"]
 NARROW = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
 LONG = {"model_type": "llama", "max_position_embeddings": 10**9}
-V4 = next(row.setup.model for row in read_matrix(False).entries if "v4" in row.setup.name)
+V4 = next(row.setup.model for row in read_matrix(False).entries if row.setup.name == "compressed")
 OWN_CODE = """
 import os
 from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
