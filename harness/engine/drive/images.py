@@ -26,7 +26,7 @@ def image_features(model_config: Any, prompt: list[int]) -> list[Any]:
         if is_image:
             content = random.Random(seed).choices(range(placeholder), k=size)
             grid = [1, ROWS * merged, size // ROWS * merged]
-            data = _item({_CONTENT: content, "image_grid_thw": grid})
+            data = _item(content, grid)
             place = inputs.PlaceholderRange(start, size)
             features.append(inputs.MultiModalFeatureSpec(data, "image", f"{seed}@{start}", place))
         start += size
@@ -51,8 +51,13 @@ def stand_in_for_the_encoder(most_tokens: int) -> None:
             return [embeddings(runner.model, data, runner.device) for _, data in items]
 
 
-def _item(values: dict[str, list[int]]) -> Any:
-    field = inputs.MultiModalBatchedField()
+def _item(content: list[int], grid: list[int]) -> Any:
+    """Of an image in a cached prefix, the scheduler passes on only what is kept on the host."""
+
+    def element(row: list[int], on_host: bool) -> Any:
+        field = inputs.MultiModalBatchedField(keep_on_cpu=on_host)
+        return inputs.MultiModalFieldElem(torch.tensor(row), field)
+
     return inputs.MultiModalKwargsItem(
-        {key: inputs.MultiModalFieldElem(torch.tensor(row), field) for key, row in values.items()}
+        {_CONTENT: element(content, False), "image_grid_thw": element(grid, True)}
     )

@@ -13,6 +13,7 @@ import torch
 from triton.language import core
 from triton.runtime import interpreter
 
+from harness.engine.emulation import libdevice
 from harness.engine.patching import after, around, before
 from harness.graphs import tape
 from harness.graphs.tape import Tape
@@ -31,6 +32,7 @@ def install() -> None:
     _give_launches_stack_room()
     _count_programs()
     _record_triton_launches()
+    libdevice.install()
     _use_the_emulated_platform()
     _use_tapes_as_graphs()
     _refuse_copies_to_the_host()

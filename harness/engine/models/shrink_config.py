@@ -163,6 +163,9 @@ def _why_no_reference(model: _Candidate) -> str:
     kind = model.values["model_type"]
     if CODE not in model.values and kind not in CONFIG_MAPPING_NAMES:
         return f"it has no model of the type {kind!r}"
+    window = model.get("sliding_window")
+    if isinstance(window, int) and (others := model.skeleton.windows - {window}):
+        return f"its window has {window} tokens, and that of vLLM's model {min(others)}"
     stage = "it cannot build the model"
     try:
         folder = model_folder(model.values)

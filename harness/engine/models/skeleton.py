@@ -86,6 +86,11 @@ class Skeleton:
         return any(backend.is_sparse() for backend in self._backends)
 
     @property
+    def windows(self) -> set[int]:
+        stated = (getattr(layer, "sliding_window", None) for layer in self.cache_users.values())
+        return set(filter(None, stated))
+
+    @property
     def cache_bytes_a_token(self) -> int:
         """At most: in 16 bits and uncompressed. Recurrent states do not count."""
         users = (layer for layer in self.cache_users.values() if not isinstance(layer, MambaBase))
@@ -182,7 +187,10 @@ def _configured(folder: Path, serving: Serving, images: bool) -> Any:
         raise BadInput("it is an encoder-decoder, and only decoders are checked")
     if model.runner_type != "generate":
         raise BadInput("vLLM generates no text with it, and only decoders are checked")
-    return arguments.create_engine_config()
+    config = arguments.create_engine_config()
+    if not config.scheduler_config.enable_chunked_prefill:
+        raise BadInput("vLLM never splits its prompts, and only causal decoders are checked")
+    return config
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Prompts with images, on multimodal models."""
 
+from harness.scenarios.file import scenario_of
 from tests.engines import kinds, with_known_failures
 
 SHORT = {"sizes": (16,), "length": 32}
@@ -10,6 +11,12 @@ def test_m_rope_passes_with_images_in_a_shared_prefix_and_after_a_preemption(sta
     for scenario in ("drafts on a shared prefix", "preempted and resumed"):
         case = run(scenario)
         assert case.verdict == "pass" and {"poison", "solo"} <= set(case.checks)
+
+
+def test_m_rope_keeps_the_grid_of_an_image_that_vllm_s_scheduler_finds_cached(start):
+    run = start("", "NONE", setup="mrope", vllm_scheduler=True, **SHORT)
+    requests = {"a": 17, "b": {"prefix": "a", "shared": 16, "context": 16}}
+    assert run(scenario_of([{"b": "prompt 1"}, {"a": "decode"}], requests)).verdict == "pass"
 
 
 def test_a_compiled_graph_that_reads_only_embeddings_and_m_rope_has_its_addresses_checked(start):

@@ -127,6 +127,13 @@ def test_a_reference_that_would_leave_a_weight_unset_is_not_used(shrink):
     assert shrunk.dictated == ("TRITON_ATTN_DIFFKV",)
 
 
+def test_a_reference_with_another_window_than_vllm_s_is_not_used(shrink):
+    """vLLM adds a token on purpose, as Cohere has trained the model."""
+    config = {"sliding_window": 12, "num_hidden_layers": 4} | NARROW
+    assert "vLLM's model 13" in shrink({"model_type": "cohere2"} | config).no_reference
+    assert not shrink({"model_type": "mistral"} | config).no_reference
+
+
 def test_a_multimodal_model_without_a_class_for_its_text_is_shrunk_whole(shrink):
     text = {"model_type": "qwen3_vl_text", "num_hidden_layers": 36} | NARROW
     config = {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
@@ -208,6 +215,7 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
         ({"model_type": "bert", "architectures": ["BertModel"]}, "not a decoder-only"),
         ({"model_type": "deepseek_v3"}, "latent attention cannot be emulated"),
         ({"model_type": "qwen3_5_text"} | NARROW, "its GDN_ATTN layers cannot be emulated"),
+        ({"model_type": "hrm_text"}, "only causal decoders are checked"),
         (V4, "its FLASHMLA_SPARSE_DSV4 layers cannot be emulated"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
         ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
