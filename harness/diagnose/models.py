@@ -1,5 +1,6 @@
 """The models of a deployment, as published and as shrunk."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,10 +64,12 @@ def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Mode
     ranks, shrunk = fewest_ranks(stated), None
     if ranks.tensor < stated.tensor:
         narrow = replace(model, config=with_a_rank_s_heads(config, stated.tensor, ranks.tensor))
-        try:
-            model, shrunk = narrow, ask(narrow)
+        with contextlib.suppress(BadInput):
+            shrunk = ask(narrow) if narrow != model else None
+        if shrunk:
+            model = narrow
             changes.append(f"{ranks.tensor} ranks with the heads of {stated.tensor} ranks each")
-        except BadInput:
+        else:
             gaps.append(f"the heads that each of {stated.tensor} ranks has")
     shrunk = shrunk or ask(model)
     if replace(ranks, tensor=stated.tensor) != stated:

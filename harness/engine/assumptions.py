@@ -20,9 +20,10 @@ ASSUMED: Mapping[str, str] = {
     "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead VocabParallelEmbedding",
     "vllm.model_executor.model_loader": "BaseModelLoader register_model_loader get_model_loader",
     "vllm.model_executor.models.interfaces": "requires_raw_input_tokens",
+    "vllm.model_executor.models.utils": "no_init_weights",
     "vllm.multimodal.inputs": "MultiModalFeatureSpec MultiModalKwargsItem MultiModalFieldElem "
     "MultiModalBatchedField PlaceholderRange",
-    "vllm.transformers_utils.config": "_CONFIG_REGISTRY",
+    "vllm.transformers_utils.config": "_CONFIG_REGISTRY get_config",
     "vllm.plugins": "load_general_plugins",
     "vllm.utils.flashinfer": "has_nvidia_artifactory can_use_trtllm_attention",
     "vllm.utils.torch_utils": "async_tensor_h2d",

@@ -19,7 +19,7 @@ from harness.engine.build_locks import lock_builds
 from harness.engine.drive.waiting import comes_to_rest
 from harness.engine.exceptions import raised
 from harness.engine.loaded import newly_loaded
-from harness.engine.models.patches import ignore_kernel_packages
+from harness.engine.models.patches import ignore_kernel_packages, let_absent_encoders_read_constants
 from harness.engine.models.reference_cache import ReferenceCache
 from harness.engine.plain_engine import plain_engine
 from harness.engine.ranks import join
@@ -33,6 +33,7 @@ def run_task(job: messages.Job, channel: Channel) -> None:
     task, emulated = job.task, job.gpu is None
     try:
         ignore_kernel_packages()
+        let_absent_encoders_read_constants()
         channel.enter("import", "loading vLLM's plugins")
         _load_plugins()
         if isinstance(task, messages.EngineTask):

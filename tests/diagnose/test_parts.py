@@ -60,12 +60,20 @@ def test_fewer_ranks_keep_each_rank_s_heads_and_their_size():
 
 
 @pytest.mark.parametrize(
-    ("given", "gaps"), [({}, ["images (it takes other media)"]), ({"language_model_only": 1}, [])]
+    ("given", "gaps"),
+    [
+        ({}, ["images (it takes other media)"]),
+        ({"language_model_only": True}, []),
+        (
+            {"language_model_only": True, "tensor_parallel_size": 4},
+            ["the heads that each of 4 ranks has"],
+        ),
+    ],
 )
-def test_images_that_a_twin_cannot_have_weaken_its_verdict(given, gaps):
+def test_what_a_twin_s_model_cannot_have_weakens_its_verdict(tmp_path, given, gaps):
     shrunk = ShrunkModel({}, (), "float16", None, 1, 1, True, (), False, False, (), "ALWAYS", "")
     shrunk = replace(shrunk, lacks={"images": "it takes other media"})
-    config = Path(__file__).parents[1] / "configs/gpt2.json"
+    (config := tmp_path / "config.json").write_text('{"model_type": "a", "thinker_config": {}}')
     deployment = Deployment(str(config), given, frozenset())
     assert shrink_models(deployment, None, lambda _: shrunk).gaps == gaps
 

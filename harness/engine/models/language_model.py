@@ -1,12 +1,18 @@
 """Finds the language model in a published config, and the class that vLLM serves it with."""
 
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from transformers.models.auto import modeling_auto
 from vllm.model_executor.models import ModelRegistry, is_text_generation_model
+from vllm.transformers_utils.config import get_config
 
 from harness.core.errors import BadInput
 from harness.core.user_model import CODE, UserModel, text_key
+from harness.engine.models.folders import write_config
 from harness.engine.models.loading import is_known_type
 
 _MOST_LAYERS = 500
@@ -15,6 +21,15 @@ _MOST_STRETCHED_POSITIONS = 1 << 22
 _CAUSAL: dict[str, str] = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _MASKED: dict[str, str] = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 _ABOUT_WEIGHTS = ("quantization_config", "dtype", "torch_dtype", "_name_or_path")
+
+
+def served_part(own: UserModel, scratch: Path) -> UserModel:
+    """Of an omni model, vLLM serves only the thinker."""
+    if "thinker_config" not in own.config:
+        return own
+    write_config(own.config, folder := Path(tempfile.mkdtemp(dir=scratch)))
+    parsed = get_config(folder, trust_remote_code=False)
+    return replace(own, config=json.loads(parsed.to_json_string(use_diff=False)))
 
 
 def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:

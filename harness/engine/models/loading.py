@@ -14,7 +14,9 @@ from vllm.model_executor.model_loader import BaseModelLoader, register_model_loa
 from vllm.model_executor.models import ModelRegistry
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
+from harness.core.user_model import text_key
 from harness.engine.models.folders import has_code
+from harness.engine.models.patches import do_without_a_processor
 from harness.engine.models.weights.draw import draw_for_vllm
 
 DRAWN = "cgcheck"
@@ -39,6 +41,8 @@ def model_arguments(folder: Path, images: bool = False) -> dict[str, Any]:
     }
     if any(folder.glob("*.safetensors")):
         return arguments
+    if text_key(config):
+        do_without_a_processor()
     return (
         arguments
         | {"load_format": DRAWN, "language_model_only": True}

@@ -1,8 +1,15 @@
-"""What cgcheck changes in Transformers before any model's code is imported."""
+"""What cgcheck changes in Transformers and vLLM before any model is built."""
 
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch.overrides import TorchFunctionMode
 from transformers import integrations
+from vllm.model_executor.models import utils
 
 from harness.engine.patching import around
 
@@ -19,3 +26,31 @@ def ignore_kernel_packages() -> None:
         @around(integrations, _CHOOSER)
         def choose(original: Any, function: str, *package: Any, **options: Any) -> Any:
             return original(function, "no kernel package")
+
+
+def let_absent_encoders_read_constants() -> None:
+    """vLLM builds an encoder that is turned off on the meta device, where Qwen3-Omni's raises."""
+
+    @around(utils, "no_init_weights")
+    @contextlib.contextmanager
+    def build(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        with original(*args, **kwargs), _ConstantsOnTheHost():
+            yield
+
+
+class _ConstantsOnTheHost(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_a_number = function is torch.tensor and args and isinstance(args[0], int | float)
+        return function(*args, **({"device": "cpu"} if is_a_number else {}) | (kwargs or {}))
+
+
+@functools.cache
+def do_without_a_processor() -> None:
+    """vLLM's Transformers backend loads one to learn which media it is to turn off.
+
+    Images are not among those that it is told of, since their positions would need one too.
+    """
+    backend = importlib.import_module("vllm.model_executor.models.transformers.multimodal")
+    around(backend.MultiModalProcessingInfo, "get_supported_mm_limits")(lambda *_: {"video": None})

@@ -15,7 +15,7 @@ from harness.core.errors import BadInput, BrokenRun
 from harness.core.user_model import CODE, Part, ShrunkModel, UserModel, text_key
 from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.folders import model_folder, write_config
-from harness.engine.models.language_model import language_model
+from harness.engine.models.language_model import language_model, served_part
 from harness.engine.models.reference import Reference
 from harness.engine.models.skeleton import Serving, Skeleton
 from harness.engine.models.weights.routing import ACTIVE_COUNTS, EXPERT_COUNTS
@@ -78,6 +78,7 @@ class _Candidate:
 
 
 def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
+    own = served_part(own, scratch)
     values, changes = language_model(own)
     stated = str(own.config.get("dtype") or own.config.get("torch_dtype"))
     dtype = "float16" if stated == "float16" else "bfloat16"
@@ -146,9 +147,9 @@ def _else_noted(part: Part, lacks: dict[Part, str]) -> Iterator[None]:
     """The model is checked without a part that cannot be had, and the summary says why."""
     try:
         yield
-    except (OSError, MemoryError):
-        raise
     except Exception as error:
+        if _is_the_machine_s(error):
+            raise
         traceback.print_exc()
         lacks[part] = _one_line(error)[:120]
 
@@ -175,14 +176,19 @@ def _why_no_reference(model: _Candidate) -> str:
         Reference(Checkpoints([folder]), torch.device("cpu"), 2).hidden_states(
             [[0, 1]], [Weights()]
         )
-    except (OSError, MemoryError):  # The machine's trouble must not weaken the check.
-        raise
     except Exception as error:
+        if _is_the_machine_s(error):
+            raise
         traceback.print_exc()
         return f"{stage} ({_one_line(error)[:120]})"
     if unloaded := loaded.unloaded:
         return f"its model lacks {unloaded[0]}"
     return "" if loaded.kinds == model.kinds else "it reads the config as another model"
+
+
+def _is_the_machine_s(error: Exception) -> bool:
+    """Such trouble must not weaken the check. Transformers' OSErrors have no number."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and bool(error.errno))
 
 
 def _one_line(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """vLLM's model of a config, built without weights, and what its layers are like."""
 
 import functools
+import itertools
 import math
 import tempfile
 from collections.abc import Iterator
@@ -60,6 +61,8 @@ class Skeleton:
                 get_model_loader(config.load_config).load_weights(self.module, config.model_config)
         modules = config.compilation_config.static_forward_context
         self.cache_users = {n: m for n, m in modules.items() if isinstance(m, AttentionLayerBase)}
+        if {getattr(m, "attn_type", "") for m in self.cache_users.values()} == {"encoder_only"}:
+            raise BadInput("it attends in both directions, and only causal decoders are checked")
         self._backends = {layer.get_attn_backend() for layer in self.cache_users.values()}
 
     def load_on_the_gpu(self) -> None:
@@ -122,8 +125,11 @@ class Skeleton:
     def kinds(self) -> list[frozenset[object]]:
         """Of each layer. Two are of a kind if they attend alike, and both have experts or none."""
         count = self.config.model_config.get_total_num_hidden_layers()
-        lists = (m for m in self.module.modules() if isinstance(m, torch.nn.ModuleList))
-        layers = next((found for found in lists if len(found) == count), None)
+        lists = [m for m in self.module.modules() if isinstance(m, torch.nn.ModuleList)]
+        users = set(self.cache_users.values())
+        # Some models make two layers of each that their config counts.
+        holders = (found for found in lists if users and users <= set(found.modules()))
+        layers = next(itertools.chain((m for m in lists if len(m) == count), holders), None)
         if layers is None:
             raise BadInput(f"vLLM's model has no list of {count} layers")
         return [frozenset(self._traits(*numbered)) for numbered in enumerate(layers)]
@@ -187,6 +193,8 @@ def _configured(folder: Path, serving: Serving, images: bool) -> Any:
         raise BadInput("it is an encoder-decoder, and only decoders are checked")
     if model.runner_type != "generate":
         raise BadInput("vLLM generates no text with it, and only decoders are checked")
+    if getattr(model, "is_diffusion", False):
+        raise BadInput("it is a diffusion model, and only causal decoders are checked")
     config = arguments.create_engine_config()
     if not config.scheduler_config.enable_chunked_prefill:
         raise BadInput("vLLM never splits its prompts, and only causal decoders are checked")

@@ -45,7 +45,7 @@ def with_images(
 @torch.inference_mode()
 def _try_an_image(model: Any, config: Any) -> None:
     if "image" not in MULTIMODAL_REGISTRY.get_processing_info(config).supported_mm_limits:
-        raise BadInput("it takes other media")
+        raise BadInput("vLLM takes none for it, or only with a processor's files")
     prompt = [0, *[config.get_vocab_size() - 1] * _IMAGE_TOKENS, 0]
     (image,) = image_features(config, prompt)
     tokens = torch.tensor(prompt)

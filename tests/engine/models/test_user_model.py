@@ -44,6 +44,10 @@ class MineForCausalLM(LlamaForCausalLM):
 """
 
 
+def multimodal(kind, architecture, **text):
+    return {"model_type": kind, "architectures": [architecture], "text_config": NARROW | text}
+
+
 @pytest.fixture
 def shrink(launcher):
     folder, fault = launcher
@@ -134,6 +138,23 @@ def test_a_reference_with_another_window_than_vllm_s_is_not_used(shrink):
     assert not shrink({"model_type": "mistral"} | config).no_reference
 
 
+def test_an_omni_model_is_its_thinker_whose_absent_encoder_reads_a_constant(shrink):
+    vision = {"image_size": 768, "apply_vit_abs_pos_embed": True}
+    thinker = {"model_type": "qwen3_omni_moe_thinker", "vision_config": vision}
+    config = {"model_type": "qwen3_omni_moe", "thinker_config": thinker | {"text_config": NARROW}}
+    assert shrink(config).config["text_config"]["num_hidden_layers"] == 2
+
+
+def test_a_model_that_would_need_a_processor_s_files_is_checked_without_its_media(shrink):
+    shrunk = shrink(multimodal("aria", "AriaForConditionalGeneration", model_type="aria_text"))
+    assert shrunk.attends and "processor's files" in shrunk.lacks["images"]
+
+
+def test_a_model_with_two_layers_for_each_of_its_config_is_shrunk(shrink):
+    shrunk = shrink(multimodal("cosmos3_edge", "Cosmos3EdgeForConditionalGeneration"))
+    assert shrunk.config["text_config"]["num_hidden_layers"] == 2
+
+
 def test_a_multimodal_model_without_a_class_for_its_text_is_shrunk_whole(shrink):
     text = {"model_type": "qwen3_vl_text", "num_hidden_layers": 36} | NARROW
     config = {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
@@ -216,6 +237,8 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
         ({"model_type": "deepseek_v3"}, "latent attention cannot be emulated"),
         ({"model_type": "qwen3_5_text"} | NARROW, "its GDN_ATTN layers cannot be emulated"),
         ({"model_type": "hrm_text"}, "only causal decoders are checked"),
+        ({"model_type": "gemma", "is_causal": False}, "attends in both directions"),
+        (multimodal("diffusion_gemma", "DiffusionGemmaForBlockDiffusion"), "a diffusion model"),
         (V4, "its FLASHMLA_SPARSE_DSV4 layers cannot be emulated"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
         ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
