@@ -61,17 +61,16 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def _is_refusal(error: BaseException) -> bool:
-    """A backend may pass vLLM's validation, and turn a layer down as it is made.
+    """A backend or a model may pass vLLM's validation, and turn the setup down as it is made.
 
     Those in Triton raise a ValueError for the types that a GPU without fp8 lacks.
     """
     old_gpu = current_platform.is_cuda() and not current_platform.supports_fp8()
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return (
-        (isinstance(error, NotImplementedError) or (old_gpu and isinstance(error, ValueError)))
-        and frame.f_code.co_name == "__init__"
-        and isinstance(frame.f_locals.get("self"), AttentionImplBase | AttentionMetadataBuilder)
-    )
+    made = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+    if isinstance(made, AttentionImplBase | AttentionMetadataBuilder):
+        return isinstance(error, NotImplementedError) or (old_gpu and isinstance(error, ValueError))
+    return isinstance(error, NotImplementedError) and hasattr(made, "compute_logits")
 
 
 def _misfit(error: BaseException) -> str:

@@ -56,7 +56,10 @@ def _verdict(
     if planned.unsupported:
         return "unsupported", planned.unsupported
     if evidence.failure and evidence.failure.kind == "refusal":
-        return "unsupported", f"the backend refuses this setup: {evidence.failure.cause}"
+        return (
+            "unsupported",
+            f"the backend or the model refuses this setup: {evidence.failure.cause}",
+        )
     reasons = "; ".join(entry.text for entry in entries)
     new = unexcused(entries, faults, planned, evidence)
     if others := sorted({fault.kind for fault in new if not fault.only_explains}):

@@ -39,3 +39,20 @@ def test_a_full_gpu_is_the_machine_s_trouble_under_any_type_of_exception(text):
 def test_a_missing_tool_kernel_or_disk_is_not_the_backend_s_fault(text, remedy):
     said = caught(RuntimeError(text))
     assert said.kind == "error" and remedy in said.cause
+
+
+class Layer:
+    def __init__(self):
+        raise NotImplementedError("no drafts")
+
+
+class Model(Layer):
+    def compute_logits(self):
+        """vLLM knows a model that generates text by this."""
+
+
+@pytest.mark.parametrize(("part", "kind"), [(Model, "refusal"), (Layer, None)])
+def test_only_a_whole_model_may_turn_a_setup_down(part, kind):
+    with pytest.raises(NotImplementedError) as thrown:
+        part()
+    assert raised(thrown.value).kind == kind
