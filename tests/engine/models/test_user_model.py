@@ -126,15 +126,17 @@ def test_a_model_that_reads_its_own_tensors_as_it_is_built_is_shrunk(shrink):
 
 def test_a_reference_that_would_leave_a_weight_unset_is_not_used(shrink):
     """Transformers gives this model's second layer experts, and vLLM does not."""
-    shrunk = shrink(SETUPS["diffkv"].model | {"n_routed_experts": 8, "moe_intermediate_size": 64})
+    experts = {"n_routed_experts": 8, "moe_intermediate_size": 64}
+    shrunk = shrink(SETUPS["diffkv"].model | experts | {"hybrid_layer_pattern": [0, 0]})
     assert shrunk.no_reference.startswith("its model lacks model.layers.1.mlp")
     assert shrunk.dictated == ("TRITON_ATTN_DIFFKV",)
 
 
 def test_a_reference_with_another_window_than_vllm_s_is_not_used(shrink):
-    """vLLM adds a token on purpose, as Cohere has trained the model."""
+    """vLLM adds a token to Cohere's, and Transformers adds one to MiMo's."""
     config = {"sliding_window": 12, "num_hidden_layers": 4} | NARROW
     assert "vLLM's model 13" in shrink({"model_type": "cohere2"} | config).no_reference
+    assert "its window has 13" in shrink(SETUPS["diffkv"].model).no_reference
     assert not shrink({"model_type": "mistral"} | config).no_reference
 
 
@@ -178,7 +180,7 @@ def test_a_multimodal_model_gets_engines_with_images_and_no_encoder_is_built(shr
 def test_one_that_takes_no_images_has_its_text_checked_and_says_so(shrink):
     config = {"model_type": "qwen2_audio", "architectures": ["Qwen2AudioForConditionalGeneration"]}
     shrunk = shrink(config | {"text_config": {"model_type": "qwen2"} | NARROW})
-    assert shrunk.changes[-1] == "no images (it takes other media)"
+    assert shrunk.changes[-1].startswith("no images (vLLM takes none for it")
     assert not has_engines_with_images(shrunk)
 
 
