@@ -96,6 +96,8 @@ def stated_classes(values: dict[str, Any]) -> list[str]:
 
 def _why_not_served(values: dict[str, Any]) -> str:
     kind = values["model_type"]
+    if "thinker_config" in values:
+        return "an omni model is checked only with a release of vLLM that reads its thinker alone"
     if is_known_type(kind) or any(name in ModelRegistry.models for name in stated_classes(values)):
         return f"{kind!r} is not a decoder-only language model"
     if values.get("auto_map"):

@@ -241,6 +241,7 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
         ({"model_type": "hrm_text"}, "only causal decoders are checked"),
         ({"model_type": "gemma", "is_causal": False}, "attends in both directions"),
         (multimodal("diffusion_gemma", "DiffusionGemmaForBlockDiffusion"), "a diffusion model"),
+        ({"model_type": "bert", "thinker_config": {}}, "reads its thinker alone"),
         (V4, "its FLASHMLA_SPARSE_DSV4 layers cannot be emulated"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
         ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
