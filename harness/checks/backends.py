@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from harness.core.evidence import EngineFacts
+from harness.core.evidence import SETTING_UP, EngineFacts
 from harness.core.finding import Finding
 from harness.core.spec import EngineSpec
 
@@ -17,4 +17,4 @@ def wrong_backend(engine: EngineSpec, facts: EngineFacts) -> Iterator[Finding]:
             f"{layer} runs {name}, and {engine.backend} was asked for. "
             f"Layers with another backend: {len(others)} of {len(facts.backends)}."
         )
-        yield Finding("wrong-backend", message, "setting up the backend")
+        yield Finding("wrong-backend", message, SETTING_UP)

@@ -17,7 +17,8 @@ def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> It
     role, support = step.id.role, facts.graph_support
     if len(batches := step.batches or [step.step]) < engine.setup.ranks.data:
         return  # The promise depends on the batch of a rank that has stopped.
-    promised = promised_mode(engine, support, batches, role, facts.rules, facts.drafter)
+    rules, drafter = facts.rules, facts.drafter
+    promised = promised_mode(engine, support, batches, role, rules, drafter, facts.has_pieces)
     ran = " and ".join(step.replayed) or "eager"
     if ran == step.dispatched == promised:
         return

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.checks.describe import describe_position, finding_at
 from harness.checks.outputs import eager_tolerance
-from harness.core.evidence import EngineFacts, StepEvidence
+from harness.core.evidence import SETTING_UP, EngineFacts, StepEvidence
 from harness.core.finding import Finding
 
 
@@ -44,6 +44,4 @@ def unknown_layouts(facts: EngineFacts) -> Iterator[Finding]:
             f"cgcheck could not tell the slots of {facts.unknown_layouts[0]} apart, so only a "
             "write outside the step's own blocks shows there."
         )
-        yield Finding(
-            "stray-write", message, "setting up the backend", hazard=True, field="the layout"
-        )
+        yield Finding("stray-write", message, SETTING_UP, hazard=True, field="the layout")

@@ -12,6 +12,8 @@ NOT_FINITE = 1e9
 """Stands for the error of a row that holds NaN or infinity, which JSON cannot spell."""
 RUNNER = "the runner"
 """Stands for the layer of the runner's own inputs."""
+SETTING_UP = "setting up the backend"
+"""What an engine does between loading its models and capturing its graphs."""
 
 
 class View(Struct, frozen=True):
@@ -247,6 +249,8 @@ class EngineFacts(Struct, frozen=True):
     ranks: int = 1
     gpus: int = 0
     """Those that its ranks run on. Under emulation there are none."""
+    has_pieces: bool = True
+    """False if torch.compile was to cut the model into pieces, and the model has no support."""
 
     def in_step(self, step: StepEvidence) -> "EngineFacts":
         """With the noises that hold for this step."""

@@ -19,7 +19,7 @@ _CACHES = {
     "int4": "int4_per_token_head",
 }
 _RANKS = {"tp": "tensor", "dcp": "decode_context", "pcp": "prefill_context", "dp": "data"}
-_COMPILERS = {"compiled": "eager", "inductor": "inductor"}
+COMPILERS = {"compiled": "eager", "inductor": "inductor"}
 _TAKE_ANY_HEADS = ("llama", "mistral", "gemma2", "granite_swa", "qwen3_moe")
 """Model types in which no other value depends on `head_dim`."""
 
@@ -63,7 +63,7 @@ def features_of(setup: Setup) -> dict[str, str]:
         "ranks": "-".join(f"{short}{size}" for short, size in sizes.items() if size > 1),
         "drafter": setup.drafts and _drafter_of(setup),
         "adapters": setup.adapters and "lora",
-        "compiler": next((n for n, c in _COMPILERS.items() if c == setup.compiler), None),
+        "compiler": next((n for n, c in COMPILERS.items() if c == setup.compiler), None),
         "scheduler": setup.vllm_scheduler and "served",
         "sleep": options.get("enable_sleep_mode") and "sleep",
     }
@@ -169,7 +169,7 @@ FEATURES: dict[str, _Feature] = {
     **_kind("ranks", (f"{short}2" for short in _RANKS), _ranks),
     **_kind("drafter", ("drafts", "drafter", "eagle", "eagle3", "dflash"), _drafter),
     **_kind("adapters", ["lora"], _lora),
-    **_kind("compiler", _COMPILERS, lambda setup, name: replace(setup, compiler=_COMPILERS[name])),
+    **_kind("compiler", COMPILERS, lambda setup, name: replace(setup, compiler=COMPILERS[name])),
     **_kind("scheduler", ["served"], lambda setup, _: replace(setup, vllm_scheduler=True)),
     **_kind("sleep", ["sleep"], lambda setup, _: _with_options(setup, enable_sleep_mode=True)),
 }

@@ -58,7 +58,7 @@ ASSUMED: Mapping[str, str] = {
     "get_kv_quant_mode",
     f"{_GPU}.attn_utils": "get_attn_cg_support",
     f"{_GPU}.cudagraph_utils": "build_slot_mappings_by_layer BatchExecutionDescriptor.cg_mode "
-    "BatchExecutionDescriptor.num_reqs BatchExecutionDescriptor.num_tokens",
+    "BatchExecutionDescriptor.num_reqs BatchExecutionDescriptor.num_tokens has_compiled_submodule",
     f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode capture run_fullgraph "
     "run_pw_graph",
     f"{_GPU}.input_batch:InputBatch": "req_ids input_ids positions query_start_loc seq_lens "
@@ -70,7 +70,8 @@ ASSUMED: Mapping[str, str] = {
     "aux_hidden_states slot_mappings_by_layer",
     f"{_GPU}.model_runner:GPUModelRunner": "initialize_kv_cache capture_model sample speculator "
     "_dummy_sampler_run attn_groups cudagraph_manager execute_model_state kv_cache_config "
-    "kv_caches lora_config model_state req_states uses_inputs_embeds vocab_size",
+    "kv_caches lora_config model_state req_states uses_inputs_embeds vocab_size "
+    "_dummy_run(uniform_decode,context_len)",
     f"{_GPU}.model_states.interface:ModelState": "prepare_inputs prepare_inputs_embeds "
     "prepare_attn(input_batch,cudagraph_mode,block_tables,slot_mappings,attn_groups)",
     f"{_GPU}.sample.output": "SamplerOutput",

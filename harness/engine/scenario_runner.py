@@ -7,6 +7,7 @@ import torch
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
+from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from harness.core.errors import BrokenRun
 from harness.core.evidence import EngineFacts, RowError
@@ -85,6 +86,7 @@ class ScenarioRunner:
             batch_invariant=spec.setup.batch_invariant or invariant,
             ranks=channel.rank.count,
             gpus=own_gpus(),
+            has_pieces=spec.setup.compiler == "none" or has_compiled_submodule(runner.model),
         )
 
     def run(self, scenario: Scenario) -> None:

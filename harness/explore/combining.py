@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
@@ -12,6 +13,8 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput, BrokenRun
+from harness.core.evidence import SETTING_UP, EngineFailure
+from harness.core.features import COMPILERS
 from harness.core.spec import EngineSpec, least_support
 from harness.core.survey import Survey, SurveyTask
 from harness.explore.pairs import (
@@ -32,6 +35,8 @@ from harness.planning.host import first_gpu
 from harness.planning.plan import Plan
 from harness.process.group import ask
 from harness.scenarios.script import Script
+
+_A_STATED_LIMIT = re.compile(r"(Value|NotImplemented|Assertion)Error: .*, in \w+: (raise|assert) ")
 
 
 class PairTally(NamedTuple):
@@ -85,15 +90,31 @@ class Combiner:
     def _round(self, combination: Combination, seed: str, runner: TrialRunner) -> Iterator[Trial]:
         """Whatever is turned down is traced to the fewest additions, and the rest still runs."""
         base, added = combination
-        start = functools.partial(self._start, base, seed, runner)
-        refused = functools.cache(lambda some: self._known(base, some) or _why(start(some)))
-        while isinstance(trials := self._known(base, added) or start(added), str):
+        configured = functools.cache(functools.partial(self._configured, base))
+        probes: list[Trial] = []
+
+        def start(some: tuple[str, ...]) -> Iterator[Trial] | str:
+            variant = self._known(base, some) or configured(some)
+            return variant if isinstance(variant, str) else self._start(variant, seed, runner)
+
+        @functools.cache
+        def refused(some: tuple[str, ...], by_an_engine: bool) -> str:
+            """An engine takes many times as long as a config, so one starts only if it must."""
+            if not by_an_engine:
+                return self._known(base, some) or _why(configured(some))
+            if not isinstance(started := start(some), str):
+                probes.extend(itertools.islice(started, 1))
+            return _why(started)
+
+        while isinstance(trials := start(added), str):
+            why = functools.partial(refused, by_an_engine=not refused(added, False))
             prefixes = [added[:count] for count in range(len(added) + 1)]
-            first = bisect.bisect(prefixes[:-1], False, key=lambda some: bool(refused(some)))
+            first = bisect.bisect(prefixes[:-1], False, key=lambda some: bool(why(some)))
             alone = prefixes[first][-1:]
-            least = alone if refused(alone) else prefixes[first]
+            least = alone if why(alone) else prefixes[first]
             if not self._known(base, least):
-                self.refusals.add(Refusal(base.id, least, refused(least) or trials))
+                self.refusals.add(Refusal(base.id, least, why(least) or trials))
+            yield from (probes.pop(0) for _ in range(len(probes)))
             if not alone:
                 return
             added = tuple(name for name in added if name not in alone)
@@ -103,10 +124,8 @@ class Combiner:
         alike = (each for each in sorted(self.refusals.copy()) if each.base == base.id)
         return next((each.why for each in alike if set(each.added) <= set(added)), "")
 
-    def _start(
-        self, base: Base, seed: str, runner: TrialRunner, added: tuple[str, ...]
-    ) -> Iterator[Trial] | str:
-        """The trials, of which the first has run, or why there are none."""
+    def _configured(self, base: Base, added: tuple[str, ...]) -> Variant | str:
+        """Or why vLLM's config turns it down."""
         graphs = next((g for g in GRAPHS if g in added and g != base.engine.graphs), None)
         features = tuple(sorted(name for name in added if name not in GRAPHS))
         changes = EngineChanges(features=features, graphs=graphs)
@@ -117,13 +136,17 @@ class Combiner:
         if variant.spec.graphs in added and not variant.case_of(Script({}, [])):
             support = least_support(variant.support, base.engine.setup.most_support)
             return f"the builders declare {support}, so the mode has no case of its own"
+        return variant
+
+    def _start(self, variant: Variant, seed: str, runner: TrialRunner) -> Iterator[Trial] | str:
+        """The trials, of which the first has run, or why there are none."""
         trials = play(self._plan, variant, Random(seed), runner)
         for first in trials:
-            failure = None if first.evidence.facts else first.evidence.failure
-            # A model says only as it is loaded that it lacks a feature.
-            loading = failure and failure.kind == "error" and failure.exception and features
-            if failure and (failure.kind == "refusal" or loading):
+            facts, failure = first.evidence.facts, first.evidence.failure
+            if failure and not facts and turns_down(failure, bool(variant.changes.features)):
                 return failure.cause
+            if facts and not facts.has_pieces and {*variant.changes.features} & {*COMPILERS}:
+                return "the model does not support torch.compile"
             return itertools.chain([first], trials)
         return iter(())
 
@@ -141,5 +164,12 @@ class Combiner:
         raise BadInput(backend.reason or "vLLM does not pick the backend")
 
 
-def _why(started: Iterator[Trial] | str) -> str:
-    return started if isinstance(started, str) else ""
+def turns_down(failure: EngineFailure, has_additions: bool) -> bool:
+    """Only as they are set up do a model and its cache say that they lack a feature."""
+    loading = failure.kind == "error" and failure.exception
+    stated = failure.during.startswith(SETTING_UP) and _A_STATED_LIMIT.match(failure.cause)
+    return failure.kind == "refusal" or (has_additions and bool(loading or stated))
+
+
+def _why(outcome: object) -> str:
+    return outcome if isinstance(outcome, str) else ""

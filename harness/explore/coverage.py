@@ -41,7 +41,9 @@ class Coverage:
         for edges in (*(_within(trial, step) for step in steps), *_between_steps(trial, steps)):
             self.edges.update({name: int(bool(met)) for name, met in edges.items()})
         hazards = (finding for finding in trial.case.findings if finding.hazard)
-        self.hazards.update({f"{backend} {f.kind} ({f.field or f.step})" for f in hazards})
+        self.hazards.update(
+            {f"{backend} {f.kind}" + (f.field and f" ({f.field})") for f in hazards}
+        )
         self.known += trial.known
 
 

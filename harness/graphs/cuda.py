@@ -12,6 +12,7 @@ from cuda.bindings import driver
 
 from harness.graphs import Launch
 from harness.graphs.changes import VARIANT, old_values
+from harness.graphs.memory import GRAPH_POOLS
 
 _NODE = driver.CUgraphNodeType
 _ONLY_ORDER = (
@@ -42,6 +43,7 @@ class ReadableGraph(torch.cuda.CUDAGraph):
 
     def capture_end(self) -> None:
         super().capture_end()
+        GRAPH_POOLS.add(tuple(self.pool()))
         self.instantiate()
 
     def launches(self) -> list[Launch]:

@@ -1,7 +1,7 @@
 """Device memory by address: the allocator's blocks, and tensors over memory that is not theirs."""
 
 import bisect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 
 from harness.graphs import Block, Launch, Reader
 
-_DEFAULT_POOL = (0, 0)
+GRAPH_POOLS: set[tuple[int, ...]] = set()
+"""Those that captures have used. Sleep mode has others, whose free segments are unmapped."""
 _MOST_SPARE_BYTES = 1 << 30
 
 
@@ -40,7 +41,7 @@ class Allocator:
 
 def cuda_allocator() -> Allocator:
     return Allocator(
-        lambda: segment_blocks(torch.cuda.memory_snapshot()),
+        lambda: segment_blocks(torch.cuda.memory_snapshot(), GRAPH_POOLS),
         lambda: torch.cuda.memory_stats_as_nested_dict()["num_device_free"],
     )
 
@@ -51,11 +52,13 @@ def release_spare_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def segment_blocks(segments: Iterable[Mapping[str, Any]]) -> list[Block]:
+def segment_blocks(
+    segments: Iterable[Mapping[str, Any]], graph_pools: Collection[tuple[int, ...]]
+) -> list[Block]:
     """The size of a live block is what was asked for, which tells most owners of it apart."""
     blocks = []
     for segment in segments:
-        address, pooled = segment["address"], tuple(segment["segment_pool_id"]) != _DEFAULT_POOL
+        address, pooled = segment["address"], tuple(segment["segment_pool_id"]) in graph_pools
         for block in segment["blocks"]:
             live = block["state"] == "active_allocated"
             blocks.append(Block(address, block["requested_size" if live else "size"], pooled, live))

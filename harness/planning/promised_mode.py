@@ -27,6 +27,7 @@ def promised_mode(
     role: Role = "target",
     rules: ReleaseRules = _NEWEST,
     drafter: DrafterShape = _DRAFT_MODEL,
+    has_pieces: bool = True,
 ) -> Mode:
     """Of a step with a batch for each data-parallel rank. All pad to the largest."""
     graphs, setup = _lowered(engine, support), engine.setup
@@ -63,7 +64,7 @@ def promised_mode(
         tokens = max(tokens, padded + extra * dummies)
     if graphs in ("NONE", "FULL_DECODE_ONLY") or tokens > largest:
         return "eager"
-    return "full" if graphs == "FULL" else "piecewise"
+    return "full" if graphs == "FULL" else "piecewise" if has_pieces else "eager"
 
 
 def why_unsupported(

@@ -78,6 +78,8 @@ def _verdict(
     batches = last.batches or [last.step]
     if reason := why_unsupported(planned.engine, facts.graph_support, batches, facts.rules):
         return "unsupported", reason
+    if planned.mode == "piecewise" and not facts.has_pieces:
+        return "unsupported", "the model does not support torch.compile, which is to cut its pieces"
     if any(must_fail(entry, planned, evidence) for entry in entries):
         return "fail", f"unexpected pass; remove or narrow the known failure: {reasons}"
     return "pass", ""

@@ -45,6 +45,18 @@ def test_what_the_started_engine_does_not_claim_is_unsupported():
     assert case.verdict == "unsupported" and "UNIFORM_BATCH" in case.reason
 
 
+def test_a_model_that_cannot_be_compiled_has_no_piecewise_case_and_keeps_its_decode_graphs():
+    facts = replace(FACTS, has_pieces=False)
+
+    def verdict(facts, batch):
+        case = planned(batch)
+        case = replace(case, engine=replace(case.engine, graphs="FULL_AND_PIECEWISE"))
+        return decide(case, Evidence(facts, [step(batch, dispatched="eager", replayed=())])).verdict
+
+    assert verdict(facts, "q1s9_q3") == "unsupported"
+    assert verdict(facts, "3q1s9") == verdict(FACTS, "q1s9_q3") == "fail"
+
+
 def test_a_hazard_fails_only_when_strict():
     seen = evidence(fields=(replace(MOVED[0], still_passed=True, still_equal=True),))
     assert decide(planned(), seen).verdict == "pass"

@@ -9,7 +9,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
 from harness.core.errors import BrokenRun
-from harness.core.evidence import StepEvidence
+from harness.core.evidence import SETTING_UP, StepEvidence
 from harness.core.spec import Setup
 from harness.core.step import Query, Step, StepId
 from harness.engine.drive import patches
@@ -115,7 +115,7 @@ class DrivenEngine:
         self.taps = Taps.of_runner(runner, runner.scheduler_config.max_num_batched_tokens)
 
     def _take_over(self, runner: Any) -> None:
-        self.channel.enter("start", "setting up the backend")
+        self.channel.enter("start", SETTING_UP)
         patches.force_eager_steps(runner, lambda: self.eager_only)
         set_kv_scales(runner)
         if self.setup.drafter:

@@ -22,6 +22,8 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
     """`take_over` gets the runner once its models are loaded, before any backend starts."""
     runner = model_runner.GPUModelRunner
     before(runner, "initialize_kv_cache", lambda started, *_: take_over(started))
+    if setup.ranks.decode_context > 1:
+        before(runner, "capture_model", lambda started, *_: _decode_once(started))
     # These tell a failed capture from other failures of the start.
     before(runner, "capture_model", lambda *_: channel.enter("capture", "capturing graphs"))
     after(runner, "capture_model", lambda *_: channel.enter("start", "warming up"))
@@ -56,6 +58,15 @@ def imports_stay_frozen() -> Iterator[None]:
     with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
         yield
     gc.freeze()
+
+
+def _decode_once(runner: Any) -> None:
+    """Attention to a shared context takes a workspace, whose size the end of the capture locks.
+
+    A server has decoded by then, in the warm-up that is skipped here, or in a FULL capture.
+    """
+    if runner.cudagraph_manager.cudagraph_mode.name == "PIECEWISE":
+        runner._dummy_run(runner.decode_query_len, uniform_decode=True, context_len=1)
 
 
 def _route_with_cublas() -> None:
