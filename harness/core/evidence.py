@@ -249,6 +249,8 @@ class EngineFacts(Struct, frozen=True):
     ranks: int = 1
     gpus: int = 0
     """Those that its ranks run on. Under emulation there are none."""
+    beside: tuple[str, ...] = ()
+    """The attention backends that vLLM has picked, if a recurrent one is under test."""
     has_pieces: bool = True
     """False if torch.compile was to cut the model into pieces, and the model has no support."""
 

@@ -39,6 +39,8 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     uniform: bool = False
     drafts_end: bool = False
     """A decode has no drafts, and its request had one accepted in its last step."""
+    uneven_decodes: bool = False
+    """Its decodes differ in their numbers of drafts."""
     chunk_behind_prompt: bool = False
     """A chunk with a context is in the step, and no chunk ends beyond the longest new prompt."""
 

@@ -3,7 +3,7 @@
 import functools
 import os
 import traceback
-from typing import Any
+from typing import Any, get_args
 from unittest import mock
 
 import torch
@@ -226,7 +226,11 @@ def _ask_recurrent(member: Any, task: SurveyTask, question: Question) -> Backend
         return Backend(
             member.name, (), "no setup of this profile has a model with its layers", declared
         )
-    graph_support = question.graph_support(member.get_class())
+    # A model may take a subclass that claims more. The started engine has the last word.
+    backend = member.get_class()
+    variants = (each for each in backend.__subclasses__() if each.__module__ == backend.__module__)
+    claims = map(question.graph_support, (backend, *variants))
+    graph_support = max(claims, key=get_args(GraphSupport).index)
     return Backend(
         member.name, tuple(AcceptedSetup(name, graph_support, by_default=True) for name in names)
     )

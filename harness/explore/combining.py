@@ -36,6 +36,8 @@ from harness.planning.plan import Plan
 from harness.process.group import ask
 from harness.scenarios.script import Script
 
+_SHARE_OF_STEPS = 0.25
+"""Most of what is wrong with a combination shows in its first scenarios."""
 _A_STATED_LIMIT = re.compile(r"(Value|NotImplemented|Assertion)Error: .*, in \w+: (raise|assert) ")
 
 
@@ -140,7 +142,7 @@ class Combiner:
 
     def _start(self, variant: Variant, seed: str, runner: TrialRunner) -> Iterator[Trial] | str:
         """The trials, of which the first has run, or why there are none."""
-        trials = play(self._plan, variant, Random(seed), runner)
+        trials = play(self._plan, variant, Random(seed), runner, _SHARE_OF_STEPS)
         for first in trials:
             facts, failure = first.evidence.facts, first.evidence.failure
             if failure and not facts and turns_down(failure, bool(variant.changes.features)):

@@ -47,11 +47,14 @@ def plain_rounds(plan: Plan, seed: int) -> Iterator[Round]:
     )
 
 
-def play(plan: Plan, plain: Variant, rng: Random, runner: TrialRunner) -> Iterator[Trial]:
+def play(
+    plan: Plan, plain: Variant, rng: Random, runner: TrialRunner, share: float = 1
+) -> Iterator[Trial]:
+    """`share` is that of a round's steps."""
     most = plan.matrix.explore
     variant = varied(rng, plain, most, plan.options.engine)
     blocks: Sequence[int] = [_USUAL_BLOCK]
-    left = most.steps_a_round
+    left = share * most.steps_a_round
     while left > 0 and (scenario := generate(rng, variant, blocks, most.steps_a_scenario)):
         yield (trial := runner.run(variant, scenario))
         # What an engine does after a failure says nothing new.

@@ -79,7 +79,9 @@ class TrialRunner:
         combined = variant.changes.features or variant.changes.graphs
         if trial.case.verdict != "fail" or (evidence.facts and not combined):
             return False
-        kernels = self._survey.kernels.get(variant.base.setup.name, ())
+        # Recurrent setups are not surveyed, and their attention layers are of the usual kind.
+        usual = next(iter(self._survey.kernels.values()), ())
+        kernels = self._survey.kernels.get(variant.base.setup.name, usual)
         head_size = text_of(variant.spec.setup.model).get("head_dim", 0)
         failure = PlannedCase(variant.spec, trial.scenario, None), evidence, trial.case
         stack = Stack(self._survey.environment.vllm, kernels, head_size)

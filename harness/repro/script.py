@@ -60,7 +60,7 @@ def require_scriptable(planned: PlannedCase, case: Case) -> None:
         "prefill context parallelism": setup.ranks.prefill_context > 1,
         "images under vLLM's scheduler or on a shared prefix": setup.images
         and not _can_be_forced(planned),
-        "adapters": setup.adapters,
+        "adapters": setup.adapters and not _only_stops(case),
         "quantized weights": setup.quantized,
         "a sleep or a reload": any(step.pauses for step in steps),
         "a drafter's own rows": faults and all(map(_is_in_drafts, faults)),

@@ -27,6 +27,8 @@ class KnownBug(Struct, frozen=True, forbid_unknown_fields=True):
     needs: dict[str, str] = {}
     """Patterns for the engine's traits."""
     kernel: Kernel | None = None
+    says: str = ""
+    """A part of the exception, if the bug stops the engine."""
     step: StepFilter | None = None
     workaround: dict[str, Any] = {}
     """Engine arguments to try before the usual ones. A false `speculative_config` drops it."""
@@ -56,15 +58,23 @@ def bug_of(
     planned, evidence, case = failure
     own = traits(planned.engine, stack.head_size)
     faults = [finding for finding in case.findings if not (finding.hazard or finding.only_explains)]
+    cause = evidence.failure.cause if evidence.failure else ""
     for bug in bugs:
-        if not all(re.fullmatch(pattern, own[name]) for name, pattern in bug.needs.items()):
+        has_traits = all(re.fullmatch(pattern, own[name]) for name, pattern in bug.needs.items())
+        if not (has_traits and bug.says in cause and bug.kernel in (None, *stack.kernels)):
             continue
-        for backend in bug.backends if bug.kernel in (None, *stack.kernels) else ():
+        for backend in _suspects(bug, planned.engine, evidence):
             entry = KnownFailure(backend, bug.finding, bug.title, "", bug.vllm, step=bug.step)
             applies = entry.holds_for(stack.vllm) and matches(entry, planned, evidence)
             if applies and all(excuses(entry, fault, planned, evidence) for fault in faults):
                 return bug
     return None
+
+
+def _suspects(bug: KnownBug, engine: EngineSpec, evidence: Evidence) -> tuple[str, ...]:
+    """A hybrid's case has the name of its recurrent backend, whichever layer is wrong."""
+    beside = set(bug.backends) & set(evidence.facts.beside) if evidence.facts else bug.says
+    return (engine.backend,) if engine.setup.recurrent and beside else bug.backends
 
 
 def traits(engine: EngineSpec, head_size: int) -> dict[str, str]:
@@ -79,6 +89,7 @@ def traits(engine: EngineSpec, head_size: int) -> dict[str, str]:
         "window": bool(model.get("sliding_window") and model.get("use_sliding_window", True)),
         "soft_cap": bool(model.get("attn_logit_softcapping")),
         "images": setup.images,
+        "adapters": bool(setup.adapters),
         "drafts": setup.drafts > 0,
         "drafter": features_of(setup).get("drafter", ""),
         "async": setup.vllm_scheduler and setup.options.get("async_scheduling") is not False,

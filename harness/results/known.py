@@ -113,6 +113,7 @@ def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool
         and (not steps.padded_prompt or any(padded))
         and (not steps.uniform or bool(step.uniform))
         and (not steps.drafts_end or any(ends))
+        and (not steps.uneven_decodes or len({q.count for q in queries if q.decode}) > 1)
         and (not steps.chunk_behind_prompt or _has_chunk_behind_prompt(step))
     )
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.deployment import Deployment, Resolved
-from harness.core.evidence import Evidence, RowError
+from harness.core.evidence import EngineFailure, Evidence, Leak, RowError
 from harness.core.finding import Finding
 from harness.core.ranks import Ranks
 from harness.core.survey import Environment
@@ -20,7 +20,7 @@ from harness.diagnose.trial import Outcome
 from harness.planning.matrix import read_matrix
 from harness.results.bugs import Stack, bug_of, known_bugs, traits
 from harness.results.verdict import decide
-from tests.samples import FACTS, LIMITS, MOVED, engine, planned, step
+from tests.samples import FACTS, LIMITS, MOVED, engine, inspection, planned, step
 
 RESOLVED = Resolved(
     *(Environment("GPU", vllm="0.35.0"), "FLASH_ATTN", ("TRITON_ATTN",), "FULL", "inductor"),
@@ -120,6 +120,31 @@ def test_a_bug_is_named_only_with_its_traits_kernel_and_step(graphs, head_size, 
     assert (bug and bug.title) == (
         "FLASH_ATTN: wrong decodes with heads of 64 in FULL mode" * named or None
     )
+
+
+@pytest.mark.parametrize(
+    ("beside", "cause", "named"),
+    [
+        (("TRITON_ATTN",), "", "int4 cache"),
+        (("FLASH_ATTN",), "", None),
+        ((), "query and key must have the same dtype", "DCP with an fp8 cache"),
+        ((), "some other exception", None),
+    ],
+)
+def test_a_hybrid_s_failure_may_be_a_bug_of_its_attention_layers(beside, cause, named):
+    spec = engine("PIECEWISE", "MAMBA2")
+    options = {"kv_cache_dtype": "fp8" if cause else "int4_per_token_head"}
+    options |= {"tensor_parallel_size": 2, "decode_context_parallel_size": 2} if cause else {}
+    spec = replace(spec, setup=replace(spec.setup, recurrent="MAMBA2", options=options))
+    case = replace(planned("q3"), engine=spec)
+    evidence = Evidence(failure=EngineFailure("crash", "warming up", cause))
+    if not cause:
+        leak = inspection(leaks=(Leak(("the graph pool",), RowError(0, 2, 0.2), True),))
+        seen = step("q3", dispatched="piecewise", replayed=("piecewise",), inspection=leak)
+        evidence = Evidence(replace(FACTS, backends={"layer 0": "MAMBA2"}, beside=beside), [seen])
+    failure = Outcome(case, evidence, decide(case, evidence))
+    bug = bug_of(failure, Stack("0.35.0", ("FA3",), 64), known_bugs())
+    assert failure.case.verdict == "fail" and (named in bug.title if named else not bug)
 
 
 def test_remedies_go_from_a_lower_mode_to_eager_and_keep_the_rest_of_a_config():

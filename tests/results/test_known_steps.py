@@ -16,6 +16,7 @@ from tests.samples import FACTS, engine, step
 ACCEPTS = Query(0, 0, 3, decode=True, rejected=1)
 REJECTS = Query(0, 0, 3, decode=True, rejected=2)
 PLAIN = Query(0, 0, 1, decode=True)
+OTHER_PLAIN = Query(1, 4, 1, decode=True)
 PROMPT = Query(1, 0, 4, decode=False)
 BOTH = StepFilter(chunk=(2, 4), drafts_end=True)
 FIRST_CHUNK, SECOND_CHUNK = (Query(0, start, 2, decode=False) for start in (0, 2))
@@ -38,6 +39,7 @@ def case_of(*batches):
         (BOTH, [[ACCEPTS], [PLAIN, replace(PROMPT, count=5)]], 0),
         (StepFilter(chunk=(3, 4)), [[ACCEPTS], [PROMPT]], 1),
         (StepFilter(drafts_end=True), [[PLAIN], [ACCEPTS], [PLAIN]], 1),
+        (StepFilter(uneven_decodes=True), [[PLAIN, PROMPT], [ACCEPTS, OTHER_PLAIN]], 1),
         (StepFilter(query=(1, 1)), [[], [PLAIN, PROMPT], [PLAIN]], 1),
         (StepFilter(length=(4, 9)), [[PLAIN, PROMPT], [PROMPT], [PLAIN]], 2),
         (StepFilter(requests=(2, 9)), [[PLAIN], [PLAIN, PROMPT]], 1),

@@ -36,6 +36,14 @@ def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
     return found
 
 
+def attention_backends(runner: Any) -> tuple[str, ...]:
+    """The registered ones that the model's layers run, whichever was asked for."""
+    registered = {member.value: member.name for member in AttentionBackendEnum}
+    groups = itertools.chain(*runner.attn_groups)
+    bases = (map(registered.get, map(_path, group.backend.__mro__)) for group in groups)
+    return tuple(sorted({next(filter(None, names), "") for names in bases} - {""}))
+
+
 def declared_support(backend: Any, config: Any) -> GraphSupport:
     """What its builder says of this model, before there is a cache."""
     model = config.model_config
