@@ -14,6 +14,8 @@ RUNNER = "the runner"
 """Stands for the layer of the runner's own inputs."""
 SETTING_UP = "setting up the backend"
 """What an engine does between loading its models and capturing its graphs."""
+TOO_NOISY = "so no fault would show"
+"""Ends the error of an engine whose rounding is beyond all tolerances."""
 
 
 class View(Struct, frozen=True):

@@ -3,8 +3,7 @@
 import bisect
 import functools
 import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput, BrokenRun
-from harness.core.evidence import SETTING_UP, EngineFailure
 from harness.core.features import COMPILERS
 from harness.core.spec import EngineSpec, least_support
 from harness.core.survey import Survey, SurveyTask
@@ -28,6 +26,7 @@ from harness.explore.pairs import (
     offered,
 )
 from harness.explore.record import Record, Refusal, pairs_in, refusals_in
+from harness.explore.refusals import NOT_COMPILED, for_the_same_model, why_turned_down
 from harness.explore.rounds import Round, explorable, play
 from harness.explore.trials import Trial, TrialRunner
 from harness.explore.variant import Variant
@@ -38,7 +37,6 @@ from harness.scenarios.script import Script
 
 _SHARE_OF_STEPS = 0.25
 """Most of what is wrong with a combination shows in its first scenarios."""
-_A_STATED_LIMIT = re.compile(r"(Value|NotImplemented|Assertion)Error: .*, in \w+: (raise|assert) ")
 
 
 class PairTally(NamedTuple):
@@ -109,17 +107,21 @@ class Combiner:
             return _why(started)
 
         while isinstance(trials := start(added), str):
-            why = functools.partial(refused, by_an_engine=not refused(added, False))
-            prefixes = [added[:count] for count in range(len(added) + 1)]
-            first = bisect.bisect(prefixes[:-1], False, key=lambda some: bool(why(some)))
-            alone = prefixes[first][-1:]
-            least = alone if why(alone) else prefixes[first]
+            by_an_engine = not refused(added, False)
+            if trials == NOT_COMPILED:
+                least, why = tuple(name for name in added if name in COMPILERS), trials
+            else:
+                least = _fewest(added, functools.partial(refused, by_an_engine=by_an_engine))
+                why = refused(least, by_an_engine) or trials
             if not self._known(base, least):
-                self.refusals.add(Refusal(base.id, least, why(least) or trials))
+                others = self._bases if by_an_engine else ()
+                self.refusals.update(
+                    [*for_the_same_model(Refusal(base.id, least, why), base, others)]
+                )
             yield from (probes.pop(0) for _ in range(len(probes)))
-            if not alone:
+            if not least:
                 return
-            added = tuple(name for name in added if name not in alone)
+            added = tuple(name for name in added if name != least[-1])
         yield from trials
 
     def _known(self, base: Base, added: tuple[str, ...]) -> str:
@@ -144,12 +146,8 @@ class Combiner:
         """The trials, of which the first has run, or why there are none."""
         trials = play(self._plan, variant, Random(seed), runner, _SHARE_OF_STEPS)
         for first in trials:
-            facts, failure = first.evidence.facts, first.evidence.failure
-            if failure and not facts and turns_down(failure, bool(variant.changes.features)):
-                return failure.cause
-            if facts and not facts.has_pieces and {*variant.changes.features} & {*COMPILERS}:
-                return "the model does not support torch.compile"
-            return itertools.chain([first], trials)
+            why = why_turned_down(first.evidence, variant.changes.features)
+            return why or itertools.chain([first], trials)
         return iter(())
 
     def _surveyed(self, engine: EngineSpec, changes: EngineChanges) -> Variant:
@@ -166,11 +164,11 @@ class Combiner:
         raise BadInput(backend.reason or "vLLM does not pick the backend")
 
 
-def turns_down(failure: EngineFailure, has_additions: bool) -> bool:
-    """Only as they are set up do a model and its cache say that they lack a feature."""
-    loading = failure.kind == "error" and failure.exception
-    stated = failure.during.startswith(SETTING_UP) and _A_STATED_LIMIT.match(failure.cause)
-    return failure.kind == "refusal" or (has_additions and bool(loading or stated))
+def _fewest(added: tuple[str, ...], refused: Callable[[tuple[str, ...]], str]) -> tuple[str, ...]:
+    """The shortest beginning that is refused, or the last of that if it is enough."""
+    prefixes = [added[:count] for count in range(len(added) + 1)]
+    least = prefixes[bisect.bisect(prefixes[:-1], False, key=lambda some: bool(refused(some)))]
+    return least[-1:] if refused(least[-1:]) else least
 
 
 def _why(outcome: object) -> str:

@@ -9,11 +9,9 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges, changed_setup
 from harness.core.errors import BadInput
-from harness.core.evidence import SETTING_UP, EngineFailure
 from harness.core.features import FEATURES, can_have, features_of
 from harness.core.spec import EngineSpec
 from harness.core.survey import Environment
-from harness.explore.combining import turns_down
 from harness.explore.minimize import simpler_engines
 from harness.explore.pairs import GRAPHS, base_of, combinations, offered, pairs_of
 from harness.explore.record import Record, Refusal, pairs_in, refusals_in
@@ -124,22 +122,3 @@ def test_shrinking_tries_to_do_without_each_feature():
     variant = Variant(EngineSpec("A", SETUPS["llama"], "NONE"), "ALWAYS", changes)
     tried = {v.changes.features for v, _ in simpler_engines(variant, short_form(None, ["q1s9"]))}
     assert tried == {(), *itertools.combinations(changes.features, 2)}
-
-
-@pytest.mark.parametrize(
-    ("during", "exception", "line", "refused"),
-    [
-        (SETTING_UP, "ValueError: it needs 64-token blocks", "raise ValueError(", True),
-        (SETTING_UP, "AssertionError: it lacks PCP", "assert backend.supports_pcp(), (", True),
-        (SETTING_UP, "AssertionError", "assert size == 64", False),
-        (SETTING_UP, "ValueError: too many values to unpack", "a, b = shape", False),
-        ("warming up", "AssertionError: the workspace is locked", "raise AssertionError(", False),
-    ],
-)
-def test_a_limit_that_vllm_states_at_the_setup_turns_additions_down(
-    during, exception, line, refused
-):
-    cause = f"{exception}. It came from vllm/worker.py:4, in check: {line}"
-    failure = EngineFailure("crash", f"{during}, on ranks 0 and 1", cause, exception=exception)
-    assert turns_down(failure, has_additions=True) == refused
-    assert not turns_down(failure, has_additions=False)

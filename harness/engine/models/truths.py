@@ -6,6 +6,7 @@ import torch
 from vllm import envs
 
 from harness.core.errors import BrokenRun
+from harness.core.evidence import TOO_NOISY
 from harness.core.step import Query, Step
 from harness.engine import older_vllm
 from harness.engine.drive.cache_reset import CacheReset
@@ -76,7 +77,7 @@ class Truths:
 
 def _bearable(noise: float) -> float:
     if noise > _MOST_NOISE:
-        raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, so no fault would show")
+        raise BrokenRun(f"rounding alone moves a row by {noise:.3g}, {TOO_NOISY}")
     return noise
 
 
