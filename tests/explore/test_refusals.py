@@ -2,11 +2,12 @@ import pytest
 from msgspec.structs import replace
 
 from harness.core.evidence import SETTING_UP, TOO_NOISY, EngineFailure, Evidence
+from harness.core.features import FEATURES
 from harness.core.spec import EngineSpec
 from harness.explore.pairs import GRAPHS, base_of
 from harness.explore.record import Refusal
 from harness.explore.refusals import NOT_COMPILED, for_the_same_model, why_turned_down
-from tests.engines import MATRIX, SETUPS
+from tests.engines import SETUPS
 from tests.samples import FACTS
 
 
@@ -41,7 +42,7 @@ def test_so_do_too_much_noise_and_an_ignored_compiler_but_no_other_error():
 
 def test_a_refusal_holds_for_the_same_model_and_cache_on_the_same_backend():
     def base(name, backend="TRITON_ATTN"):
-        return base_of(EngineSpec(backend, SETUPS[name], "NONE"), GRAPHS, MATRIX.explore.features)
+        return base_of(EngineSpec(backend, SETUPS[name], "NONE"), GRAPHS, FEATURES)
 
     bases = [*map(base, ("served", "sleep", "int8", "tp2", "experts")), base("sleep", "OTHER")]
 
