@@ -91,10 +91,11 @@ def _unused_known(plan: Plan) -> tuple[str, ...]:
     entries = assign_scenarios(matrix.entries, (*matrix.scenarios, *plan.options.scenarios))
     cases = cross(entries, survey, plan.selection.backends)
     absent = {backend.name for backend in survey.backends} - {c.engine.backend for c in cases}
+    on_a_gpu = read_matrix(False, "nightly")
+    later = {each.slug for each in on_a_gpu.scenarios} - {each.slug for each in matrix.scenarios}
     if plan.selection.profile != "gate":
-        return unused(plan.options.known, cases, survey, absent)
-    nightly = read_matrix(not plan.host.gpus, "nightly")
-    later = {each.slug for each in nightly.scenarios} - {each.slug for each in matrix.scenarios}
+        return unused(plan.options.known, cases, survey, absent, (), later)
+    nightly = on_a_gpu if plan.host.gpus else read_matrix(True, "nightly")
     return unused(plan.options.known, cases, survey, absent, _nightly_only(plan, nightly), later)
 
 
