@@ -12,7 +12,7 @@ NOT_FINITE = 1e9
 """Stands for the error of a row that holds NaN or infinity, which JSON cannot spell."""
 RUNNER = "the runner"
 """Stands for the layer of the runner's own inputs."""
-SETTING_UP = "setting up the backend"
+LOADING, SETTING_UP = "loading the model", "setting up the backend"
 """What an engine does between loading its models and capturing its graphs."""
 TOO_NOISY = "so no fault would show"
 """Ends the error of an engine whose rounding is beyond all tolerances."""

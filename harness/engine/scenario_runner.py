@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
 from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from harness.core.errors import BrokenRun
-from harness.core.evidence import EngineFacts, RowError
+from harness.core.evidence import LOADING, EngineFacts, RowError
 from harness.core.spec import DrafterShape
 from harness.core.step import Query
 from harness.engine import older_vllm
@@ -48,7 +48,7 @@ class ScenarioRunner:
         spec = task.spec
         self._spec, self._channel, self._shared = spec, channel, shared
         self._worst, self._max_length = 0.0, spec.setup.limits.max_model_len
-        channel.enter("load", "loading the model")
+        channel.enter("load", LOADING)
         backend = None if spec.setup.recurrent else spec.backend
         config = vllm_config(spec.setup, backend, spec.graphs, emulated)
         self._engine = engine = DrivenEngine(

@@ -149,6 +149,7 @@ class Question:
             "dtype": backend.supports_dtype(asked.dtype),
             "block_size": backend.supports_block_size(asked.block_size),
             "DCP": not getattr(asked, "use_dcp", False) or backend.supports_dcp(),
+            "PCP": not getattr(asked, "use_pcp", False) or backend.supports_pcp(),
             "kv_cache_dtype": cache == "auto" or backend.supports_kv_cache_dtype(cache),
             "kernel version": self._has_kernels_for(backend),
         }

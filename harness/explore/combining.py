@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.features import COMPILERS
-from harness.core.spec import EngineSpec, least_support
-from harness.core.survey import Survey, SurveyTask
+from harness.core.spec import EngineSpec
 from harness.explore.pairs import (
     GRAPHS,
     Base,
@@ -25,15 +24,13 @@ from harness.explore.pairs import (
     combinations,
     offered,
 )
-from harness.explore.record import Record, Refusal, pairs_in, refusals_in
+from harness.explore.record import Entry, Record, Refusal, pairs_in, refusals_in
 from harness.explore.refusals import NOT_COMPILED, for_the_same_model, why_turned_down
 from harness.explore.rounds import Round, explorable, play
 from harness.explore.trials import Trial, TrialRunner
 from harness.explore.variant import Variant
-from harness.planning.host import first_gpu
+from harness.explore.vetting import refused_features, refused_modes, survey_of, why_no_case
 from harness.planning.plan import Plan
-from harness.process.group import ask
-from harness.scenarios.script import Script
 
 _SHARE_OF_STEPS = 0.25
 """Most of what is wrong with a combination shows in its first scenarios."""
@@ -67,15 +64,26 @@ class Combiner:
         self._plan, self._seed, self._bases = plan, seed, _bases(plan, combines)
         self._record = Record(plan.host.survey.environment)
         self._earlier = self._record.before(seed)
+        self._up_front = Entry(seed)
         self.refusals: set[Refusal] = set()
+        """Those that rounds have met."""
+
+    def vet(self, say: Callable[[str], None]) -> None:
+        vetted = {name for entry in self._earlier for name in entry.vetted}
+        if new := [base for base in self._bases if base.id not in vetted]:
+            say("asking vLLM which features each setup takes")
+        modes = {each for base in self._bases for each in refused_modes(self._plan, base)}
+        self._up_front.refusals = modes | refused_features(self._plan, new)
+        self._up_front.vetted = {base.id for base in new}
 
     def rounds(self) -> Iterator[Round]:
-        ran, refusals = pairs_in(self._earlier), refusals_in(self._earlier)
+        ran, refusals = pairs_in(self._earlier), refusals_in([*self._earlier, self._up_front])
         for number, each in enumerate(combinations(Random(self._seed), self._bases, ran, refusals)):
             yield functools.partial(self._round, each, f"{self._seed} {number}")
 
     def save(self, ran: set[Pair]) -> None:
-        self._record.add(self._seed, ran, self.refusals.copy())
+        refusals = self._up_front.refusals | self.refusals.copy()
+        self._record.add(self._seed, ran, refusals, self._up_front.vetted)
 
     def tally(self, ran: set[Pair]) -> PairTally:
         """Of the selection, after `save`."""
@@ -93,20 +101,23 @@ class Combiner:
         configured = functools.cache(functools.partial(self._configured, base))
         probes: list[Trial] = []
 
-        def start(some: tuple[str, ...]) -> Iterator[Trial] | str:
+        def start(some: tuple[str, ...], on: TrialRunner) -> Iterator[Trial] | str:
             variant = self._known(base, some) or configured(some)
-            return variant if isinstance(variant, str) else self._start(variant, seed, runner)
+            return variant if isinstance(variant, str) else self._start(variant, seed, on)
 
         @functools.cache
         def refused(some: tuple[str, ...], by_an_engine: bool) -> str:
             """An engine takes many times as long as a config, so one starts only if it must."""
             if not by_an_engine:
                 return self._known(base, some) or _why(configured(some))
-            if not isinstance(started := start(some), str):
+            with runner.probe() as probe:
+                if isinstance(started := start(some, probe), str):
+                    return started
                 probes.extend(itertools.islice(started, 1))
-            return _why(started)
+            return ""
 
-        while isinstance(trials := start(added), str):
+        while isinstance(trials := start(added, runner), str):
+            refused.cache_clear()  # A probe vouches only for what comes before its end.
             by_an_engine = not refused(added, False)
             if trials == NOT_COMPILED:
                 least, why = tuple(name for name in added if name in COMPILERS), trials
@@ -137,10 +148,7 @@ class Combiner:
             variant = self._surveyed(base.engine, changes)
         except (BadInput, BrokenRun) as error:
             return str(error).partition("\n")[0]
-        if variant.spec.graphs in added and not variant.case_of(Script({}, [])):
-            support = least_support(variant.support, base.engine.setup.most_support)
-            return f"the builders declare {support}, so the mode has no case of its own"
-        return variant
+        return (variant.spec.graphs in added and why_no_case(variant)) or variant
 
     def _start(self, variant: Variant, seed: str, runner: TrialRunner) -> Iterator[Trial] | str:
         """The trials, of which the first has run, or why there are none."""
@@ -151,9 +159,8 @@ class Combiner:
         return iter(())
 
     def _surveyed(self, engine: EngineSpec, changes: EngineChanges) -> Variant:
-        host, setup = self._plan.host, Variant(engine, "ALWAYS", changes).spec.setup
-        task = SurveyTask((setup,), (engine.backend,), False, False, narrow=True)
-        survey: Survey = ask(Path(host.launcher), task, first_gpu(host.gpus))
+        setup = Variant(engine, "ALWAYS", changes).spec.setup
+        survey = survey_of(self._plan, [setup], [engine.backend])
         if why := (survey.refusals | survey.absent).get(setup.name):
             raise BadInput(why)
         (backend,) = (each for each in survey.backends if each.name == engine.backend)

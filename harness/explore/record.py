@@ -29,6 +29,8 @@ class Entry(Struct):
     seed: int
     ran: set[Pair] = set()
     refusals: set[Refusal] = set()
+    vetted: set[str] = set()
+    """The bases about whose features vLLM's config was asked."""
 
 
 class Record:
@@ -41,7 +43,9 @@ class Record:
         """What was known when that seed first ran, so that it repeats its search."""
         return list(itertools.takewhile(lambda entry: entry.seed != seed, self.entries))
 
-    def add(self, seed: int, ran: set[Pair], refusals: set[Refusal]) -> None:
+    def add(
+        self, seed: int, ran: set[Pair], refusals: set[Refusal], vetted: Iterable[str] = ()
+    ) -> None:
         """Other explorations may have added theirs since. Without room, only this one knows."""
         with contextlib.ExitStack() as lock:
             with contextlib.suppress(OSError):
@@ -51,6 +55,7 @@ class Record:
                 self.entries.append(Entry(seed))
             self.entries[-1].ran |= ran - pairs_in(self.entries)
             self.entries[-1].refusals |= refusals.difference(*(e.refusals for e in self.entries))
+            self.entries[-1].vetted |= set(vetted)
             with contextlib.suppress(BadInput):
                 write_atomically(self.file, msgspec.json.encode(self.entries, order="sorted"))
 

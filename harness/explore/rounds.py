@@ -39,7 +39,7 @@ def plain_rounds(plan: Plan, seed: int) -> Iterator[Round]:
         functools.partial(
             play,
             plan,
-            Variant(engine, _support(plan, engine), EngineChanges()),
+            Variant(engine, support_of(plan, engine), EngineChanges()),
             Random(f"{seed} {engine.id} {lap}"),
         )
         for lap in itertools.count()
@@ -94,10 +94,10 @@ def _variant_of(case: PlannedCase, plan: Plan) -> Variant:
     changes = replace(case.scenario.engine or EngineChanges(), setup=None)
     setups = (e.setup for e in plan.matrix.entries if can_have(e.setup, changes.features))
     base = next(s for s in setups if changed_setup(s, changes).name == case.engine.setup.name)
-    return Variant(replace(case.engine, setup=base), _support(plan, case.engine), changes)
+    return Variant(replace(case.engine, setup=base), support_of(plan, case.engine), changes)
 
 
-def _support(plan: Plan, engine: EngineSpec) -> GraphSupport:
+def support_of(plan: Plan, engine: EngineSpec) -> GraphSupport:
     backend = next(each for each in plan.host.survey.backends if each.name == engine.backend)
     return next(
         offer.graph_support for offer in backend.accepted if offer.setup == engine.setup.name

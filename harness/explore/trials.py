@@ -1,15 +1,17 @@
 """Runs scenarios on one engine at a time, and says what each showed."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.core.evidence import EngineFailure, Evidence
+from harness.core.evidence import LOADING, SETTING_UP, EngineFailure, Evidence
 from harness.core.finding import Finding
 from harness.core.text import without_numbers
 from harness.core.user_model import text_of
 from harness.explore.variant import Variant
 from harness.planning.cases import PlannedCase
 from harness.planning.plan import Plan
+from harness.process.group import Cancelled
 from harness.results.bugs import Stack, bug_of, known_bugs
 from harness.results.known import for_exploring, matches, unexcused
 from harness.results.run import Case
@@ -51,11 +53,14 @@ class TrialRunner:
         self._bugs = known_bugs() if plan.options.known and not plan.options.known_files else ()
         self._slot = plan.engine_slot(worker, cancelled, isolated=isolated)
         self._history: tuple[Scenario, ...] = ()
+        self._plan, self._worker, self._cancelled = plan, worker, cancelled
+        self._stopped_during = ""
 
     def run(self, variant: Variant, scenario: Scenario) -> Trial:
         history = (*(self._history if self._slot.holds(variant.spec) else ()), scenario)
         evidence = self._slot.run(variant.spec, scenario)
         self._history = () if evidence.failure else history
+        self._stopped_during = evidence.failure.during if evidence.failure else ""
         planned = PlannedCase(variant.spec, scenario, None)
         case = decide(planned, evidence, strict=self._strict)
         trial = Trial(variant, history, evidence, case, *self._symptoms(planned, evidence, case))
@@ -65,6 +70,26 @@ class TrialRunner:
         """The trial of the last one."""
         self.close()
         return [self.run(variant, scenario) for scenario in scenarios][-1]
+
+    @contextlib.contextmanager
+    def probe(self) -> Iterator["TrialRunner"]:
+        """The block ends once its engine has got past the point where this one's was refused.
+
+        Most of a start comes after that. Under MPS, such an end would stop all other engines.
+        """
+        point = next((p for p in (LOADING, SETTING_UP) if self._stopped_during.startswith(p)), None)
+        seen: set[str] = set()
+
+        def is_over() -> bool:
+            seen.add(now := probe._slot.starting)
+            return self._cancelled() or (point in seen and now != point)
+
+        with contextlib.closing(TrialRunner(self._plan, self._worker, is_over, True)) as probe:
+            try:
+                yield probe
+            except Cancelled:
+                if self._cancelled():
+                    raise
 
     def has_just_run(self, trial: Trial) -> bool:
         return self._history is trial.history

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 from markdown_it import MarkdownIt
@@ -18,6 +19,7 @@ from harness.explore.issue_text import issue_text
 from harness.explore.pairs import base_of, offered
 from harness.explore.trials import Trial
 from harness.explore.variant import Variant
+from harness.explore.vetting import refused_features
 from harness.scenarios.file import read_scenarios
 from harness.scenarios.scenario import short_form
 from tests.engines import MATRIX, SETUPS, kinds
@@ -90,19 +92,31 @@ def test_a_search_that_is_stopped_keeps_its_finding_and_leaves_no_process(tmp_pa
 def test_a_combined_round_drops_what_vllm_turns_down_and_the_next_seed_knows(tmp_path):
     env = environment(CGCHECK_CACHE=str(tmp_path))
     record = tmp_path / f"cgcheck/pairs/emulated-{metadata.version('vllm')}.json"
-    setup = SETUPS["experts"]
-    base = base_of(EngineSpec("TRITON_ATTN", setup, "NONE"), ["FULL"], MATRIX.explore.features)
-    # LoRA has no kernels for emulated experts.
-    left = {("block32", "lora")}
+    engine = EngineSpec("SHORT_CONV", SETUPS["lfm"], "NONE")
+    base = base_of(engine, ["FULL_AND_PIECEWISE"], MATRIX.explore.features)
+    # Only the loaded model says that it lacks EAGLE-3.
+    left = {("block32", "eagle3")}
     record.parent.mkdir(parents=True)
     record.write_text(json.dumps([{"seed": 0, "ran": sorted(set(offered([base], {})) - left)}]))
-    search = "--profile=nightly", "--engine=experts/FULL", "--combine=all", "--rounds=1", "--seed=1"
-    status, output = call([*EXPLORE, *search, "--engine-arg=max_num_seqs=1"], tmp_path, env)
-    assert status == 0 and re.search(r"Turned down: TRITON_ATTN/experts\S* \+ lora: ", output), (
-        output
-    )
+    search = "--backend=SHORT_CONV", "--profile=nightly", "--engine=lfm/FULL_AND_PIECEWISE"
+    one_round = "--combine=all", "--rounds=1", "--seed=1", "--engine-arg=max_num_seqs=1"
+    status, output = call([*CGCHECK, "explore", *search, *one_round], tmp_path, env)
+    assert status == 0 and re.search(r"Turned down: SHORT_CONV/lfm\S* \+ eagle3: ", output), output
     assert re.search(r"1 round, \d+ scenarios", output) and "have run (100%)" in output
-    assert [each["added"] for each in json.loads(record.read_text())[1]["refusals"]] == [["lora"]]
+    # The probe with the larger blocks alone has ended before it could run a scenario.
+    assert re.search(r"SHORT_CONV +1 ", output)
+    learnt = json.loads(record.read_text())[1]
+    assert ["eagle3"] in [each["added"] for each in learnt["refusals"]]
+    assert [name.partition("+")[0] for name in learnt["vetted"]] == [base.id]
+
+
+def test_what_vllm_s_config_turns_down_is_known_before_any_round(launcher):
+    plan = SimpleNamespace(workers=1, host=SimpleNamespace(launcher=launcher[0], gpus=()))
+    launcher[1].write_text("")
+    engines = (EngineSpec(b, SETUPS["llama"], "NONE") for b in ("TRITON_ATTN", "FLEX_ATTENTION"))
+    bases = [base_of(engine, ["FULL"], ["int8", "block32"]) for engine in engines]
+    refusals = [(each.base, each.added) for each in refused_features(plan, bases)]
+    assert refusals == [("FLEX_ATTENTION/llama", ("int8",))]
 
 
 def test_a_search_in_which_no_step_ran_does_not_pass(tmp_path):
