@@ -16,7 +16,7 @@ _told: set[str] = set()
 
 def newly_loaded() -> tuple[str, ...]:
     """Since the last call, by their paths within the package."""
-    new = set(sys.modules) - _told
+    new = sys.modules.keys() - _told if len(sys.modules) != len(_told) else set()
     _told.update(new)
     names = (name for name in new if name.partition(".")[0] == "vllm")
     files = (getattr(sys.modules[name].__spec__, "origin", None) for name in names)

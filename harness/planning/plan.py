@@ -43,7 +43,7 @@ class Plan(Struct, frozen=True, dict=True):
     incomplete: str
     """Why a part of the selection cannot be planned."""
 
-    @property
+    @functools.cached_property
     def known(self) -> list[KnownFailure]:
         survey = self.host.survey
         current = (e for e in self.options.known if e.holds_for(survey.environment.vllm))

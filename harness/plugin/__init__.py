@@ -25,6 +25,7 @@ from harness.planning.plan import Plan, make_plan, with_changes_weighed
 from harness.plugin.collector import Collector
 from harness.plugin.memory import Memory
 from harness.plugin.options import add_options, is_strict, results_folder, shows_logs, why_no_option
+from harness.plugin.order import groups
 from harness.plugin.runner import Runner
 from harness.process.launcher import interrupt_on_sigterm
 from harness.report.terminal import render_summary
@@ -86,7 +87,10 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     plan = config.stash.get(_PLAN, None)
     if not plan or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
-    workers = min(plan.workers, len(running_engines(plan.cases)))
+    seconds = read_costs("durations").get(plan.host.survey.environment.device, {})
+    running = [case for case in plan.cases if not case.unsupported]
+    dealt = groups(running, seconds, plan.workers if plan.selection.changed else 1)
+    workers = min(plan.workers, len(set(dealt.values())))
     return workers if workers > 1 else 0
 
 

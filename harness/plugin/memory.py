@@ -30,7 +30,8 @@ class Memory:
         selection, device = run.selection, run.environment.device
         if run.incomplete or selection.scenarios or selection.only or selection.picked:
             return
-        if len(self._seconds) > 1:  # Alone, it would be faster than beside others.
+        # Alone, it would be faster than beside others. `--changed` may start it several times.
+        if len(self._seconds) > 1 and not selection.changed:
             seconds = {engine: statistics.mean(each) for engine, each in self._seconds.items()}
             remember_costs("durations", device, seconds)
         # One that went wrong may have stopped short of an import.

@@ -12,7 +12,7 @@ from harness.planning.cases import PlannedCase, selecting_options
 from harness.planning.costs import Costs
 from harness.planning.plan import Plan
 from harness.plugin.case_message import ATTRIBUTE, CaseMessage, pack
-from harness.plugin.order import slowest_first
+from harness.plugin.order import groups, slowest_first
 from harness.report.failure import describe_failure
 from harness.results.blank import blank_run
 from harness.results.explaining import what_to_explain
@@ -44,12 +44,14 @@ class Runner:
         if metafunc.function.__name__ != "test_case" or "result" not in metafunc.fixturenames:
             return
         grouped = metafunc.config.pluginmanager.hasplugin("xdist")
-        planned = self._plan.cases
-        if hasattr(metafunc.config, "workerinput"):
+        planned, workers = self._plan.cases, 1
+        if workerinput := getattr(metafunc.config, "workerinput", None):
             planned = slowest_first(planned, self._seconds)
+            workers = workerinput["workercount"] if self._plan.selection.changed else 1
+        group_of = groups(planned, self._seconds, workers)
         cases = []
         for case in planned:
-            marks = [pytest.mark.xdist_group(case.engine.id)] if grouped else []
+            marks = [pytest.mark.xdist_group(group_of[case.id])] if grouped else []
             cases.append(pytest.param(case, id=case.id, marks=marks))
         metafunc.parametrize("result", cases, indirect=True)
 

@@ -1,14 +1,16 @@
 """What the engines of one run share, and the order in which they start."""
 
+import itertools
 import shutil
 import sys
 
 import numpy
+import pytest
 
 from harness.core.spec import EngineSpec
 from harness.planning.cases import PlannedCase, running_engines
 from harness.planning.costs import read_costs, remember_costs
-from harness.plugin.order import slowest_first
+from harness.plugin.order import groups, slowest_first
 from harness.scenarios.scenario import short_form
 from tests.engines import kinds
 from tests.processes import environment, finish
@@ -72,6 +74,27 @@ def order(seconds):
             c for c in cases if c.engine.id == name
         ]
     return [name.replace("/llama", "") for name in running_engines(ordered)]
+
+
+@pytest.mark.parametrize(
+    ("workers", "seconds_of_c", "sizes"),
+    [
+        (3, 1, {"A": [100], "B": [60], "C": [10]}),
+        (5, 1, {"A": [50, 50], "B": [30, 30], "C": [10]}),
+        (64, 1, {"A": [25, 25, 25, 25], "B": [30, 30], "C": [10]}),
+        # Nothing ends before C does, which has too few cases to share.
+        (64, 7, {"A": [50, 50], "B": [60], "C": [10]}),
+    ],
+)
+def test_spare_workers_share_the_slowest_engines_in_runs_of_cases(workers, seconds_of_c, sizes):
+    cases = [
+        PlannedCase(EngineSpec(backend, engine().setup, "NONE"), short_form(None, [f"q{n}"]), None)
+        for backend, parts in sizes.items()
+        for n in range(1, sum(parts) + 1)
+    ]
+    dealt = groups(cases, {"C/llama/NONE": seconds_of_c}, workers)
+    runs = [len(list(run)) for _, run in itertools.groupby(dealt[case.id] for case in cases)]
+    assert runs == [size for parts in sizes.values() for size in parts]
 
 
 def test_without_timings_each_backend_gets_an_engine_before_any_gets_two():

@@ -54,7 +54,13 @@ def force_eager_steps(runner: Any, forced: Callable[[], bool]) -> None:
 
 @contextlib.contextmanager
 def imports_stay_frozen() -> Iterator[None]:
-    """vLLM thaws the heap twice as it starts, and then walks and copies the launcher's pages."""
+    """vLLM thaws the heap twice as it starts, and then walks and copies the launcher's pages.
+
+    Its ten collections would also walk what the config and the model have imported.
+    """
+    freeze = gc.freeze
+    freeze()
+    once_loaded(lambda _: freeze())
     with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
         yield
     gc.freeze()
