@@ -42,7 +42,7 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     uneven_decodes: bool = False
     """Its decodes differ in their numbers of drafts."""
     chunk_behind_prompt: bool = False
-    """A chunk with a context is in the step, and no chunk ends beyond the longest new prompt."""
+    """A chunk or drafts follow a context, and none of them ends beyond the longest new prompt."""
 
     def problem(self, key: str) -> str | None:
         if self == StepFilter():

@@ -16,6 +16,7 @@ from harness.engine.source_line import origin
 from harness.process.messages import Raised
 
 _LONGEST_CAUSE = 600
+_WEIGHTS = Path(__file__).parent / "models/weights"
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 """Through PyTorch's stable ABI, which vLLM's kernels use, an error keeps only its text."""
 _TROUBLES = {
@@ -51,6 +52,8 @@ def raised(error: BaseException) -> Raised:
         return Raised(cause, "error", out_of_memory=True)
     if isinstance(error, ImportError) or any(isinstance(link, BrokenRun) for link in chain):
         return Raised(cause, "error")
+    if _WEIGHTS in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parents:
+        return Raised(f"cgcheck cannot draw this model's weights: {cause}", "error")
     line = origin(chain)
     return Raised(f"{cause.rstrip('.')}. {line}" if line else cause, exception=_one_line(chain[-1]))
 

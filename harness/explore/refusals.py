@@ -12,19 +12,22 @@ NOT_COMPILED = "the model does not support torch.compile"
 _A_STATED_LIMIT = re.compile(
     r"(Value|NotImplemented|Assertion)Error: .* It came from vllm/\S+ in \w+: (raise|assert) "
 )
+_IN_WORDS = re.compile(r"[^.]*(\bsupport|not divisible| --\w)")
+"""Once forwards run, most such exceptions are failures."""
 _OF_THE_DRIVER = ("drafter", "compiler", "scheduler", "sleep")
 """The kinds of feature that leave a model and its cache as they are."""
 
 
 def why_turned_down(first: Evidence, features: Iterable[str]) -> str:
-    """Only as they are set up do a model and its cache say that they lack a feature."""
+    """Only as they start do a model and its cache say that they lack a feature."""
     added, failure = set(features), first.failure
     if first.facts:
         return NOT_COMPILED * bool(added & set(COMPILERS) and not first.facts.has_pieces)
     if not failure:
         return ""
     loading = failure.kind == "error" and (failure.exception or TOO_NOISY in failure.cause)
-    stated = failure.during.startswith(SETTING_UP) and _A_STATED_LIMIT.match(failure.cause)
+    worded = failure.during.startswith(SETTING_UP) or _IN_WORDS.match(failure.cause)
+    stated = worded and _A_STATED_LIMIT.match(failure.cause)
     return failure.cause * bool(failure.kind == "refusal" or (added and (loading or stated)))
 
 

@@ -54,10 +54,15 @@ def promised_mode(
     if setup.verifies_adaptively:  # Its decode graphs go by tokens, however they are shared out.
         uniform = all(query.runs_as_decode for query in queries)
         most = min(widest * (1 + setup.drafts), setup.limits.max_num_batched_tokens)
-    if graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and uniform and tokens <= most:
-        return "full"
-    if extra and not all(batch.queries for batch in batches):
-        # A dummy batch takes the padding of the model's graph for tokens of its requests.
+    # A dummy batch takes the padding of the model's graph for its own.
+    dummy = extra and not all(batch.queries for batch in batches)
+    if graphs in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY") and uniform:
+        widths = (math.ceil(size / (1 + setup.drafts)) for size in setup.limits.capture_sizes)
+        width = min([widest, setup.limits.max_num_seqs, *(n for n in widths if n >= requests)])
+        tokens = width * idle if dummy else tokens
+        if tokens <= most:
+            return "full"
+    elif dummy:
         own = max(b.tokens - extra * len(b.queries) or 1 + setup.drafts for b in batches)
         padded = min((size for size in setup.limits.capture_sizes if size >= own), default=own)
         dummies = min(padded, setup.limits.max_num_seqs) if graphs == "FULL" else 1

@@ -119,7 +119,7 @@ def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool
 
 
 def _has_chunk_behind_prompt(step: Step) -> bool:
-    chunks = [query for query in step.queries if query.count > 1 and not query.decode]
+    chunks = [query for query in step.queries if query.count > 1]
     longest = max((query.end for query in chunks if not query.start), default=0)
     return any(query.start for query in chunks) and all(query.end <= longest for query in chunks)
 

@@ -1,8 +1,10 @@
 """Whose fault an exception in an engine is."""
 
 import pytest
+import torch
 
 from harness.engine.exceptions import raised
+from harness.engine.models.weights.sharpen import _mirror
 
 
 def caught(error):
@@ -56,3 +58,10 @@ def test_only_a_whole_model_may_turn_a_setup_down(part, kind):
     with pytest.raises(NotImplementedError) as thrown:
         part()
     assert raised(thrown.value).kind == kind
+
+
+def test_a_slip_in_drawing_weights_is_cgcheck_s_own_and_no_refusal_of_vllm():
+    with pytest.raises(RuntimeError) as slip:
+        _mirror(torch.ones(4, 2, 3), torch.ones(1, 4, 3), slice(4), 1, 1)
+    said = raised(slip.value)
+    assert said.kind == "error" and "cgcheck cannot draw" in said.cause and not said.exception

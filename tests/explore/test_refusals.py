@@ -19,6 +19,9 @@ from tests.samples import FACTS
         (SETTING_UP, "AssertionError: no fp8 output", "flashinfer", "assert dtype, (", False),
         (SETTING_UP, "AssertionError", "vllm", "assert size == 64", False),
         (SETTING_UP, "ValueError: too many values to unpack", "vllm", "a, b = shape", False),
+        ("capturing graphs", "AssertionError: it only supports causal", "vllm", "assert c", True),
+        ("warming up", "AssertionError: 8 is not divisible by 16", "vllm", "assert d, (", True),
+        ("warming up", "AssertionError: no fp8; enable --its-option", "vllm", "assert fp8", True),
         ("warming up", "AssertionError: it is locked", "vllm", "raise AssertionError(", False),
     ],
 )

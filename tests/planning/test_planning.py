@@ -208,10 +208,19 @@ def test_a_model_s_own_wrapper_bounds_what_any_backend_is_promised():
     assert "AttentionCGSupport.NEVER" in case.unsupported
 
 
-@pytest.mark.parametrize(("sizes", "mode"), [((8,), "eager"), ((4, 8), "piecewise")])
-def test_an_idle_step_s_draft_model_gets_the_padding_and_one_token_more(sizes, mode):
+@pytest.mark.parametrize(
+    ("graphs", "sizes", "mode"),
+    [
+        ("PIECEWISE", (8,), "eager"),
+        ("PIECEWISE", (4, 8), "piecewise"),
+        ("FULL_DECODE_ONLY", (16,), "eager"),
+        ("FULL_DECODE_ONLY", (4, 16), "full"),
+        ("FULL_AND_PIECEWISE", (13, 17), "eager"),
+    ],
+)
+def test_an_idle_step_s_draft_model_gets_the_padding_and_one_token_more(graphs, sizes, mode):
     setup = Setup(limits=Limits(4, 64, 64, 256, sizes), drafts=3, drafter={"model_type": "llama"})
-    idle = EngineSpec("ANY", setup, "PIECEWISE"), "ALWAYS", [Step(())]
+    idle = EngineSpec("ANY", setup, graphs), "ALWAYS", [Step(())]
     assert promised_mode(*idle, "first draft") == mode
 
 

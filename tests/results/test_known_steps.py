@@ -50,6 +50,7 @@ def case_of(*batches):
         (StepFilter(uniform=True), [[PROMPT], [PLAIN]], 1),
         (BEHIND, [[FIRST_CHUNK], [SECOND_CHUNK, PROMPT]], 1),
         (BEHIND, [[FIRST_CHUNK], [SECOND_CHUNK, replace(PROMPT, count=3)]], 0),
+        (BEHIND, [[FIRST_CHUNK], [replace(ACCEPTS, start=2), replace(PROMPT, count=5)]], 1),
         (BEHIND, [[FIRST_CHUNK, PROMPT], [SECOND_CHUNK]], 0),
     ],
 )

@@ -40,6 +40,8 @@ class Forward:
         self.eager_replayed = False
         self._full = self._descriptor.cg_mode == CUDAGraphMode.FULL
         self.has_padded_metadata = self._full and len(self.output) > self.batch.num_tokens
+        self.has_only_padding = self._full and not self.batch.num_tokens
+        """Under prefill context parallelism, a rank may get none of a step's decodes."""
         self._parallel = runner.parallel_config
         self.mixes_with_eager_ranks = self._parallel.disable_custom_all_reduce
 

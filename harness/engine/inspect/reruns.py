@@ -15,6 +15,8 @@ from harness.graphs.memory import BlockIndex, host_blocks
 
 _UNDER_A_GRAPH: tuple[Poison, ...] = ("padding rows", "unused cache", "the graph pool")
 _EAGERLY: tuple[Poison, ...] = ("padding rows", "unused cache", "unwritten memory")
+_OBJECTIONS = (ValueError, AssertionError, RuntimeError)
+"""Their subclasses are for faults of the GPU, a lack of memory and failed compilations."""
 
 
 def rerun(repeater: Repeater, seen: Inspection) -> None:
@@ -40,11 +42,15 @@ def _replay_again(repeater: Repeater, seen: Inspection) -> None:
 
 def _run_eagerly(repeater: Repeater, graphed: bool, seen: Inspection) -> None:
     forward, first = repeater.forward, repeater.first
+    # If the forward objected to that, the other ranks would wait for it in a collective.
+    if repeater.channel.on_any_rank("nothing but padding", forward.has_only_padding):
+        seen.padding_refused = True
+        return
     try:
         poisoned, differs = repeater.run(forward.eager, _EAGERLY), False
-    except (ValueError, AssertionError):
+    except _OBJECTIONS as error:
         # A server only replays such a step, so the forward's own checks may well object to it.
-        if not forward.has_padded_metadata:
+        if not forward.has_padded_metadata or type(error) not in _OBJECTIONS:
             raise
         seen.padding_refused = True
     if len(set(repeater.channel.gather("a refusal", seen.padding_refused))) > 1:

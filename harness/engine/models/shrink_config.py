@@ -250,5 +250,5 @@ def _max_length(model: _Candidate) -> int | None:
     rope = model.get("rope_parameters") or {}
     original = rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings")
     cool = isinstance(floor := model.get("floor_scale"), int) and floor - 1
-    length = original or cool or model.get("max_position_embeddings")
-    return length if isinstance(length, int) and length > 0 else None
+    lengths = original, cool, model.get("max_position_embeddings")
+    return min((each for each in lengths if isinstance(each, int) and each > 0), default=None)

@@ -21,6 +21,8 @@ from harness.scenarios.tokens import Tokens, Weights
 _MOST_NOISE = 0.2
 """With more, a wrong key could hide within the tolerance."""
 _LEAST_CACHE_BITS = 8
+_MOST_LOSS = 0.1
+"""Of a cache that keeps so many. Transformers loses 0.07 to 0.08 with fp8."""
 _Compute = Callable[[list[list[int]], list[Weights]], torch.Tensor]
 
 
@@ -42,7 +44,7 @@ class Truths:
         self.no_reference = engine.setup.no_reference or self._load_references(engine, precision)
         lossy_cache = precision.rounded_to is not None
         if self.no_reference or precision.packed:
-            self._add_solo(solo, lossy_cache)
+            self._add_solo(solo, lossy_cache, precision.bits)
             if engine.setup.sparse:
                 self.selection_noise = _bearable(solo.selection_noise())
         if engine.drafter and len(self.references) < 2:
@@ -68,10 +70,11 @@ class Truths:
         self.eager_noise = max(each.between_kernels for each in noises)
         return ""
 
-    def _add_solo(self, solo: Solo, lossy_cache: bool) -> None:
+    def _add_solo(self, solo: Solo, lossy_cache: bool, bits: float) -> None:
         noise = solo.noise(lossy_cache)
         # The engine has measured these itself, so it must not have the last word.
-        self.solo_noise = min(noise.through_the_cache, self.noise or _MOST_NOISE)
+        most = max(_MOST_LOSS, noise.rounding) if bits >= _LEAST_CACHE_BITS else _MOST_NOISE
+        self.solo_noise = min(noise.through_the_cache, self.noise or most)
         self.eager_noise = min(_bearable(noise.rounding), self.eager_noise or _MOST_NOISE)
 
 

@@ -51,6 +51,12 @@ def test_a_fault_cannot_pass_itself_off_as_the_loss_of_a_packed_cache(start):
     assert solo_tolerance(facts) == tolerance(facts)
 
 
+def test_nor_can_it_widen_the_tolerance_at_will_without_a_reference(start):
+    run = start("newest-key-dropped", "NONE", setup="solo", options=SETUPS["int8"].options, **SHORT)
+    assert run("3q1s20").verdict == "fail"
+    assert solo_tolerance(run.evidence.facts) <= 0.31
+
+
 def test_the_solo_truth_runs_each_request_with_the_weights_that_it_had(start):
     options = SETUPS["int8"].options | {"enable_sleep_mode": True}
     run = start("", "NONE", setup="int8", options=options, **SHORT)

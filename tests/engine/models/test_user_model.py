@@ -118,6 +118,8 @@ def test_llama_4_keeps_one_active_expert_and_is_promised_no_full_graph(shrink):
     assert (shrunk.config["num_experts_per_tok"], shrunk.no_reference) == (1, "")
     assert shrunk.most_support == "NEVER"
     assert shrunk.max_length == 8191, "from there on, only Transformers scales its queries"
+    short = shrink({"model_type": "llama4_text"} | NARROW | {"max_position_embeddings": 256})
+    assert short.max_length == 256
 
 
 def test_a_model_that_reads_its_own_tensors_as_it_is_built_is_shrunk(shrink):

@@ -1,11 +1,14 @@
 """What the drawn weights make a model do."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 
 from harness.engine.models.weights.draw import draw_for_transformers
 from harness.engine.models.weights.routing import pass_channels_on, reserve_channels
+from harness.engine.models.weights.sharpen import sharpen
 from harness.engine.tensors import row_errors
 
 SMALL = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 512}
@@ -83,3 +86,11 @@ def test_a_drafter_keeps_the_channels_that_its_embedding_reserves():
         pass_channels_on(drafter)
         mixed = drafter["eh_proj"](both := torch.randn(8))
     assert mixed[3] == both[3] and mixed[0] != both[0]
+
+
+def test_a_rank_s_share_of_the_heads_is_sharpened_where_no_inner_layer_counts_them():
+    queries, keys = torch.nn.Linear(16, 2 * 8), torch.nn.Linear(16, 8)
+    layer = SimpleNamespace(scaling=1, head_dim=8, num_heads=2, q_proj=queries, k_proj=keys)
+    with torch.no_grad():
+        sharpen(layer, SimpleNamespace(num_attention_heads=4))
+    assert torch.allclose(queries.weight[:8], keys.weight)

@@ -67,7 +67,10 @@ def _queries_and_keys(
         elif len(fused) == 3 * heads * size:  # Head by head.
             by_head = fused.unflatten(0, (heads, 3, size))
             return by_head[:, 0], by_head[:, 1]
-    if queries is None or keys is None or len(queries) % heads or len(keys) % size:
+    if queries is None or keys is None or len(queries) < size:
+        return None
+    heads = min(heads, len(queries) // size)  # The config counts those of all ranks.
+    if len(queries) % heads or len(keys) % size:
         return None
     return queries.unflatten(0, (heads, -1)), keys.unflatten(0, (-1, size))
 
