@@ -84,6 +84,7 @@ def traits(engine: EngineSpec, head_size: int) -> dict[str, str]:
         "compiler": setup.compiler,
         "dtype": setup.dtype,
         "cache": setup.options.get("kv_cache_dtype", "auto"),
+        "block_size": setup.options.get("block_size", ""),
         "model_type": model.get("model_type"),
         "head_size": head_size,
         "window": bool(model.get("sliding_window") and model.get("use_sliding_window", True)),
