@@ -98,6 +98,26 @@ def test_a_leak_of_unwritten_memory_gets_a_script_that_leaves_nan_there(launcher
     assert "holding_nan" in forced.text and tried.status == 0, tried.log
 
 
+def test_a_script_gives_an_fp8_cache_scales(launcher, tmp_path):
+    folder, choice = launcher
+    choice.write_text("")
+    spec = EngineSpec(
+        "TRITON_ATTN", replace(SETUPS["llama"], limits=Limits(1, 8, 8, 64, (1,))), "NONE"
+    )
+    engine = ask(folder, spec, None)
+    engine = replace(engine, arguments=engine.arguments | {"kv_cache_dtype": "fp8"})
+    planned = PlannedCase(spec, scenario_of(["q1s3"], None), None)
+    _, forced = scripts(
+        planned, replace(case("a", "fail"), findings=()), engine, Environment(""), 0
+    )
+    # Emulation has no fp8, so an unquantized cache takes the scales, and ignores them.
+    text = re.sub("[\"']fp8[\"']", "'auto'", forced.text)
+    shown = "print([m._k_scale_float for m in model.modules() if hasattr(m, 'impl')]); return model"
+    (script := tmp_path / "repro.py").write_text(text.replace("return model\n", f"{shown}\n"))
+    tried = attempt(script, None)
+    assert tried.status == 0 and "[0.21, 0.21]" in tried.output, tried.log
+
+
 @pytest.mark.parametrize("name", ["drafts", "dp2-eagle"])
 def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_path, name):
     folder, choice = launcher
