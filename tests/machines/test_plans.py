@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import json
 import re
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.planning.matrix import read_matrix
 from harness.results.run import read_run
 from tests.processes import CGCHECK, CHECKOUT, call, environment
 
@@ -136,3 +138,21 @@ def test_a_failure_s_command_is_planned_as_the_whole_survey_would_have_it(
     options = f"--backend={backend}", "--engine=wrappers/NONE", "--batch=q1s5", "--collect-only"
     ended, output = call([*CGCHECK, "run", *options], tmp_path, described("L4"))
     assert ended == status and words in output
+
+
+def test_a_skeleton_takes_layers_that_reserve_a_workspace_and_share_out_a_weight(
+    described, tmp_path
+):
+    script = """
+from pathlib import Path
+from unittest import mock
+mock.patch("torch.accelerator.current_device_index", return_value=0).start()
+mock.patch("vllm.utils.platform_utils.num_compute_units", return_value=132).start()
+from harness.engine.models.skeleton import Serving, Skeleton
+print("sparse:", Skeleton(Path.cwd(), Serving("bfloat16", "fp8", Path.cwd())).sparse)
+"""
+    sparse = next(row.setup for row in read_matrix(False).entries if row.setup.name == "sparse")
+    config = sparse.model | {"architectures": ["DeepseekV32ForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    _, output = call([sys.executable, "-c", script], tmp_path, described("H200 MIG"))
+    assert "sparse: True" in output, output

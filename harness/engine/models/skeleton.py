@@ -1,6 +1,7 @@
 """vLLM's model of a config, built without weights, and what its layers are like."""
 
 import functools
+import inspect
 import itertools
 import math
 import tempfile
@@ -36,6 +37,7 @@ _NOT_GEOMETRY = (
 )
 """Parts of the names of attributes that shrinking changes, or that number a layer."""
 _SMALL = 1 << 16
+_SET_DATA = inspect.getattr_static(torch.Tensor, "data").__set__
 
 
 class Serving(NamedTuple):
@@ -55,6 +57,7 @@ class Skeleton:
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             _become_the_only_rank(serving.scratch)
             _selected()
+            init_workspace_manager(torch.device("meta"))  # Some layers reserve theirs at once.
             with new_tensors_hold(torch.nan) if with_weights else _WithoutMatrices():
                 self.module = initialize_model(config)
             if with_weights:
@@ -159,6 +162,9 @@ class _WithoutMatrices(TorchFunctionMode):
                 return unreal
         if function is torch.arange and kwargs.get("dtype") == torch.float32 and len(args) == 1:
             args = (min(args[0], _SMALL),)  # A table of a million positions takes seconds.
+        if function == _SET_DATA and args[0].is_meta != args[1].is_meta:
+            # A small weight is made a part of a large one, as in a sparse model's indexer.
+            args = args[0], torch.empty_like(args[1], device=args[0].device)
         return function(*args, **kwargs)
 
 
