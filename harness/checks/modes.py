@@ -20,7 +20,9 @@ def wrong_mode(engine: EngineSpec, facts: EngineFacts, step: StepEvidence) -> It
     rules, drafter = facts.rules, facts.drafter
     promised = promised_mode(engine, support, batches, role, rules, drafter, facts.has_pieces)
     ran = " and ".join(step.replayed) or "eager"
-    if ran == step.dispatched == promised:
+    # vLLM asks only whether its target has pieces, and pads a drafter's pass all the same.
+    uncut = promised == "piecewise" and role != "target" and not drafter.has_pieces
+    if step.dispatched == promised and ran == ("eager" if uncut else promised):
         return
     how = f"ran {ran}" if ran == step.dispatched else f"was sent to {step.dispatched} but ran {ran}"
     message = (

@@ -173,6 +173,8 @@ class DrafterShape(Struct, frozen=True):
     parallel_tokens: int = 1
     """What each request has in a pass of parallel drafts."""
     graph_support: GraphSupport = "ALWAYS"
+    has_pieces: bool = True
+    """False if torch.compile is to cut the pieces, and does not take its model."""
 
 
 class ReleaseRules(Struct, frozen=True):

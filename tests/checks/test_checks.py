@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness.checks import judge
+from harness.checks.modes import wrong_mode
 from harness.core.evidence import (
     NOT_FINITE,
     CachePosition,
@@ -15,6 +16,7 @@ from harness.core.evidence import (
     RowError,
     TensorField,
 )
+from harness.core.step import StepId
 from tests.samples import FACTS, engine, evidence, step, view
 
 GRID = LaunchChange("value", "attend", "the grid", "1", "2")
@@ -98,6 +100,16 @@ def test_a_row_may_be_off_by_three_times_the_noise(error, wrong):
 def test_a_full_step_must_have_replayed_a_full_graph(dispatched, replayed):
     found = judge(engine(), evidence(dispatched=dispatched, replayed=replayed))
     assert kinds(found) == ["wrong-mode"]
+
+
+@pytest.mark.parametrize(
+    ("role", "has_pieces", "wrong"),
+    [("first draft", False, False), ("first draft", True, True), ("target", False, True)],
+)
+def test_only_a_drafter_that_was_never_cut_into_pieces_may_replay_none(role, has_pieces, wrong):
+    facts = replace(FACTS, drafter=replace(FACTS.drafter, has_pieces=has_pieces))
+    padded = step("q3", id=StepId(1, 1, role=role), dispatched="piecewise", replayed=())
+    assert kinds(wrong_mode(engine("PIECEWISE"), facts, padded)) == ["wrong-mode"] * wrong
 
 
 @pytest.mark.parametrize(

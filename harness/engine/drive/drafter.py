@@ -1,11 +1,13 @@
 """Feeds a drafter the true tokens, and keeps the hidden states that it drafts from."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from harness.core.spec import DrafterShape
 from harness.core.step import Query, Role, Step
@@ -27,6 +29,7 @@ class Drafter:
         """Must precede the capture, since the drafter's graphs include its sampling."""
         self._speculator = speculator = runner.speculator
         self._roles = tuple(dict.fromkeys(drafter_modules(speculator).values()))
+        self._breakable = not runner.compilation_config.mode
         self._drafts, self._max_length = speculator.num_speculative_steps, speculator.max_model_len
         self._parallel = speculator.num_query_per_req if "parallel drafts" in self._roles else 0
         seats, device = speculator.max_num_reqs, speculator.device
@@ -42,11 +45,12 @@ class Drafter:
         else:
             speculator.sample_draft = self._sample
 
-    @property
+    @cached_property
     def shape(self) -> DrafterShape:
         extra = self._speculator.speculative_config.max_num_new_slots_for_drafting
         support = self._speculator.attn_cg_support.min_cg_support.name
-        return DrafterShape(self._roles, extra, self._parallel, support)
+        cut = self._breakable or has_compiled_submodule(self._speculator.model)
+        return DrafterShape(self._roles, extra, self._parallel, support, cut)
 
     @torch.inference_mode()
     def prepare(
