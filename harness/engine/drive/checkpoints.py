@@ -10,6 +10,7 @@ import torch
 from vllm.lora.request import LoRARequest
 
 from harness.core.step import Pause
+from harness.engine.drive.kv_scales import set_kv_scales
 
 _SLEEP_LEVELS = {"sleep1": 1, "sleep2": 2}
 
@@ -27,8 +28,9 @@ class Checkpoints(NamedTuple):
 
 
 class Pauses:
-    def __init__(self, core: Any, checkpoints: Checkpoints) -> None:
-        self._core, self._models, self._loaded = core, checkpoints.models, 0
+    def __init__(self, core: Any, runner: Any, checkpoints: Checkpoints) -> None:
+        self._core, self._runner = core, runner
+        self._models, self._loaded = checkpoints.models, 0
 
     def go_through(self, pauses: Iterable[Pause]) -> None:
         for pause in pauses:
@@ -57,5 +59,6 @@ class Pauses:
     def _load(self, checkpoint: int) -> None:
         path = str(self._models[checkpoint])
         self._core.collective_rpc("reload_weights", kwargs={"weights_path": path})
+        set_kv_scales(self._runner)  # The checkpoint has none, so vLLM has gone back to 1.
         self._core.reset_prefix_cache()
         self._loaded = checkpoint

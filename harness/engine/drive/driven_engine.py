@@ -67,7 +67,7 @@ class DrivenEngine:
         with patches.imports_stay_frozen(), _warming_up(emulated):
             self.core: Any = EngineCore(config, Executor.get_class(config), False)
         self.runner: Any = self.recorder.runner
-        self.pauses = Pauses(self.core, checkpoints)
+        self.pauses = Pauses(self.core, self.runner, checkpoints)
         torch.accelerator.synchronize()
 
     @property

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import torch
 
+from harness.engine.drive.checkpoints import Checkpoints, Pauses
 from harness.engine.drive.kv_scales import set_kv_scales
 
 
@@ -23,3 +24,17 @@ def test_every_other_fp8_layer_gets_scales_of_its_own_on_the_device_and_on_the_h
     for each in layers:
         assert each._k_scale == each._k_scale_cpu == each._k_scale_float
         assert each._v_scale == each._v_scale_cpu == each._v_scale_float
+
+
+def test_the_scales_come_back_after_a_reload_has_reset_them():
+    only = layer("fp8")
+    runner = SimpleNamespace(compilation_config=SimpleNamespace(static_forward_context={0: only}))
+    set_kv_scales(runner)
+    before = float(only._k_scale), only._v_scale_float
+
+    def reload(*_, **__):
+        vars(only).update(vars(layer("fp8")))
+
+    core = SimpleNamespace(collective_rpc=reload, reset_prefix_cache=lambda: None)
+    Pauses(core, runner, Checkpoints(("first", "second"))).go_through(["reload"])
+    assert (float(only._k_scale), only._v_scale_float) == before
