@@ -36,6 +36,8 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     """The length of some request that has one new token."""
     padded_prompt: Range | None = None
     """The length of some prompt that vLLM pads with placeholder drafts."""
+    room: Range | None = None
+    """The tokens that some request has left before `max_model_len`."""
     uniform: bool = False
     drafts_end: bool = False
     """A decode has no drafts, and its request had one accepted in its last step."""
@@ -48,7 +50,7 @@ class StepFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
         if self == StepFilter():
             return f"`{key}` needs one of {', '.join(self.__struct_fields__)}"
         for name, value in asdict(self).items():
-            least = int(name != "requests")
+            least = int(name not in ("requests", "room"))
             if isinstance(value, tuple) and not least <= value[0] <= value[1]:
                 return f"`{key}.{name}` must be [least, most], from {least} up"
         return None

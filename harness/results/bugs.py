@@ -21,9 +21,10 @@ from harness.results.run import Case
 class KnownBug(Struct, frozen=True, forbid_unknown_fields=True):
     title: str
     """As docs/bugs.md lists it."""
-    backends: tuple[str, ...]
     finding: tuple[Kind, ...]
     vllm: str
+    backends: tuple[str, ...] = ()
+    """A bug of the runner or a drafter names none, and is met with any."""
     needs: dict[str, str] = {}
     """Patterns for the engine's traits."""
     kernel: Kernel | None = None
@@ -74,7 +75,8 @@ def bug_of(
 def _suspects(bug: KnownBug, engine: EngineSpec, evidence: Evidence) -> tuple[str, ...]:
     """A hybrid's case has the name of its recurrent backend, whichever layer is wrong."""
     beside = set(bug.backends) & set(evidence.facts.beside) if evidence.facts else bug.says
-    return (engine.backend,) if engine.setup.recurrent and beside else bug.backends
+    own = not bug.backends or (engine.setup.recurrent and beside)
+    return (engine.backend,) if own else bug.backends
 
 
 def traits(engine: EngineSpec, head_size: int) -> dict[str, str]:

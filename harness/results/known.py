@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from harness.core.evidence import Evidence, StepEvidence
 from harness.core.finding import Finding, consequences
 from harness.core.known import KnownFailure, Range, StepFilter
+from harness.core.limits import Limits
 from harness.core.step import Step, StepId
 from harness.core.survey import Survey
 from harness.planning.cases import PlannedCase
@@ -20,7 +21,7 @@ def matches(entry: KnownFailure, case: PlannedCase, evidence: Evidence | None = 
     """Whether the last step is padded is known only once it has run."""
     backends = case.engine.backend, *case.engine.setup.also_runs
     padded, longest = evidence and evidence.padded, entry.decodes_within
-    decodes = StepFilter(uniform=True, length=(1, longest or 1))
+    decodes, limits = StepFilter(uniform=True, length=(1, longest or 1)), case.engine.setup.limits
     return (
         entry.backend.strip().lower() in map(str.lower, backends)
         and (case.kernels is None or entry.kernel in (None, *case.kernels))
@@ -29,7 +30,7 @@ def matches(entry: KnownFailure, case: PlannedCase, evidence: Evidence | None = 
         and (padded is None or entry.padded in (None, padded))
         and (entry.engine is None or names_engine(entry.engine, case.engine.id))
         and (entry.scenario is None or slug_meant_by(entry.scenario) == case.scenario.slug)
-        and (longest is None or any(_passes(decodes, step, {}) for step in case.scenario.steps))
+        and (longest is None or any(_passes(decodes, s, {}, limits) for s in case.scenario.steps))
         and (entry.step is None or bool(_excused_steps(entry, case, evidence)))
     )
 
@@ -85,7 +86,7 @@ def affected(steps: StepFilter, case: PlannedCase, evidence: Evidence | None) ->
         launched = evidence.steps
     accepted: dict[int, bool] = {}
     for index, each in enumerate(launched):
-        if _passes(steps, each.step, accepted):
+        if _passes(steps, each.step, accepted, setup.limits):
             return [replace(later.id, rank=None) for later in launched[index:]]
         accepted |= {query.request: query.drafts > query.rejected for query in each.step.queries}
     return []
@@ -98,12 +99,13 @@ def _excused_steps(
     return {step for steps in kinds for step in affected(steps, case, evidence)}
 
 
-def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool:
+def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool], limits: Limits) -> bool:
     queries = step.queries
     ends = (accepted.get(q.request) for q in queries if q.decode and not q.drafts)
     chunks = (_within(q.count, steps.chunk) for q in queries if not q.decode)
     singles = (_within(q.end, steps.one_token) for q in queries if q.count == 1)
     padded = (_within(q.kept, steps.padded_prompt) for q in queries if q.placeholders)
+    rooms = (_within(limits.max_model_len - q.kept, steps.room) for q in queries)
     return (
         bool(queries or steps.requests)
         and _within(len(queries), steps.requests)
@@ -111,6 +113,7 @@ def _passes(steps: StepFilter, step: Step, accepted: Mapping[int, bool]) -> bool
         and (not steps.chunk or any(chunks))
         and (not steps.one_token or any(singles))
         and (not steps.padded_prompt or any(padded))
+        and (not steps.room or any(rooms))
         and (not steps.uniform or bool(step.uniform))
         and (not steps.drafts_end or any(ends))
         and (not steps.uneven_decodes or len({q.count for q in queries if q.decode}) > 1)

@@ -147,6 +147,17 @@ def test_a_hybrid_s_failure_may_be_a_bug_of_its_attention_layers(beside, cause, 
     assert failure.case.verdict == "fail" and (named in bug.title if named else not bug)
 
 
+@pytest.mark.parametrize(("batch", "named"), [("9q1s9", True), ("q1s9", False)])
+def test_a_bug_of_the_runner_is_named_on_any_backend(batch, named):
+    spec = engine("FULL_DECODE_ONLY")
+    spec = replace(spec, setup=replace(spec.setup, options={"prefill_context_parallel_size": 2}))
+    case = replace(planned(batch), engine=spec)
+    evidence = Evidence(FACTS, [step(batch, dispatched="eager", replayed=())])
+    failure = Outcome(case, evidence, decide(case, evidence))
+    bug = bug_of(failure, Stack("0.35.0", (), 64), known_bugs())
+    assert failure.case.verdict == "fail" and ("Under PCP" in bug.title if named else not bug)
+
+
 def test_remedies_go_from_a_lower_mode_to_eager_and_keep_the_rest_of_a_config():
     given = {"compilation_config": {"mode": 3}, "kv_cache_dtype": "fp8", "spec_tokens": 3}
     assert list(map(describe, remedies(given, RESOLVED, [MOVED], []))) == [

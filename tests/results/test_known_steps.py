@@ -59,6 +59,14 @@ def test_steps_are_affected_from_the_first_that_has_all_of_the_keys(steps, batch
     assert numbers == list(range(len(batches) - count + 1, len(batches) + 1))
 
 
+@pytest.mark.parametrize(("room", "met"), [((0, 0), True), ((0, 9), True), ((1, 9), False)])
+def test_a_request_s_room_is_what_the_model_s_length_leaves_it(room, met):
+    last = Query(0, engine().setup.limits.max_model_len - 1, 1, decode=True)
+    steps = StepFilter(room=room, uniform=True)
+    assert not steps.problem("step")
+    assert bool(affected(steps, case_of([last, OTHER_PLAIN]), None)) == met
+
+
 def test_a_step_that_prefills_a_context_counts():
     case = case_of([Query(0, 70, 1, decode=True)])
     assert affected(StepFilter(chunk=(64, 64)), case, None)[0] == StepId(1, 2, context=True)

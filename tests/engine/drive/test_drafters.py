@@ -62,6 +62,15 @@ def test_a_recurrent_state_keeps_the_placeholders_of_a_new_prompt(start):
     assert with_known_failures(run).verdict == "known"
 
 
+def test_dflash_overwrites_its_context_only_when_drafts_reach_past_the_block_table(start):
+    def near_the_end(context):
+        return long_form("near", {"only": context}, [{"only": "draft 3 accept 3"}])
+
+    run = start("", "NONE", setup="dflash", seats=1, length=128)
+    assert run(near_the_end(120)).verdict == "pass"
+    assert kinds(run(near_the_end(121))) == ["stray-write"]
+
+
 def test_the_layout_of_a_drafter_s_packed_cache_is_found_too(start):
     packed = {"kv_cache_dtype": "int8_per_token_head"}
     case = start("", "NONE", setup="eagle3", seats=1, length=16, options=packed)("q3")
