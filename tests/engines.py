@@ -30,6 +30,7 @@ def launcher(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
             patch.setenv("PLANTED_FAULT", f"@{choice}")
+            patch.setenv("TMPDIR", str(choice.parent))
             folder = stack.enter_context(launch_vllm(emulated=True))
         yield folder, choice
 

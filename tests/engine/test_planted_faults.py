@@ -1,8 +1,5 @@
 """Planted faults in real vLLM, through the emulated engine."""
 
-import tempfile
-from pathlib import Path
-
 import pytest
 
 from harness.core.finding import CHECKS
@@ -74,10 +71,10 @@ def test_an_engine_that_compiles_beyond_the_timeout_is_not_taken_for_hung(start,
     assert start(compiler, "NONE", patience=15)(UNLUCKY).verdict == "pass"
 
 
-def test_an_engine_keeps_no_file_of_vllm_s_in_the_temporary_folder(start):
-    before = set(Path(tempfile.gettempdir()).glob("vllm*"))
+def test_an_engine_keeps_no_file_of_vllm_s_in_the_temporary_folder(start, launcher):
+    _, choice = launcher
     assert start("", "NONE")(DECODES).verdict == "pass"
-    assert set(Path(tempfile.gettempdir()).glob("vllm*")) <= before
+    assert not list(choice.parent.glob("vllm*"))
 
 
 def test_an_eager_repeat_that_replays_a_graph_is_no_eager_comparison(start):
