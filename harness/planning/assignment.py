@@ -53,7 +53,13 @@ def changed_entries(entries: Sequence[MatrixEntry], engine: EngineChanges) -> li
 def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEntry]:
     if engine := scenario.engine:
         if engine.setup is not None:
-            name = choose("setup", engine.setup, (entry.setup.name for entry in entries))
+            names = [entry.setup.name for entry in entries]
+            if engine.setup not in names and any(n.startswith(f"{engine.setup}+") for n in names):
+                raise BadInput(
+                    f"it starts from the setup {engine.setup}, which --engine-arg or --model has "
+                    "changed; leave those out, and put the changes into its `engine` table"
+                )
+            name = choose("setup", engine.setup, names)
             entries = [entry for entry in entries if entry.setup.name == name]
         entries = changed_entries(entries, engine)
     too_large = functools.cache(functools.partial(beyond_limits, scenario))

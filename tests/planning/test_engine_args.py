@@ -2,13 +2,16 @@ import json
 
 import pytest
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
+from harness.planning.assignment import assign_scenarios
 from harness.planning.engine_args import read_engine_args
 from harness.planning.matrix import read_matrix
 from harness.planning.selection import Selection
 from harness.planning.user_matrix import fitted_matrix
+from harness.scenarios.scenario import short_form
 from tests.seeded import given
 
 
@@ -72,3 +75,13 @@ def test_scenarios_beyond_the_user_s_limits_are_left_out_and_counted():
 
 def test_the_graph_mode_none_is_not_taken_for_no_value():
     assert read_engine_args(["graphs=NONE"]).graphs == "NONE"
+
+
+def test_a_scenario_that_names_a_changed_setup_is_told_where_its_changes_go():
+    arguments = ("block_size=32",)
+    matrix = fitted_matrix(
+        read_matrix(True), Selection(engine_args=arguments), None, read_engine_args(arguments)
+    )
+    mine = replace(short_form("mine", ["q1"]), engine=EngineChanges(setup="llama"))
+    with pytest.raises(BadInput, match="put the changes into its `engine` table"):
+        assign_scenarios(matrix.entries, [mine])
