@@ -10,7 +10,7 @@ from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, S
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.matrix import CASES, read_matrix
-from harness.results.known import matches, must_fail
+from harness.results.known import follows, matches, must_fail
 from harness.results.run import read_run
 
 BASELINES = Path(__file__).parents[2] / "results/baselines"
@@ -27,10 +27,12 @@ def run(request):
 
 
 def planned_cases(run):
+    # An engine that a known bug keeps from starting has no record.
+    stopped = {case.engine: "ALWAYS" for case in run.cases if case.verdict == "known"}
     accepted = {}
-    for engine in run.engines:
-        backend, setup, _ = engine.id.split("/")
-        accepted.setdefault(backend, {})[setup] = AcceptedSetup(setup, engine.graph_support, True)
+    for engine, level in [*stopped.items(), *((e.id, e.graph_support) for e in run.engines)]:
+        backend, setup, _ = engine.split("/")
+        accepted.setdefault(backend, {})[setup] = AcceptedSetup(setup, level, True)
     backends = tuple(Backend(name, tuple(of.values())) for name, of in accepted.items())
     matrix = read_matrix(False, run.selection.profile)
     rows = assign_scenarios(matrix.entries, matrix.scenarios)
@@ -48,7 +50,8 @@ def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_12
 def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
     assert not [case.id for case in run.cases if case.verdict in ("fail", "error")]
     assert not run.unused_known_failures
-    entries = read_matrix(run.environment.device == EMULATED, "nightly").entries
+    matrix = read_matrix(run.environment.device == EMULATED, "nightly")
+    entries = assign_scenarios(matrix.entries, matrix.scenarios)
     served = {entry.setup.name for entry in entries if entry.setup.vllm_scheduler}
     for case in run.cases:
         due = {"backend", "mode"} | (set() if "/NONE/" in case.id else {"eager"})
@@ -83,7 +86,11 @@ def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
     known = [entry for entry in known if entry.kernel != "FA2"]  # The baselines are Hopper's.
     for case in (case for case in run.cases if case.verdict != "unsupported"):
         entries = [entry for entry in known if matches(entry, planned[case.id])]
-        faults = {finding.kind for finding in case.findings if not finding.hazard}
-        assert faults - {"frozen-launch"} <= {kind for entry in entries for kind in entry.kinds}
-        assert faults or not any(must_fail(entry, planned[case.id]) for entry in entries), case.id
+        faults = [finding for finding in case.findings if not finding.hazard]
+        causes = [fault for fault in faults if any(fault.kind in e.kinds for e in entries)]
+        for fault in (each for each in faults if not (each in causes or each.only_explains)):
+            assert any(follows(fault, cause) for cause in causes), case.id
+        # The steps of vLLM's own scheduler are known only once they have run.
+        if not (faults or planned[case.id].engine.setup.vllm_scheduler):
+            assert not any(must_fail(entry, planned[case.id]) for entry in entries), case.id
         assert bool(faults) == (case.verdict == "known"), case.id
