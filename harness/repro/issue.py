@@ -12,7 +12,9 @@ from harness.repro.script import Script
 from harness.results.run import Case
 
 _EMULATED = "**This was emulated on the CPU.** Run the script on a GPU before you report it."
-_LOCAL_FOLDERS = re.compile(r'(?<=File ")[^"\n]*/(?=(?:harness|vllm|torch|triton|flashinfer)/)')
+# vLLM has a models/transformers of its own.
+_PACKAGES = "harness|vllm|torch|triton|flashinfer|(?<!models/)transformers"
+_LOCAL_FOLDERS = re.compile(rf'(?<=File ")[^"\n]*/(?=(?:{_PACKAGES})/)')
 
 
 def issue_text(

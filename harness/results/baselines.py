@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from harness.core.errors import BadInput
 from harness.core.survey import EMULATED
 from harness.core.text import counted
 from harness.results.lock import FILE_NAME
-from harness.results.run import Run, read_run, write_run
+from harness.results.run import Case, Run, read_run, write_run
 from harness.results.unchecked import why_unchecked
 
 
@@ -48,8 +50,14 @@ def accept(run: Run, baselines: Path) -> Path:
             f"the run is a selection ({part}), and would replace {file}, which covers other "
             "cases; delete that first if this is meant"
         )
-    write_run(folder, run)
+    write_run(folder, replace(run, cases=list(map(_without_logs, run.cases))))
     return file
+
+
+def _without_logs(case: Case) -> Case:
+    """A baseline gets committed, and logs name the folders of the machine that wrote them."""
+    findings = tuple(replace(finding, log="") for finding in case.findings)
+    return replace(case, findings=findings, log="", dump="")
 
 
 def _folder(run: Run, baselines: Path) -> Path:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from harness.core.survey import Environment
 from harness.planning.selection import Selection, Shard
 from harness.results.run import read_run
-from tests.samples import case, run, saved
+from tests.samples import MOVED, case, run, saved
 
 
 @pytest.fixture
@@ -24,6 +24,17 @@ def test_without_a_baseline_the_run_is_shown_by_itself(cgcheck, latest):
     latest(run(case("a"), case("b", "fail")))
     status, text = cgcheck("report")
     assert status == 1 and "no baseline" in text and "moved-pointer" in text
+
+
+def test_a_baseline_leaves_the_logs_of_its_machine_with_the_run(cgcheck, latest, tmp_path):
+    logged = replace(MOVED, log='  File "/home/me/vllm/v1/core.py", line 3')
+    failed = case("b", "fail", findings=(logged,), log="/home/me/b.log", dump="/home/me/b.pt")
+    folder = latest(run(case("a"), failed))
+    assert cgcheck("baseline")[0] == 0
+    baseline = read_run(tmp_path / "results/baselines/nvidia-h100")
+    assert baseline == run(case("a"), case("b", "fail"))
+    assert failed in read_run(folder).cases
+    assert cgcheck("report")[1].startswith("cgcheck: No change")
 
 
 def test_a_run_is_compared_with_the_baseline_of_its_own_device(cgcheck, latest):

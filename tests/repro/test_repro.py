@@ -203,11 +203,14 @@ def test_a_script_for_a_hang_ends_itself_and_shows_only_a_hang(launcher, tmp_pat
     assert _shown(hung, tried) and not _shown(replace(hung, findings=()), tried)
 
 
-def test_an_issue_s_stacks_lack_the_folders_of_its_author():
-    stack = 'no progress\n  File "/home/me/vllm/vllm/v1/core.py", line 3 in step'
+@pytest.mark.parametrize(
+    "file", ["vllm/v1/core.py", "transformers/utils/generic.py", "vllm/models/transformers/base.py"]
+)
+def test_an_issue_s_stacks_lack_the_folders_of_its_author(file):
+    stack = f'no progress\n  File "/home/me/vllm/{file}", line 3 in step'
     hung = replace(case("a", "fail"), findings=(Finding("hang", stack),))
     text = issue_text("title", hung, Environment("GPU"), Script("pass", "", ""), stack)
-    assert text.count('File "vllm/v1/core.py"') == 2 and "/home" not in text
+    assert text.count(f'File "{file}"') == 2 and "/home" not in text
 
 
 def test_what_no_script_can_have_is_refused_by_name():

@@ -61,6 +61,11 @@ def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
         assert case.verdict != "pass" or judged, case.id
 
 
+@pytest.mark.parametrize("run", RUNS, indirect=True)
+def test_no_log_of_a_machine_is_committed(run):
+    assert not [case.id for case in run.cases if any(finding.log for finding in case.findings)]
+
+
 def test_both_profiles_have_a_baseline_of_a_gpu():
     assert {RUNS[name].selection.profile for name in OF_A_GPU} == {"gate", "nightly"}
 
