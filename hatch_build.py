@@ -1,5 +1,6 @@
 """Gives an editable install a pytest entry point. A wheel has none, and so changes no other run."""
 
+from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -13,3 +14,7 @@ class CheckoutPlugin(BuildHookInterface[Any]):
             }
         else:
             build_data["force_include"]["cases"] = "harness/_cases"
+            for name in ("bug.toml", "fix.patch", "README.md"):
+                for file in Path(self.root).glob(f"bugs/*/{name}"):
+                    target = f"harness/_bugs/{file.parent.name}/{name}"
+                    build_data["force_include"][str(file)] = target

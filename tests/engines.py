@@ -2,22 +2,28 @@
 
 import contextlib
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
-from harness.core.known import read_known
+from harness.bugs.excuses import KnownBugs
+from harness.bugs.installed import InstalledVllm
+from harness.bugs.proofs import patched_runs
+from harness.bugs.records import built_in_bugs
 from harness.core.limits import Limits
 from harness.core.spec import EngineSpec
+from harness.core.survey import EMULATED, Environment
 from harness.planning.cases import PlannedCase
 from harness.planning.host import launch_vllm
-from harness.planning.matrix import CASES, read_matrix
+from harness.planning.matrix import read_matrix
 from harness.process.engine_slot import EngineSlot
 from harness.results.explaining import what_to_explain
 from harness.results.verdict import decide
 from harness.scenarios.scenario import short_form
 
+VLLM, PACKAGE = metadata.version("vllm"), metadata.distribution("vllm").locate_file("vllm")
 MATRIX = read_matrix(emulated=True, profile="nightly")
 SETUPS = {row.setup.name: row.setup for row in MATRIX.entries}
 SCENARIOS = {scenario.name: scenario for scenario in MATRIX.scenarios}
@@ -70,6 +76,7 @@ def start(launcher):
                 engine.explain(asked, run.evidence)
             return decide(run.planned, run.evidence)
 
+        run.slot = engine
         return run
 
     yield call
@@ -78,7 +85,9 @@ def start(launcher):
 
 
 def with_known_failures(run):
-    return decide(run.planned, run.evidence, read_known(CASES / "known-failures.toml"))
+    """The verdict of the latest case, by cgcheck's records and with their proofs."""
+    known = KnownBugs(built_in_bugs(), InstalledVllm(Environment(EMULATED, VLLM), str(PACKAGE)))
+    return decide(run.planned, run.evidence, known, run_patched=patched_runs(run.slot, run.planned))
 
 
 def kinds(case):

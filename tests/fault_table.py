@@ -40,13 +40,16 @@ class Line(NamedTuple):
 
 def judge(name, run):
     """Known failures do not count: they would fail without the fault."""
-    backend, expected, _, hazard, ranks = EXPECTED[name]
+    backend, expected, _, hazard, ranks, bug, _ = EXPECTED[name]
     failed = [case for case in run.cases if case.verdict == "fail"]
     faults = [f for case in failed for f in case.findings if not f.hazard or hazard]
     kinds = {finding.kind for finding in faults}
     plain = {finding.kind for finding in faults if finding.field != EQUAL_BITS}
     named = {rank for finding in faults if finding.kind == expected for rank in finding.ranks}
-    if expected in kinds and ranks and named != set(ranks):
+    beside = [case for case in failed if any(met.name == bug for met in case.bugs)]
+    if bug and len(beside) < len(run.cases) and not (run.incomplete or run.count()["error"]):
+        outcome = f"NOT SEEN BESIDE {bug}"
+    elif expected in kinds and ranks and named != set(ranks):
         outcome = f"NAMES THE RANKS {sorted(named)}"
     elif expected in kinds:
         outcome = "caught" + " by --strict" * hazard + ", stopped early" * bool(run.incomplete)
@@ -75,13 +78,21 @@ def has_its_setup(name, emulated, profile="nightly"):
     return EXPECTED[name].engine.partition("/")[0] in setups
 
 
+def engine_of(name):
+    """A second fault's scenarios are known failures only on that very setup."""
+    expected = EXPECTED[name]
+    return expected.engine.replace("/", "+/") if expected.bug else expected.engine
+
+
 def try_fault(name, options, one_engine, emulated):
     if not has_its_setup(name, emulated):
         return Line(name, EXPECTED[name].backend, "not run")
     if not (emulated or has_its_setup(name, emulated, "gate")):
         one_engine, options = True, ["--profile=nightly", *options]
+    if scenarios := EXPECTED[name].scenarios:
+        one_engine, options = True, [*(f"--only={each}" for each in scenarios), *options]
     if one_engine:
-        options = ["-n", "0", f"--engine={EXPECTED[name].engine}", *options]
+        options = ["-n", "0", f"--engine={engine_of(name)}", *options]
     else:
         options = ["-n", str(WORKERS_ON_A_GPU), *options]
     if EXPECTED[name].hazard:

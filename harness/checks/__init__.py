@@ -1,6 +1,7 @@
 """Evidence in, findings out. Each module answers one question."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -24,6 +25,10 @@ _EFFECTS_OF_AN_ADDRESS = {"stray-write", "padding-leak", "crash", "hang", "outpu
 
 def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
     """All findings, causes first. One that recurs is reported at its first step."""
+    return first_of_each(findings_of_all_steps(engine, evidence), evidence)
+
+
+def findings_of_all_steps(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
     found = list(engine_failures(evidence))
     if evidence.facts:
         found += wrong_backend(engine, evidence.facts)
@@ -47,9 +52,17 @@ def judge(engine: EngineSpec, evidence: Evidence) -> list[Finding]:
             found += reference_mismatches(facts, step)
             found += unrepeatable(step)
     if any(finding.kind in _EFFECTS_OF_AN_ADDRESS and not finding.hazard for finding in found):
-        found = [replace(f, hazard=False) if f.doubtful else f for f in found]
+        return [replace(f, hazard=False) if f.doubtful else f for f in found]
+    return found
+
+
+def first_of_each(found: Iterable[Finding], evidence: Evidence) -> list[Finding]:
+    """Causes first. A finding that recurs stays at its first step, with all of its requests."""
     alike: defaultdict[tuple[str, str, bool], list[Finding]] = defaultdict(list)
     for finding in found:
         alike[finding.kind, finding.field, finding.hazard].append(finding)
-    first = (first_of_all_ranks(findings, evidence) for findings in alike.values())
+    first = []
+    for findings in alike.values():
+        requests = sorted({request for finding in findings for request in finding.requests})
+        first.append(replace(first_of_all_ranks(findings, evidence), requests=tuple(requests)))
     return sorted(first, key=lambda finding: (finding.hazard, KINDS.index(finding.kind)))

@@ -21,19 +21,23 @@ def rerun_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding
     elif rerun.stale:
         field = EQUAL_BITS
         rule = "The graph has the same launches, so it must be reading other memory"
+    elif rerun.frozen:
+        field, rule = EQUAL_BITS, "The graph computes with a number that it froze at capture"
     else:
         return
     message = f"in an eager forward on the same metadata, {what}. {rule}."
-    yield finding_at(step, "output-mismatch", message, field=field)
+    requests = (rerun.worst.request,) if rerun.worst.error else ()
+    yield finding_at(step, "output-mismatch", message, field=field, requests=requests, check="bits")
 
 
 def frozen_launches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """Healthy backends freeze values too, so this only explains rows that are wrong."""
     rerun = step.inspection and step.inspection.eager_rerun
-    if not (rerun and rerun.worst.error > eager_tolerance(facts)):
+    if not rerun:
         return
-    changes = list(map(describe_change, rerun.launch_changes))
-    if rerun.capture_error:
+    wrong = rerun.worst.error > eager_tolerance(facts)
+    changes = list(map(describe_change, rerun.launch_changes if wrong else rerun.frozen))
+    if wrong and rerun.capture_error:
         changes.append(f"it takes a path that cannot be captured ({rerun.capture_error})")
     if changes:
         message = f"captured afresh, the step differs: {_listed(changes)}."
@@ -48,8 +52,8 @@ def frozen_launches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]
 def unrepeatable(step: StepEvidence) -> Iterator[Finding]:
     if step.inspection and not step.inspection.repeatable:
         message = (
-            "the same step gives other bits from run to run, so a leak or a stale value shows "
-            "only beyond the tolerance."
+            "the same step gives other bits from run to run. In the rows that vary, a leak or a "
+            "stale value may show only beyond the tolerance."
         )
         yield finding_at(step, "unrepeatable", message, hazard=True)
 
@@ -58,6 +62,8 @@ def describe_change(change: LaunchChange) -> str:
     kernel, was, now = change.kernel, change.captured, change.fresh
     return {
         "value": f"{change.name} of {kernel} is {was} in the graph and {now} now",
+        "float": f"{change.name} of {kernel} is {was} in the graph and {now} now",
+        "wait": "a wait for the GPU is missing from the graph",
         "hidden scalar": f"a scalar of {kernel} has another value in the graph",
         "missing": f"{kernel} is missing from the graph",
         "extra": f"{kernel} is only in the graph",

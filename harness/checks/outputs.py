@@ -4,10 +4,15 @@ from collections.abc import Iterator
 
 from harness.checks.describe import finding_at
 from harness.core.evidence import NOT_FINITE, EngineFacts, RowError, StepEvidence
-from harness.core.finding import Finding, Kind
+from harness.core.finding import Check, Finding, Kind
 
 MARGIN, EAGER_MARGIN = 3, 2
 """How many times its comparison's rounding noise a row may be off. See docs/tolerances.md."""
+_TRUTHS: dict[Check, tuple[Kind, str]] = {
+    "eager": ("output-mismatch", "eager execution"),
+    "reference": ("reference-mismatch", "Transformers"),
+    "solo": ("reference-mismatch", "its request alone in one prefill"),
+}
 
 
 def tolerance(facts: EngineFacts) -> float:
@@ -25,23 +30,19 @@ def eager_tolerance(facts: EngineFacts) -> float:
 
 def output_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """A graph computes what the same engine computes eagerly and unpadded."""
-    return _mismatches(
-        "output-mismatch", "eager execution", step.against_eager, eager_tolerance(facts), step
-    )
+    return _mismatches("eager", step.against_eager, eager_tolerance(facts), step)
 
 
 def reference_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """Every mode computes what Transformers does in float32, and what a request gives alone."""
-    for truth, rows, allowed in (
-        ("Transformers", step.against_reference, tolerance(facts)),
-        ("its request alone in one prefill", step.against_solo, solo_tolerance(facts)),
-    ):
-        yield from _mismatches("reference-mismatch", truth, step.exact(rows), allowed, step)
+    yield from _mismatches("reference", step.exact(step.against_reference), tolerance(facts), step)
+    yield from _mismatches("solo", step.exact(step.against_solo), solo_tolerance(facts), step)
 
 
 def _mismatches(
-    kind: Kind, truth: str, rows: tuple[RowError, ...], allowed: float, step: StepEvidence
+    check: Check, rows: tuple[RowError, ...], allowed: float, step: StepEvidence
 ) -> Iterator[Finding]:
+    kind, truth = _TRUTHS[check]
     wrong = [row for row in rows if not row.error <= allowed]
     if not wrong:
         return
@@ -54,4 +55,5 @@ def _mismatches(
     message = f"{row} {what}. Wrong requests: {len(wrong)} of {len(rows)}."
     if layer := step.explanation.first_wrong_layer if step.explanation else "":
         message += f" First wrong layer: {layer}."
-    yield finding_at(step, kind, message, layer=layer)
+    requests = tuple(sorted(row.request for row in wrong))
+    yield finding_at(step, kind, message, layer=layer, requests=requests, check=check)

@@ -9,14 +9,15 @@ from harness.core.finding import Finding
 
 
 def padding_leaks(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
-    """No bit may change, unless the kernels give other bits even without poison."""
+    """No bit may change, except in rows that the kernels change from run to run anyway."""
     if not (seen := step.inspection):
         return
     for leak in seen.leaks:
         if leak.repeatable or max(leak.worst.error, leak.cache_error) > eager_tolerance(facts):
             where, what = " and ".join(leak.poisons), describe_difference(leak)
             message = f"with other values in {where}, {what}."
-            yield finding_at(step, "padding-leak", message, field=where)
+            requests = leak.requests or ((leak.worst.request,) if leak.worst.error else ())
+            yield finding_at(step, "padding-leak", message, field=where, requests=requests)
     inputs = {field.name: field for field in step.fields if field.layer == RUNNER}
     for name in seen.stale_lengths:
         if (buffer := inputs.get(name)) and buffer.stayed:

@@ -11,7 +11,7 @@ from harness.core.outputs import user_path
 from harness.core.text import counted, printable
 from harness.results.lookup import wrong_cases
 from harness.results.run import read_run
-from harness.results.suggest import causes, entries_for
+from harness.results.suggest import entries_for, faults_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     results = read_run(options.results)
     failures = wrong_cases(results, options.case, ("fail",))
-    if not (excusable := [case for case in failures if causes(case, results.strict)]):
+    if not (excusable := [case for case in failures if faults_of(case, results.strict)]):
         raise BadInput(f"{failures[0].id} has no finding to excuse: {failures[0].reason}")
     for entry in entries_for(results, excusable):
         keys = msgspec.to_builtins(entry) | {"reason": printable(entry.reason)}
-        print(f"\n[[known]]\n{tomli_w.dumps(keys)}", end="")
+        text = tomli_w.dumps({"known": [keys]})
+        print(f"\n{text}", end="")
     if others := len(failures) - len(excusable):
         print(
             f"cgcheck: no entry helps {counted(others, 'case')} without a finding", file=sys.stderr

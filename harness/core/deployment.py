@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from harness.core.limits import Limits
-from harness.core.spec import Compiler, GraphConfig, Kernel, Setup
+from harness.core.spec import Compiler, GraphConfig, Setup
 from harness.core.survey import Environment
 
 
@@ -34,6 +34,8 @@ class Resolved(Struct, frozen=True):
     """What vLLM makes of all that the line leaves open."""
 
     environment: Environment
+    package: str
+    """The folder that vLLM is imported from."""
     backend: str
     """Empty for a model without attention."""
     other_backends: tuple[str, ...]
@@ -42,7 +44,6 @@ class Resolved(Struct, frozen=True):
     limits: Limits
     dtype: str
     cache_dtype: str
-    head_size: int
     prefix_caching: bool
     async_scheduling: bool
     drafts: int
@@ -53,4 +54,3 @@ class Resolved(Struct, frozen=True):
     """Why this release of vLLM gets a twin without ranks, a drafter or sleep."""
     may_run_v1: bool = False
     """This release may serve the line with the runner that cgcheck does not check."""
-    kernels: tuple[Kernel, ...] = ()

@@ -89,9 +89,11 @@ class Leak(Struct, frozen=True):
     poisons: tuple[Poison, ...]
     worst: RowError
     repeatable: bool
-    """Without poison, the step gives the same bits each time."""
+    """Some rows change in the same way each time, so chance is not the cause."""
     cache_error: float = 0
     cache_position: CachePosition | None = None
+    requests: tuple[int, ...] = ()
+    """Those with such rows."""
 
 
 class ScalarChange(Struct, frozen=True):
@@ -106,7 +108,7 @@ class ScalarChange(Struct, frozen=True):
 class LaunchChange(Struct, frozen=True, omit_defaults=True):
     """One way in which a graph differs from a fresh capture of the same step."""
 
-    kind: Literal["value", "hidden scalar", "missing", "extra", "count"]
+    kind: Literal["value", "float", "hidden scalar", "missing", "extra", "count", "wait"]
     kernel: str = ""
     name: str = ""
     captured: str = ""
@@ -125,6 +127,8 @@ class EagerRerun(Struct, frozen=True, omit_defaults=True):
     """A fresh capture has the graph's launches, both are repeatable, and their bits differ."""
     capture_error: str = ""
     """Why the step cannot be captured afresh."""
+    frozen: tuple[LaunchChange, ...] = ()
+    """The changes that are in the arithmetic, and not in how a kernel splits its work."""
 
 
 class Inspection(Struct, omit_defaults=True):
@@ -136,9 +140,13 @@ class Inspection(Struct, omit_defaults=True):
     """The reruns came to their end."""
     bits_compared: bool = False
     """The graph was held against a forward with its own launches."""
-    padding_refused: bool = False
-    """The backend runs no eager forward on a full graph's padded metadata."""
+    eager_exception: str = ""
+    """What an eager forward has raised on a full graph's padded metadata."""
+    only_padding: bool = False
+    """Some rank has no real row in a full graph, so no rank has run an eager forward."""
     repeatable: bool = True
+    poison_undecided: bool = False
+    """Some rows vary by chance, and never had the same bits with and without poison."""
     rerun_replayed: bool = False
     """The forward that was to be eager replayed a graph."""
     stray: StrayWrite | None = None
@@ -218,6 +226,17 @@ class StepEvidence(Struct, omit_defaults=True):
         )
 
 
+class Choices(Struct, frozen=True):
+    """What vLLM has chosen for an engine. It is known before the capture, which may fail."""
+
+    kernels: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    """The attention backends of the model's layers, whichever backend is under test."""
+    head_size: int = 0
+    window: int = 0
+    """The sliding window, if all attention layers have the same."""
+
+
 class EngineFacts(Struct, frozen=True):
     """What a started engine says about itself."""
 
@@ -251,8 +270,6 @@ class EngineFacts(Struct, frozen=True):
     ranks: int = 1
     gpus: int = 0
     """Those that its ranks run on. Under emulation there are none."""
-    beside: tuple[str, ...] = ()
-    """The attention backends that vLLM has picked, if a recurrent one is under test."""
     has_pieces: bool = True
     """False if torch.compile was to cut the model into pieces, and the model has no support."""
 
@@ -296,6 +313,7 @@ class Evidence(Struct):
     """The files of vLLM that its engine has loaded since the last case."""
     gpu_bytes: int = 0
     """The most that PyTorch has held on a rank since its engine's start."""
+    choices: Choices = Choices()
 
     @property
     def last_step(self) -> StepEvidence | None:

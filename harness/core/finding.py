@@ -28,6 +28,7 @@ Kind = Literal[
 ]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 ADDRESSES: tuple[Kind, ...] = ("moved-pointer", "changed-layout", "dangling-pointer")
+DEATHS: tuple[Kind, ...] = ("capture-failed", "crash", "hang")
 Check = Literal[
     "backend",
     "mode",
@@ -63,19 +64,17 @@ class Finding(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     """On an engine of several, those that have it."""
     layer: str = ""
     """Of wrong rows, the first layer whose output is wrong, if that was found."""
+    requests: tuple[int, ...] = ()
+    """Those whose rows are wrong."""
+    check: Check | None = None
+    """Of wrong rows, the comparison that has shown them."""
+
+    def is_a_fault(self, strict: bool = False) -> bool:
+        """Whether it fails its case."""
+        return (strict or not self.hazard) and not self.only_explains
 
     @property
     def only_explains(self) -> bool:
         """It fails a case only beside its effect, as healthy backends can show the like."""
         causes = "frozen-launch", "stale-contents"
         return self.kind in causes or (self.doubtful and not self.hazard)
-
-
-def consequences(cause: Kind) -> tuple[Kind, ...]:
-    """The kinds that may follow from one, in its step or a later one."""
-    if cause in (*ADDRESSES, "stale-contents", "frozen-launch"):
-        return KINDS[KINDS.index("stray-write") : KINDS.index("unrepeatable")]
-    if cause in ("stray-write", "padding-leak", "output-mismatch"):
-        wrong_rows: tuple[Kind, ...] = "non-finite", "output-mismatch", "reference-mismatch"
-        return tuple(kind for kind in wrong_rows if KINDS.index(kind) > KINDS.index(cause))
-    return ()

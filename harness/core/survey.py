@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from harness.core.spec import GraphSupport, Kernel, Setup
+from harness.core.spec import GraphSupport, Setup
 
 EMULATED = "emulated"
 
@@ -88,7 +88,5 @@ class Survey(Struct, frozen=True):
     """The setups of which this vLLM has nothing to check on this machine, with the reason."""
     package: str = ""
     """The folder that vLLM is imported from."""
-    kernels: dict[str, tuple[Kernel, ...]] = {}
-    """By setup, but for those of recurrent backends."""
     narrow: bool = False
     """It knows only what the selection needs."""

@@ -22,7 +22,6 @@ from harness.planning.host import launch_vllm, usable_gpus
 from harness.planning.options import check_hang_timeout, read_own_scenarios
 from harness.planning.selection import Selection
 from harness.process.launcher import interrupt_on_sigterm
-from harness.results.bugs import KnownBug, Stack, bug_of, known_bugs
 from harness.results.folder import ResultsFolder
 from harness.results.lock import FILE_NAME, locked, mark_stale
 from harness.results.run import FORMAT, Run
@@ -68,9 +67,9 @@ def _conclude(diagnosis: Diagnosis, folder: Path, say: Callable[[str], None]) ->
         diagnosis.check()
         if diagnosis.trial.having("fail"):
             _report(diagnosis, folder, attempts, "")
-            bugs = _bugs(diagnosis)
-            say(" ".join(verdict.advice(diagnosis.trial, (), bugs, ())))
-            attempts.extend(diagnosis.attempts(list(filter(None, bugs))))
+            diagnosis.name_bugs()
+            say(" ".join(verdict.advice(diagnosis.trial, (), diagnosis.bugs, ())))
+            attempts.extend(diagnosis.attempts())
     except KeyboardInterrupt:
         stopped = "interrupted"
     diagnosis.workers.close()
@@ -81,19 +80,13 @@ def _conclude(diagnosis: Diagnosis, folder: Path, say: Callable[[str], None]) ->
     return verdict.status(diagnosis.trial)
 
 
-def _bugs(diagnosis: Diagnosis) -> list[KnownBug | None]:
-    known, resolved = known_bugs(), diagnosis.twin.resolved
-    stack = Stack(resolved.environment.vllm, resolved.kernels, resolved.head_size)
-    return [bug_of(failure, stack, known) for failure in diagnosis.trial.having("fail")]
-
-
 def _report(
     diagnosis: Diagnosis, folder: Path, attempts: list[verdict.Attempt], stopped: str
 ) -> str:
     """Saves the results, and gives the text for the terminal."""
     twin, trial, gaps = diagnosis.twin, diagnosis.trial, diagnosis.gaps
     failures = trial.having("fail")
-    advice = verdict.advice(trial, gaps, _bugs(diagnosis), attempts)
+    advice = verdict.advice(trial, gaps, diagnosis.bugs, attempts)
     if stopped and not failures:
         advice = ["No verdict: the diagnosis was interrupted."]
     elif stopped:

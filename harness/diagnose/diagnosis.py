@@ -9,8 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.bugs.excuses import KnownBugs
+from harness.bugs.installed import InstalledVllm
+from harness.bugs.proofs import patched_runs
+from harness.bugs.records import built_in_bugs
 from harness.core.deployment import Deployment, ServeLine
 from harness.core.errors import BadInput, BrokenRun
+from harness.core.known import KnownBug
 from harness.core.spec import EngineSpec
 from harness.core.text import counted
 from harness.diagnose.arguments import sort_arguments
@@ -29,7 +34,6 @@ from harness.planning.matrix import read_matrix
 from harness.planning.user_matrix import engine_bytes
 from harness.process.group import ask
 from harness.process.resources import GIB
-from harness.results.bugs import KnownBug
 from harness.scenarios.scenario import Scenario
 
 _SECONDS_BETWEEN_LINES = 10
@@ -61,6 +65,8 @@ class Diagnosis:
         self._lost_drafter = ""
         self.twin = self._twin_of(self._deployment)
         self.trial = Trial(0, ends_at_a_failure=False)
+        self.bugs: list[list[KnownBug]] = []
+        """For each failure that has been looked up, the known bugs that account for all of it."""
         setups = [engine.setup for engine in self.twin.engines]
         size = engine_bytes(setups, self.models.shrunk) + _WORKSPACE_BYTES
         fit = engines_that_fit(gpus, size, [setup.ranks.count for setup in setups])
@@ -101,9 +107,21 @@ class Diagnosis:
             self.twin = self._twin_of(self._deployment)
             self.check()
 
-    def attempts(self, bugs: Sequence[KnownBug]) -> Iterator[Attempt]:
+    def name_bugs(self) -> None:
+        """Finds the known bugs that account for each failure, by their patches where they can."""
+        records, resolved = {bug.name: bug for bug in built_in_bugs()}, self.twin.resolved
+        known = KnownBugs(records.values(), InstalledVllm(resolved.environment, resolved.package))
+        failures = sorted(self.trial.having("fail"), key=lambda each: each.planned.engine.id)
+        self._say("holding the failures against known bugs")
+        with self.workers.slot(bool, alone=False) as slot:
+            for planned, evidence, _ in failures:
+                excuse = known.excuse(planned, evidence, False, patched_runs(slot, planned))
+                self.bugs.append([] if excuse.left else [records[b.name] for b in excuse.bugs])
+
+    def attempts(self) -> Iterator[Attempt]:
         """Ends with the first that passes. As many as fit run side by side."""
         failures = self.trial.having("fail")
+        bugs = list({bug.name: bug for each in self.bugs for bug in each}.values())
         faults = [f for each in failures for f in each.case.findings if not f.hazard]
         failing = list(
             {each.planned.scenario.slug: each.planned.scenario for each in failures}.values()

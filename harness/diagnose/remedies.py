@@ -5,10 +5,10 @@ from typing import Any
 
 from harness.core.deployment import Resolved
 from harness.core.finding import Finding
+from harness.core.known import KnownBug
 from harness.diagnose.arguments import SPECULATION
 from harness.diagnose.configs import overridden
 from harness.diagnose.line import flag, spelt
-from harness.results.bugs import KnownBug
 
 Remedy = dict[str, Any]
 """By name, the whole new value of each engine argument that changes."""

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from harness.core.errors import Status
+from harness.core.known import KnownBug
 from harness.core.text import counted, printable
 from harness.diagnose.line import Line
 from harness.diagnose.trial import Outcome, Trial
 from harness.diagnose.twin import Twin
 from harness.report.failure import describe_failure
 from harness.report.terminal import wrapped
-from harness.results.bugs import KnownBug
 
 FAILING = "failing.toml"
 NONE_PASSED = "No single change passed."
@@ -53,9 +53,12 @@ def describe_twin(twin: Twin) -> str:
 
 
 def advice(
-    trial: Trial, gaps: Sequence[str], bugs: Sequence[KnownBug | None], attempts: Sequence[Attempt]
+    trial: Trial,
+    gaps: Sequence[str],
+    bugs: Sequence[Sequence[KnownBug]],
+    attempts: Sequence[Attempt],
 ) -> list[str]:
-    """`bugs` has one for each failure. No serve line is among it, as one may hold a secret."""
+    """`bugs` has those of each failure. No serve line is among it, as one may hold a secret."""
     failures, errors, cases = trial.having("fail"), trial.having("error"), len(trial.outcomes)
     if errors and not failures:
         return [f"No verdict: {counted(len(errors), 'case')} of the twin could not run."]
@@ -67,10 +70,10 @@ def advice(
         ]
     failing = f"{len(failures):,} of {counted(cases, 'case')}"
     lines = [f"Your deployment is affected: its twin fails {failing}."]
-    titles = dict.fromkeys(bug.title for bug in bugs if bug)
+    titles = dict.fromkeys(bug.title for each in bugs for bug in each)
     lines += [f'This is a known bug: "{title}", in docs/bugs.md.' for title in titles]
     if not all(bugs):
-        unknown = counted(list(bugs).count(None), "failure")
+        unknown = counted(sum(not each for each in bugs), "failure")
         lines.append(f"No known bug fits {unknown}; {FAILING} beside the results repeats them.")
     lines += [f"With {attempt.change}: {attempt.result}." for attempt in attempts]
     if attempts and not attempts[-1].line:

@@ -44,7 +44,7 @@ class Workers:
         futures = []
         for number, (engine, part) in enumerate(parts):
             own = exploring and exploring._replace(seed=exploring.seed + number)
-            futures.append(self._pool.submit(trial.work, self._slot, engine, part, own))
+            futures.append(self._pool.submit(trial.work, self.slot, engine, part, own))
         return trial, futures
 
     def close(self) -> None:
@@ -53,7 +53,7 @@ class Workers:
         self._pool.shutdown()
 
     @contextlib.contextmanager
-    def _slot(self, cancelled: Callable[[], bool], alone: bool) -> Iterator[EngineSlot]:
+    def slot(self, cancelled: Callable[[], bool], alone: bool) -> Iterator[EngineSlot]:
         with self._taking:  # Two that had each taken some places would wait for ever.
             places = [self._free.get() for _ in range(self.count if alone else 1)]
         try:

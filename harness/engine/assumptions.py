@@ -4,10 +4,40 @@ import functools
 import importlib
 import inspect
 from collections.abc import Iterator, Mapping
+from importlib import metadata
 from typing import Any
 
 _GPU = "vllm.v1.worker.gpu"
-ASSUMED: Mapping[str, str] = {
+_OBSERVED: Mapping[str, str] = {
+    f"{_GPU}.attn_utils": "build_attn_metadata",
+    f"{_GPU}.input_batch:InputBatch": "input_ids positions query_start_loc seq_lens "
+    "dcp_local_seq_lens",
+    f"{_GPU}.mm.encoder_runner:EncoderRunner": "inputs_embeds",
+    f"{_GPU}.mm.rope:RopeState": "positions",
+    f"{_GPU}.model_states.default:DefaultModelState": "rope_state",
+    f"{_GPU}.model_states.interface:ModelState": "supports_mm_inputs encoder_runner",
+    f"{_GPU}.spec_decode.speculator:DraftModelSpeculator": "attn_groups draft_attn_layer_names",
+}
+"""What the observer reads. Only some engines have each, so a new name could go unnoticed."""
+_CURRENT: Mapping[str, str] = {
+    "vllm.config.compilation:CompilationConfig": "prefill_cudagraph_capture_token_sizes "
+    "max_decode_cudagraph_capture_tokens decode_cudagraph_capture_request_sizes",
+    "vllm.config.speculative:SpeculativeConfig": "speculator_config",
+    "vllm.v1.core.sched.scheduler:Scheduler": "can_skip_drafts",
+    "vllm.v1.kv_cache_interface:KVCacheGroup": "kv_cache_specs block_size dcp_sharded "
+    "uses_slot_mapping",
+    "vllm.v1.request:Request": "replay_start",
+    f"{_GPU}.input_batch:InputBatch": "decode_graph_eligible",
+    f"{_GPU}.model_runner:ExecuteModelState": "dp_sync_state num_spec_tokens_to_schedule",
+    f"{_GPU}.model_runner:GPUModelRunner": "draft_context",
+}
+"""What cgcheck does without on an older release. A current one must have all of it."""
+_ONLY_IN_CURRENT = (
+    ("vllm.v1.kv_cache_interface:KVCacheGroup", "kv_cache_specs"),
+    (f"{_GPU}.model_runner:GPUModelRunner", "draft_context"),
+)
+"""Both came with vLLM 0.35. Either is enough, so that a new name for one is still an error."""
+_DRIVEN: Mapping[str, str] = {
     "vllm.envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_BREAKABLE_CUDAGRAPH VLLM_PLUGINS "
     "VLLM_BATCH_INVARIANT",
     "vllm.config": "set_current_vllm_config CUDAGraphMode.PIECEWISE CUDAGraphMode.FULL",
@@ -16,6 +46,7 @@ ASSUMED: Mapping[str, str] = {
     "attention_backend compilation_config speculative_config async_scheduling",
     "vllm.forward_context": "BatchDescriptor.num_tokens "
     "set_forward_context(num_tokens,cudagraph_runtime_mode,batch_descriptor,slot_mapping,is_padding)",
+    "vllm.model_executor.layers.attention:Attention": "impl sliding_window kv_cache_dtype",
     "vllm.lora.request": "LoRARequest",
     "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead VocabParallelEmbedding",
     "vllm.model_executor.model_loader": "BaseModelLoader register_model_loader get_model_loader",
@@ -50,19 +81,19 @@ ASSUMED: Mapping[str, str] = {
     "SchedulerOutput.preempted_req_ids SchedulerOutput.num_spec_tokens_to_schedule",
     "vllm.v1.core.sched.scheduler": "MultiModalBudget",
     "vllm.v1.core.sched.scheduler:Scheduler": "_get_new_block_ids_to_zero kv_cache_manager "
-    "num_spec_tokens num_lookahead_tokens",
+    "num_spec_tokens num_lookahead_tokens dynamic_sd_lookup",
     "vllm.v1.engine.core": "EngineCore.step_fn EngineCore.post_step "
     "EngineCore.batch_queue EngineCore.request_block_hasher",
     "vllm.v1.executor:Executor": "get_class execute_dummy_batch sample_tokens(non_block)",
     "vllm.v1.kv_cache_interface": "AttentionSpec.real_page_size_bytes MambaSpec KVQuantMode "
-    "get_kv_quant_mode",
+    "AttentionSpec.num_states get_kv_quant_mode",
     f"{_GPU}.attn_utils": "get_attn_cg_support",
     f"{_GPU}.cudagraph_utils": "build_slot_mappings_by_layer BatchExecutionDescriptor.cg_mode "
     "BatchExecutionDescriptor.num_reqs BatchExecutionDescriptor.num_tokens has_compiled_submodule",
     f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode capture run_fullgraph "
     "run_pw_graph",
-    f"{_GPU}.input_batch:InputBatch": "req_ids input_ids positions query_start_loc seq_lens "
-    "is_padding num_tokens num_tokens_after_padding num_scheduled_tokens",
+    f"{_GPU}.input_batch:InputBatch": "req_ids is_padding num_tokens num_tokens_after_padding "
+    "num_scheduled_tokens",
     f"{_GPU}.mm.encoder_runner:EncoderRunner": "execute_mm_encoder",
     f"{_GPU}.model_runner": "build_slot_mappings_by_layer init_kv_cache "
     "dispatch_cg_and_sync_dp(need_eager)",
@@ -71,7 +102,7 @@ ASSUMED: Mapping[str, str] = {
     f"{_GPU}.model_runner:GPUModelRunner": "initialize_kv_cache capture_model sample speculator "
     "_dummy_sampler_run attn_groups cudagraph_manager execute_model_state kv_cache_config "
     "kv_caches lora_config model_state req_states uses_inputs_embeds vocab_size "
-    "_dummy_run(uniform_decode,context_len)",
+    "pcp_manager _dummy_run(uniform_decode,context_len)",
     f"{_GPU}.model_states.interface:ModelState": "prepare_inputs prepare_inputs_embeds "
     "prepare_attn(input_batch,cudagraph_mode,block_tables,slot_mappings,attn_groups)",
     f"{_GPU}.sample.output": "SamplerOutput",
@@ -81,7 +112,25 @@ ASSUMED: Mapping[str, str] = {
 """By module or class: its names, each with the parameters that it must take."""
 
 
-def unmet(assumed: Mapping[str, str] = ASSUMED) -> list[str]:
+def missing_internals(driven: bool) -> str:
+    """Names all that this vLLM lacks for observing an engine, or also for driving one."""
+    tables = _OBSERVED, _CURRENT if is_current() else {}, _DRIVEN if driven else {}
+    if not (gaps := [gap for table in tables for gap in unmet(table)]):
+        return ""
+    return f"vLLM {metadata.version('vllm')} lacks what cgcheck relies on: {', '.join(gaps)}"
+
+
+@functools.cache
+def is_current() -> bool:
+    """Whether this vLLM has the internals of 0.35 and later, whatever its version number says."""
+    return any(exists(*marker) for marker in _ONLY_IN_CURRENT)
+
+
+def exists(place: str, names: str = "") -> bool:
+    return not unmet({place: names})
+
+
+def unmet(assumed: Mapping[str, str]) -> list[str]:
     return [gap for place, names in assumed.items() for gap in _gaps(place, names.split())]
 
 

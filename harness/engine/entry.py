@@ -6,10 +6,9 @@ import os
 import runpy
 import sys
 from collections.abc import Iterator
-from importlib import metadata
 from typing import Any
 
-from harness.engine.assumptions import unmet
+from harness.engine.assumptions import missing_internals
 from harness.process.channel import Channel
 from harness.process.messages import Job
 
@@ -50,11 +49,8 @@ def preload(emulated: bool) -> None:
         if emulated:
             with _hidden("ml_dtypes"):  # It takes a second, and only compiled kernels use it.
                 importlib.import_module("harness.engine.emulation.patches").install()
-        gaps = unmet()
-    if gaps:
-        sys.exit(
-            f"vLLM {metadata.version('vllm')} lacks what cgcheck relies on:\n  " + "\n  ".join(gaps)
-        )
+        if missing := missing_internals(driven=True):
+            sys.exit(missing)
     importlib.import_module("harness.engine.tasks")
     # Whether NVIDIA's server answers picks kernels. vLLM keeps the answer, so all engines agree.
     importlib.import_module("vllm.utils.flashinfer").has_nvidia_artifactory()

@@ -41,7 +41,7 @@ def raised(error: BaseException) -> Raised:
     if any(isinstance(link, bdb.BdbQuit) for link in chain):
         return Raised("a debugger has ended; a breakpoint needs `cgcheck run --debug`", "error")
     if _is_refusal(error):
-        return Raised(str(error), "refusal")
+        return Raised(_one_line(error), "refusal")
     if place := _misfit(error):
         return Raised(f"cgcheck does not fit this vLLM: {cause} ({place})", "error")
     texts = "\n".join(map(str, chain))

@@ -1,15 +1,16 @@
-"""What differs in older releases of vLLM, and every patch that only they need."""
+"""What differs in older releases of vLLM, and every patch that only they need.
+
+Each choice goes by what exists. A version number says little about a fork or a checkout.
+"""
 
 import contextlib
 import functools
 import importlib.util
 import inspect
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any, get_args
 
 import torch
-from packaging.version import Version
 from vllm.config import VllmConfig
 from vllm.config.cache import CacheDType
 from vllm.model_executor.models import ModelRegistry
@@ -20,7 +21,10 @@ from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu import model_runner
 
 from harness.core.spec import ReleaseRules, Setup
+from harness.engine.assumptions import exists, is_current
 from harness.engine.patching import after, around, before
+
+_GPU = "vllm.v1.worker.gpu"
 
 
 def layer_specs(group: Any) -> dict[str, Any]:
@@ -46,15 +50,9 @@ def drafting(runner: Any) -> Any:
     return getattr(runner, "draft_context", contextlib.nullcontext)()
 
 
-def drafts_to_schedule(scheduler: Any, requests: int) -> int:
-    """Older schedulers have no number for each batch size."""
-    by_batch = getattr(scheduler, "dynamic_sd_lookup", None)
-    return int(by_batch[requests] if by_batch else scheduler.num_spec_tokens)
-
-
-def prefill_splitter(runner: Any) -> Any:
-    """What shares each batch out, under prefill context parallelism."""
-    return getattr(runner, "pcp_manager", None)
+def drafts_in_parallel(speculation: Any) -> bool:
+    """Before 0.34, a method of speculation has no config of its own."""
+    return bool(getattr(speculation, "speculator_config", speculation).parallel_drafting)
 
 
 def skips_drafts(scheduler: Any) -> bool:
@@ -63,7 +61,8 @@ def skips_drafts(scheduler: Any) -> bool:
 
 def rules() -> ReleaseRules:
     return ReleaseRules(
-        decodes_prompt_tokens=not _is_before((0, 31)), narrows_wide_graphs=not _is_before((0, 34))
+        decodes_prompt_tokens=exists(f"{_GPU}.input_batch:InputBatch", "decode_graph_eligible"),
+        narrows_wide_graphs=_sizes_decode_graphs_by_requests(),
     )
 
 
@@ -72,15 +71,17 @@ def before_sizing_the_cache(notify: Callable[[Any, Any], None]) -> None:
     if hasattr(kv_cache_utils, name := "get_kv_cache_groups"):
         after(kv_cache_utils, name, lambda groups, config, *_: notify(config, groups))
     else:
-        name = "get_kv_cache_configs" if _is_before((0, 36)) else "plan_kv_cache"
+        name = older if hasattr(core, older := "get_kv_cache_configs") else "plan_kv_cache"
         before(core, name, lambda config, *args: notify(config, args[-1]))
 
 
 def too_old_for(setup: Setup) -> str:
     """Why this release has nothing to check in the setup."""
-    if setup.drafter and _is_before((0, 34)):
+    if is_current():
+        return ""
+    if setup.drafter and not _sizes_decode_graphs_by_requests():
         return "a draft model has no graphs before vLLM 0.34"
-    if (setup.speculation or setup.takes_pauses or setup.ranks.count > 1) and _is_before((0, 35)):
+    if setup.speculation or setup.takes_pauses or setup.ranks.count > 1:
         return "cgcheck drives this setup from vLLM 0.35 on"
     needs = (
         *((name, ModelRegistry.models) for name in setup.model.get("architectures", ())),
@@ -88,28 +89,27 @@ def too_old_for(setup: Setup) -> str:
         (setup.options.get("kv_cache_dtype", "auto"), get_args(CacheDType)),
     )
     lacking = next((name for name, present in needs if name not in present), None)
-    return f"this release of vLLM has no {lacking}" if lacking and _is_before((0, 35)) else ""
+    return f"this release of vLLM has no {lacking}" if lacking else ""
 
 
-def has_the_v1_runner_by_default() -> bool:
-    return _is_before((0, 34))
+def has_the_v1_runner() -> bool:
+    return hasattr(VllmConfig, "use_v2_model_runner")
 
 
-def _is_before(release: tuple[int, int]) -> bool:
-    """A build from a checkout without tags calls itself 0.1, and is taken for a new one."""
-    return (0, 2) <= Version(metadata.version("vllm")).release < release
+def _sizes_decode_graphs_by_requests() -> bool:
+    return exists("vllm.config:CompilationConfig", "decode_cudagraph_capture_request_sizes")
 
 
 def skip_kernel_warm_up() -> None:
-    """Before 0.31, it ignores the option that turns it off."""
-    if _is_before((0, 31)):
+    """Before 0.31, the worker ignores the option that turns the warm-up off."""
+    if not is_current():
         around(gpu_worker, "warmup_kernels")(lambda *args, **kwargs: None)
 
 
 @functools.cache
 def allow_drafts() -> None:
     """Before 0.32, the runner has no proposer without a model. Scenarios bring their own drafts."""
-    if importlib.util.find_spec("vllm.v1.worker.gpu.spec_decode.ngram"):
+    if is_current() or importlib.util.find_spec(f"{_GPU}.spec_decode.ngram"):
         return
 
     @around(VllmConfig, "_get_v2_model_runner_unsupported_features")

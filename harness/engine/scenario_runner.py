@@ -28,7 +28,7 @@ from harness.engine.models.folders import checkpoints_of
 from harness.engine.models.reference import Reference
 from harness.engine.models.reference_cache import ReferenceCache
 from harness.engine.models.truths import TrueRows, Truths
-from harness.engine.observe.backends import attention_backends, layer_backends
+from harness.engine.observe.backends import layer_backends
 from harness.engine.ranks import own_gpus
 from harness.engine.tensors import row_errors
 from harness.graphs.memory import release_spare_memory
@@ -86,7 +86,6 @@ class ScenarioRunner:
             batch_invariant=spec.setup.batch_invariant or invariant,
             ranks=channel.rank.count,
             gpus=own_gpus(),
-            beside=attention_backends(runner) if spec.setup.recurrent else (),
             has_pieces=spec.setup.compiler == "none" or has_compiled_submodule(runner.model),
         )
 

@@ -20,7 +20,7 @@ from harness.core.spec import GraphConfig, GraphSupport, Kernel, Setup
 from harness.core.survey import AcceptedSetup, Backend, Survey, SurveyTask
 from harness.engine.config import vllm_config
 from harness.engine.environment import environment
-from harness.engine.kernels import kernels_of, why_not
+from harness.engine.kernels import kernels_offered, why_not
 from harness.engine.loaded import PACKAGE, plugin_commits, vllm_commit
 from harness.engine.not_offered import GENERATIONS, why_not_offered
 from harness.engine.observe.backends import declared_support
@@ -66,7 +66,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     ]
     backends.sort(key=lambda backend: backend.name)
     found = replace(environment(emulated), vllm_commit=vllm_commit(), plugins=plugin_commits())
-    return Survey(found, tuple(backends), refusals, absent, str(PACKAGE), kernels, task.narrow)
+    return Survey(found, tuple(backends), refusals, absent, str(PACKAGE), task.narrow)
 
 
 def require_cuda() -> None:
@@ -112,7 +112,7 @@ class Question:
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return kernels_of(self._config)
+        return kernels_offered(self._config)
 
     def _offered(self) -> set[Any]:
         with set_current_vllm_config(self._config):

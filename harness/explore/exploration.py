@@ -24,6 +24,7 @@ from harness.planning.host import open_host
 from harness.planning.options import read_options
 from harness.planning.plan import Plan, make_plan
 from harness.process.launcher import interrupt_on_sigterm
+from harness.results.known_files import with_known_bugs
 
 _DEFAULT_MINUTES = 5
 _MOST, _MOST_WORKERS = 1_000_000, 256
@@ -34,7 +35,7 @@ _OF_A_SEARCH = ("minutes", "rounds", "seed", "combine")
 def explore(options: argparse.Namespace) -> Status:
     _check(options)
     check_writable(options.results.expanduser())
-    run_options = read_options(options, options.strict)
+    run_options = with_known_bugs(read_options(options, options.strict), options)
     if options.scenarios:  # Whoever brings one wants it shrunk, even if its failure is known.
         run_options = replace(run_options, known=())
     say = functools.partial(say_since, time.monotonic())

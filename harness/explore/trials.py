@@ -4,16 +4,19 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from harness.bugs.excuses import KnownBugs
+from harness.bugs.installed import InstalledVllm
+from harness.bugs.proofs import patched_runs
 from harness.core.evidence import LOADING, SETTING_UP, EngineFailure, Evidence
 from harness.core.finding import Finding
+from harness.core.known import EXCUSED, KnownBug
 from harness.core.text import without_numbers
-from harness.core.user_model import text_of
 from harness.explore.variant import Variant
 from harness.planning.cases import PlannedCase
 from harness.planning.plan import Plan
 from harness.process.group import Cancelled
-from harness.results.bugs import Stack, bug_of, known_bugs
-from harness.results.known import for_exploring, matches, unexcused
 from harness.results.run import Case
 from harness.results.verdict import decide
 from harness.scenarios.scenario import Scenario
@@ -48,9 +51,9 @@ class TrialRunner:
     def __init__(
         self, plan: Plan, worker: int, cancelled: Callable[[], bool], isolated: bool = False
     ) -> None:
-        self._strict, self._known = plan.options.strict, list(map(for_exploring, plan.known))
-        self._survey = plan.host.survey
-        self._bugs = known_bugs() if plan.options.known and not plan.options.known_files else ()
+        survey, self._strict = plan.host.survey, plan.options.strict
+        vllm = InstalledVllm(survey.environment, survey.package)
+        self._known = KnownBugs(map(_for_exploring, plan.options.known), vllm)
         self._slot = plan.engine_slot(worker, cancelled, isolated=isolated)
         self._history: tuple[Scenario, ...] = ()
         self._plan, self._worker, self._cancelled = plan, worker, cancelled
@@ -63,8 +66,7 @@ class TrialRunner:
         self._stopped_during = evidence.failure.during if evidence.failure else ""
         planned = PlannedCase(variant.spec, scenario, None)
         case = decide(planned, evidence, strict=self._strict)
-        trial = Trial(variant, history, evidence, case, *self._symptoms(planned, evidence, case))
-        return trial._replace(symptoms=(), known=True) if self._is_a_known_bug(trial) else trial
+        return Trial(variant, history, evidence, case, *self._symptoms(planned, evidence, case))
 
     def run_afresh(self, variant: Variant, scenarios: Sequence[Scenario]) -> Trial:
         """The trial of the last one."""
@@ -98,33 +100,25 @@ class TrialRunner:
         self._slot.close()
         self._history = ()
 
-    def _is_a_known_bug(self, trial: Trial) -> bool:
-        """Known failures name the matrix's engines. Traits judge others, and a failed start."""
-        variant, evidence = trial.variant, trial.evidence
-        combined = variant.changes.features or variant.changes.graphs
-        if trial.case.verdict != "fail" or (evidence.facts and not combined):
-            return False
-        # Recurrent setups are not surveyed, and their attention layers are of the usual kind.
-        usual = next(iter(self._survey.kernels.values()), ())
-        kernels = self._survey.kernels.get(variant.base.setup.name, usual)
-        head_size = text_of(variant.spec.setup.model).get("head_dim", 0)
-        failure = PlannedCase(variant.spec, trial.scenario, None), evidence, trial.case
-        stack = Stack(self._survey.environment.vllm, kernels, head_size)
-        return bool(bug_of(failure, stack, self._bugs))
-
     def _symptoms(
         self, planned: PlannedCase, evidence: Evidence, case: Case
     ) -> tuple[tuple[Symptom, ...], bool]:
         if case.verdict == "error":
             return (Symptom(case.backend, ERROR, without_numbers(case.reason)),), False
-        failing = (finding for finding in case.findings if self._strict or not finding.hazard)
-        faults = [finding for finding in failing if not finding.only_explains]
-        entries = [entry for entry in self._known if matches(entry, planned, evidence)]
-        new = [
-            Symptom(case.backend, fault.kind, _detail(fault, evidence.failure))
-            for fault in unexcused(entries, faults, planned, evidence)
-        ]
-        return tuple(dict.fromkeys(new)), len(new) < len(faults)
+        if case.verdict != "fail":
+            return (), False
+        run_patched = patched_runs(self._slot, planned)
+        excuse = self._known.excuse(planned, evidence, self._strict, run_patched)
+        failure = excuse.evidence.failure
+        new = (Symptom(case.backend, fault.kind, _detail(fault, failure)) for fault in excuse.left)
+        known = any(bug.outcome in (*EXCUSED, "partly") for bug in excuse.bugs)
+        return tuple(dict.fromkeys(new)), known
+
+
+def _for_exploring(bug: KnownBug) -> KnownBug:
+    """A generated scenario has no name that a trigger could know, so its kind of step decides."""
+    triggers = (replace(t, scenario=None) if t.step else t for t in bug.triggers)
+    return replace(bug, triggers=tuple(triggers))
 
 
 def _detail(finding: Finding, failure: EngineFailure | None) -> str:

@@ -1,6 +1,8 @@
 """How the launches of a graph differ from those of the same step, captured afresh."""
 
 import difflib
+import re
+import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from harness.core.evidence import LaunchChange
@@ -9,6 +11,8 @@ from harness.graphs import Launch
 VARIANT = "the variant"
 _MOST_ALIGNED = 400
 _WORD = 8
+_LEAST_FLOAT = 1e-7
+_UPPER_HALVES_OF_ADDRESSES = range(1, 1 << 16)
 
 
 def launch_changes(
@@ -66,7 +70,26 @@ def _changed_values(
         was, now = were.get(name, "absent"), are.get(name, "absent")
         steady = now == confirmed.get(name, "absent")
         if was != now and steady and not (isinstance(now, int) and is_address(now)):
-            yield LaunchChange("value", old.name, name, str(was), str(now))
+            if floats := _as_floats(was, now):
+                yield LaunchChange("float", old.name, name, *(f"{each:.8g}" for each in floats))
+            else:
+                yield LaunchChange("value", old.name, name, str(was), str(now))
+
+
+def _as_floats(was: str | int, now: str | int) -> tuple[float, float] | None:
+    """The two values, if they are floats. A kernel's raw argument has no type, so its size tells.
+
+    As a float, a count or a stride is tiny. Half of an address is not, so those are left out.
+    """
+    if isinstance(was, str) and isinstance(now, str):
+        written = all(re.fullmatch(r"-?\d+(\.\d+(e-?\d+)?|e-\d+)", text) for text in (was, now))
+        return (float(was), float(now)) if written else None
+    if isinstance(was, str) or isinstance(now, str) or now >> 32 in _UPPER_HALVES_OF_ADDRESSES:
+        return None
+    halves = (struct.unpack("<2f", word.to_bytes(_WORD, "little")) for word in (was, now))
+    changed = [pair for pair in zip(*halves, strict=True) if pair[0] != pair[1]]
+    usual = all(_LEAST_FLOAT < abs(each) < 1 / _LEAST_FLOAT for pair in changed for each in pair)
+    return changed[0] if changed and usual else None
 
 
 def _values(launch: Launch, raw: bool) -> dict[str, str | int]:

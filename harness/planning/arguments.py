@@ -35,7 +35,9 @@ def add_shared_options(add: Add) -> None:
     add("--model", action="append", default=[], metavar="NAME_OR_FOLDER", help=text)
     add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
     add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
-    add_repeated(add, "--known-failures", "FILE", "use this file in place of cgcheck's own")
+    add_repeated(add, "--known-failures", "FILE", "let this file's bugs through too")
+    text = "let none of the vLLM bugs through that cgcheck has records of"
+    add("--no-known-failures", action="store_true", help=text)
     add("--no-mps", action="store_true", help="let engines take turns on a GPU, without MPS")
     add_machine_options(add)
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun, choose, unknown
-from harness.core.spec import EngineSpec, GraphSupport, Kernel, Mode, least_support
+from harness.core.spec import EngineSpec, GraphSupport, Mode, least_support
 from harness.core.survey import Survey
 from harness.core.text import abridged
 from harness.planning.matrix import MatrixEntry
@@ -25,8 +25,6 @@ class PlannedCase(Struct, frozen=True):
     engine: EngineSpec
     scenario: Scenario
     unsupported: str | None
-    kernels: tuple[Kernel, ...] | None = None
-    """Those that vLLM takes for its setup, if that was asked."""
 
     @property
     def id(self) -> str:
@@ -49,16 +47,12 @@ def cross(
             if entry and entry.takes(backend.name) and (offer.by_default or backend.name in named):
                 for graphs in entry.graphs:
                     engine = EngineSpec(backend.name, entry.setup, graphs)
-                    kernels = survey.kernels.get(offer.setup)
-                    cases += cases_of(engine, offer.graph_support, entry.scenarios, kernels)
+                    cases += cases_of(engine, offer.graph_support, entry.scenarios)
     return cases
 
 
 def cases_of(
-    engine: EngineSpec,
-    support: GraphSupport,
-    scenarios: Iterable[Scenario],
-    kernels: tuple[Kernel, ...] | None = None,
+    engine: EngineSpec, support: GraphSupport, scenarios: Iterable[Scenario]
 ) -> Iterator[PlannedCase]:
     support = least_support(support, engine.setup.most_support)
     for scenario in scenarios:
@@ -71,7 +65,7 @@ def cases_of(
             continue
         if engine.graphs == "FULL" and uniform and support != "ALWAYS":
             continue
-        yield PlannedCase(engine, scenario, why_unsupported(engine, support, last), kernels)
+        yield PlannedCase(engine, scenario, why_unsupported(engine, support, last))
 
 
 def backend_names(given: Iterable[str], survey: Survey) -> tuple[str, ...]:

@@ -15,8 +15,14 @@ from harness.scenarios.file import read_scenarios
 from harness.scenarios.scenario import Scenario
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-CASES = _PACKAGE / "_cases" if (_PACKAGE / "_cases").is_dir() else _PACKAGE.parent / "cases"
-"""A wheel carries the checkout's cases/ inside the package."""
+
+
+def shipped_folder(name: str) -> Path:
+    """A folder at the top of a checkout, which a wheel carries inside the package."""
+    return inside if (inside := _PACKAGE / f"_{name}").is_dir() else _PACKAGE.parent / name
+
+
+CASES = shipped_folder("cases")
 
 
 class MatrixEntry(Struct, frozen=True):

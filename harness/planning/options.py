@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput, choose
-from harness.core.known import KnownFailure, read_known
+from harness.core.known import KnownBug
 from harness.core.spec import MODES
 from harness.core.user_model import UserModel
 from harness.planning.engine_args import read_engine_args
-from harness.planning.matrix import CASES
 from harness.planning.selection import PROFILES, Selection, Shard
 from harness.planning.user_model import read_model
 from harness.scenarios.file import read_scenarios
@@ -24,7 +23,7 @@ class RunOptions(Struct, frozen=True):
 
     selection: Selection
     scenarios: tuple[Scenario, ...]
-    known: tuple[KnownFailure, ...]
+    known: tuple[KnownBug, ...]
     strict: bool
     emulate: bool
     require_gpu: bool
@@ -39,10 +38,13 @@ class RunOptions(Struct, frozen=True):
     """The REF of `--changed`, which may be empty."""
     known_files: tuple[str, ...] = ()
     """The user's own."""
+    built_in: bool = True
+    """cgcheck's own records are among `known`."""
     no_mps: bool = False
 
 
 def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
+    """All but the known bugs, which `with_known_bugs` adds."""
     if options.require_gpu and options.emulate:
         raise BadInput("--require-gpu and --emulate exclude each other")
     check_hang_timeout(options.hang_timeout)
@@ -65,9 +67,6 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
         model=model.name if model else "",
         engine_args=tuple(sorted(argument.strip() for argument in options.engine_arg)),
     )
-    own = tuple(dict.fromkeys(map(str, filter(None, options.known_failures))))
-    files = own or [CASES / "known-failures.toml"]
-    known = tuple(entry for file in files for entry in read_known(Path(file).expanduser()))
     flags = strict, options.emulate, options.require_gpu
     watching = options.debug_engine, _dump_folder(options.dump), str(options.results)
     if options.changed is not None and selection.shard:
@@ -75,15 +74,14 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
     return RunOptions(
         selection,
         scenarios,
-        known,
+        (),
         *flags,
         options.hang_timeout,
         model,
         engine,
         *watching,
         options.changed,
-        own,
-        options.no_mps,
+        no_mps=options.no_mps,
     )
 
 

@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput, BrokenRun
-from harness.core.known import KnownFailure
 from harness.core.spec import EngineSpec
 from harness.core.survey import Survey
 from harness.planning.cases import PlannedCase, backend_names, cross, running_engines, select
@@ -42,12 +41,6 @@ class Plan(Struct, frozen=True, dict=True):
     """Those that are selected."""
     incomplete: str
     """Why a part of the selection cannot be planned."""
-
-    @functools.cached_property
-    def known(self) -> list[KnownFailure]:
-        survey = self.host.survey
-        current = (e for e in self.options.known if e.holds_for(survey.environment.vllm))
-        return [entry for entry in current if entry.is_about(survey)]
 
     @property
     def workers(self) -> int:
@@ -112,6 +105,7 @@ class Plan(Struct, frozen=True, dict=True):
             *(f"--engine-arg={argument}" for argument in options.selection.engine_args),
             *([] if profile == "gate" else ["--profile", profile]),
             *(f"--known-failures={file}" for file in options.known_files),
+            *([] if options.built_in else ["--no-known-failures"]),
             *(["--strict"] if options.strict else []),
             *([] if self.host.gpus else ["--emulate"]),
         )

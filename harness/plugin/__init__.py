@@ -12,8 +12,6 @@ import msgspec
 import pytest
 
 from harness.core.errors import BadInput, BrokenRun, Status
-from harness.core.known import KnownFailure as KnownFailure
-from harness.core.known import read_known as read_known
 from harness.core.text import abridged, counted, printable
 from harness.planning.arguments import attach_paths
 from harness.planning.cases import running_engines
@@ -31,6 +29,7 @@ from harness.process.launcher import interrupt_on_sigterm
 from harness.report.terminal import render_summary
 from harness.results.blank import blank_run
 from harness.results.folder import ResultsFolder
+from harness.results.known_files import with_known_bugs
 from harness.results.lock import locked, mark_stale
 
 _T = TypeVar("_T")
@@ -65,7 +64,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
     if _runs_matrix(config) and not hasattr(config, "workerinput"):
         _until_the_end(config, interrupt_on_sigterm())
         with _plain_errors(), _results_kept(config):
-            options = config.stash[_OPTIONS] = read_options(config.option, is_strict(config))
+            options = with_known_bugs(read_options(config.option, is_strict(config)), config.option)
+            config.stash[_OPTIONS] = options
             if options.debug:
                 _keep_to_the_terminal(config)
             if _runs_cases_here(config):

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from harness.bugs.excuses import KnownBugs
+from harness.bugs.installed import InstalledVllm
+from harness.bugs.proofs import RunPatched, patched_runs
 from harness.core.evidence import EngineFailure, Evidence
 from harness.planning.cases import PlannedCase, selecting_options
 from harness.planning.costs import Costs
@@ -31,7 +34,9 @@ class Runner:
         self, plan: Plan, durations: Costs, worker: int | None, remote: bool = False
     ) -> None:
         """`worker` is None without xdist. The controller knows nothing of a `remote` machine."""
-        self._plan, self._known = plan, plan.known
+        self._plan, survey = plan, plan.host.survey
+        vllm = InstalledVllm(survey.environment, survey.package)
+        self._known = KnownBugs(plan.options.known, vllm, not plan.selection.changes_engines)
         self._seconds = durations.get(plan.host.survey.environment.device, {})
         self._slot = plan.engine_slot(worker or 0, alone=worker is None)
         self._dumps: Counter[str] = Counter()
@@ -63,10 +68,11 @@ class Runner:
         if not planned.unsupported:
             shares = planned.engine.id in self._sharing
             evidence = self._slot.run(planned.engine, planned.scenario, shares)
-        case = self._decide(planned, evidence)
+        run_patched = patched_runs(self._slot, planned)
+        case = self._decide(planned, evidence, run_patched)
         if asked := what_to_explain(planned, evidence, case, self._dump_file(planned)):
             self._slot.explain(asked, evidence)
-            case = self._decide(planned, evidence)
+            case = self._decide(planned, evidence, run_patched)
             self._dumps[planned.engine.id] += bool(case.dump)
         log = "" if planned.unsupported else self._slot.new_log_text()
         if log and case.verdict in ("fail", "error"):
@@ -111,7 +117,9 @@ class Runner:
             return None
         return Path(folder, f"{file_stem(planned.id)}.safetensors")
 
-    def _decide(self, planned: PlannedCase, evidence: Evidence) -> Case:
+    def _decide(
+        self, planned: PlannedCase, evidence: Evidence, run_patched: RunPatched | None = None
+    ) -> Case:
         plan = self._plan
         repeat = *selecting_options(planned, plan.options.model is not None), *plan.repeat_options
-        return decide(planned, evidence, self._known, plan.options.strict, repeat)
+        return decide(planned, evidence, self._known, plan.options.strict, repeat, run_patched)

@@ -12,6 +12,7 @@ from harness.core.spec import EngineSpec, Mode
 from harness.core.step import StepId
 from harness.core.survey import SurveyTask
 from harness.core.user_model import UserModel
+from harness.process.overlay import Overlay
 from harness.scenarios.scenario import Scenario
 
 STACK_SIGNAL = signal.SIGRTMIN
@@ -74,6 +75,7 @@ class Job(Struct):
     rank: Rank = Rank()
     mps: Path | None = None
     """The folder of the MPS server whose client it is."""
+    overlay: Overlay = {}
 
 
 class Started(Struct):

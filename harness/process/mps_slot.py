@@ -93,6 +93,10 @@ class MpsSlot(EngineSlot):
     def _orphaned(self) -> bool:
         return self._server is not None and not self._server.serves
 
+    def _another(self) -> EngineSlot:
+        own = self._launcher, self._gpus, self._timeout, self._unwanted
+        return MpsSlot(*own, messages.Scrutiny(), self._room, self._uuid, self._alone)
+
     def _server_for(self, spec: EngineSpec) -> mps.Server | None:
         """A rank that spins for its peer deadlocks with other engines' kernels on one server."""
         if spec.setup.ranks.count == 1:

@@ -17,12 +17,14 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 
 from harness.core.survey import SurveyTask
 from harness.process.channel import Channel
 from harness.process.launcher import READY
 from harness.process.messages import STACK_SIGNAL, EngineTask, Exited, Job, Scrutiny, Started
 from harness.process.mps_keeper import PIPES
+from harness.process.overlay import install_overlay
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_FOR_A_TRIAL = 120
@@ -32,12 +34,7 @@ def main(
     entry: str, emulated: bool, folder: str, listener_fd: int, notices: int, keyboard: int
 ) -> None:
     """The module `entry` has `preload(emulated)`, `prepare_forks()` and `serve(job, channel)`."""
-    gc.disable()  # The imports make a million objects and little garbage.
-    program = importlib.import_module(entry)
-    program.preload(emulated)
-    # A child that collects garbage would walk all that is imported each time.
-    gc.freeze()
-    gc.enable()
+    program = _preloaded(entry, emulated)
     listener = socket.socket(fileno=listener_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     Path(folder, READY).touch()
@@ -57,6 +54,7 @@ def main(
                 continue
             arguments = (entry, job, connection.fileno(), notices, keyboard)
             forked = emulated or not isinstance(job.task, EngineTask) or forks(job.gpu)
+            forked &= sys.modules.keys().isdisjoint(job.overlay)
             run = functools.partial(serve if forked else _serve_afresh, *arguments)
             _fork(functools.partial(_watch, listener, connection.fileno(), run))
         if isinstance(job.task, SurveyTask) and not (emulated or job.task.ask_all):
@@ -88,7 +86,19 @@ def serve(entry: str, job: Job, descriptor: int, notices: int, keyboard: int) ->
     name = job.task.spec.id if isinstance(job.task, EngineTask) else "cgcheck"
     channel = Channel(Connection(descriptor), notices, name, job.rank, scrutiny.progress)
     channel.send(Started(os.getpid()))
-    importlib.import_module(entry).serve(job, channel)
+    install_overlay(job.overlay)
+    program = sys.modules.get(entry) or _preloaded(entry, emulated=job.gpu is None)
+    program.serve(job, channel)
+
+
+def _preloaded(entry: str, emulated: bool) -> ModuleType:
+    gc.disable()  # The imports make a million objects and little garbage.
+    program = importlib.import_module(entry)
+    program.preload(emulated)
+    # A child that collects garbage would walk all that is imported each time.
+    gc.freeze()
+    gc.enable()
+    return program
 
 
 def _cuda_survives_a_fork(gpu: str) -> bool:

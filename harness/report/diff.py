@@ -16,7 +16,6 @@ Topic = Literal[
     "Regressions",
     "Failures",
     "Missing cases",
-    "Lost checks",
     "New hazards",
     "Errors that grew",
     "Other changes",
@@ -46,13 +45,14 @@ def changes(old: Run | None, new: Run) -> list[Change]:
         )
     before = {case.key: case for case in old.cases}
     noise = {engine.id: engine.noise for engine in new.engines}
+    varying = {case.engine for case in old.cases if _is_unrepeatable(case)}
     found: list[Change] = []
     # Another kind of GPU lacks some backends and setups, and has other kernels for the rest.
     alike = old.environment.has_the_kernels_of(new.environment)
     for case in new.cases:
         if earlier := before.pop(case.key, None):
             found += _verdict_changes(earlier, case, alike)
-            found += _lost_checks(earlier, case) if alike else ()
+            found += _lost_checks(earlier, case, case.engine in varying) if alike else ()
             found += _growth(earlier, case, noise.get(case.engine, 0)) if alike else ()
         else:
             topic: Topic = "Regressions" if case.verdict == "fail" else "New cases"
@@ -88,9 +88,9 @@ def _verdict_changes(old: Case, new: Case, alike: bool) -> Iterator[Change]:
             yield Change("Failures", f"{new.verdict}, as before", new)
         case was, now if was == now:
             pass
-        case "pass", "unsupported" if not alike:
+        case "pass" | "known", "known" | "unsupported" if not alike:
             yield Change("Other changes", text, new)
-        case (_, "fail") | ("pass", "unsupported" | "error"):
+        case (_, "fail") | ("pass", "known" | "error") | ("pass" | "known", "unsupported"):
             yield Change("Regressions", text, new)
         case _, "pass":
             yield Change("Fixes", text, new)
@@ -100,7 +100,7 @@ def _verdict_changes(old: Case, new: Case, alike: bool) -> Iterator[Change]:
 
 def _fault_kinds(case: Case) -> set[str]:
     """A cause that is found in one run may be missed in the next."""
-    return {f.kind for f in case.findings if not (f.hazard or f.only_explains)}
+    return {finding.kind for finding in case.findings if finding.is_a_fault()}
 
 
 def _hazards(old: Case | None, new: Case) -> Iterator[Change]:
@@ -113,11 +113,19 @@ def _hazards(old: Case | None, new: Case) -> Iterator[Change]:
         yield Change("New hazards", new.verdict, replace(new, findings=fresh))
 
 
-def _lost_checks(old: Case, new: Case) -> Iterator[Change]:
-    """A result of the first release lists none."""
+def _lost_checks(old: Case, new: Case, varies: bool) -> Iterator[Change]:
+    """Where an engine's bits have always varied, chance decides which cases get exact checks."""
     lost = [check for check in old.checks if check not in new.checks]
-    if lost and new.checks and old.verdict == new.verdict == "pass":
-        yield Change("Lost checks", f"passes without {', '.join(lost)}", new)
+    listed = new.checks or new.waived  # A result of the first release lists none.
+    if lost and listed and old.verdict in ("pass", "known") and new.verdict == "pass":
+        by_chance = varies and _is_unrepeatable(new) and set(lost) <= {"poison", "bits"}
+        why = dict.fromkeys(filter(None, map(new.waived.get, lost)))
+        text = f"passes without {', '.join(lost)}" + (f" ({'; '.join(why)})" if why else "")
+        yield Change("Other changes" if by_chance else "Regressions", text, new)
+
+
+def _is_unrepeatable(case: Case) -> bool:
+    return any(finding.kind == "unrepeatable" for finding in case.findings)
 
 
 def _growth(old: Case, new: Case, noise: float) -> Iterator[Change]:

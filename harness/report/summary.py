@@ -4,14 +4,16 @@ import itertools
 from collections import Counter, defaultdict
 from typing import get_args
 
-from harness.core.finding import CHECKS
+from harness.core.finding import CHECKS, Check
+from harness.core.known import EXCUSED
 from harness.core.spec import MODES
 from harness.core.step import BatchKind
-from harness.core.text import counted
+from harness.core.text import counted, without_numbers
 from harness.planning.selection import Changed
 from harness.report.support import support_table
 from harness.report.table import Cell, Column, Note, Table
 from harness.results.run import VERDICTS, Run, Verdict
+from harness.results.unchecked import refusing_backends
 
 EMULATION_NOTE = "This run is emulated on the CPU. docs/emulation.md says what that cannot see."
 GRID = "grid"
@@ -30,6 +32,7 @@ def headline(run: Run) -> str:
 def tables(run: Run) -> dict[str, Table]:
     """Those that have any rows, by name. The grid leads a report, and the others end it."""
     every = {GRID: _grid(run), "support": support_table(run), "checks": _checks(run)}
+    every |= {"waivers": _waivers(run), "bugs": _known_bugs(run)}
     if run.selection.command != "run":  # One deployment verifies no claim of a backend.
         del every["support"]
     return {name: table for name, table in every.items() if table.rows}
@@ -71,6 +74,39 @@ def _checks(run: Run) -> Table:
     )
 
 
+def _waivers(run: Run) -> Table:
+    """Of the passing cases. Reasons that differ only in their numbers are counted together."""
+    exact = Counter(pair for c in run.cases if c.verdict == "pass" for pair in c.waived.items())
+    counts: Counter[tuple[str, Check]] = Counter()
+    first: dict[str, str] = {}
+    for (check, reason), count in exact.items():
+        counts[first.setdefault(without_numbers(reason), reason), check] += count
+    checks: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+    for (reason, check), count in counts.most_common():
+        checks[reason, count].append(check)
+    return Table(
+        [Column("waived checks"), Column("passing cases", numeric=True), Column("reason")],
+        [[Cell(", ".join(each)), Cell(f"{n:,}"), Cell(why)] for (why, n), each in checks.items()],
+    )
+
+
+def _known_bugs(run: Run) -> Table:
+    met = Counter((bug.name, bug.outcome) for case in run.cases for bug in case.bugs)
+    names = sorted({name for name, outcome in met if outcome in EXCUSED})
+    headings = "cases proved by its patch", "by its signature"
+    return Table(
+        [Column("known bug"), *(Column(heading, numeric=True) for heading in headings)],
+        [[Cell(name), *(Cell(f"{met[name, way]:,}") for way in EXCUSED)] for name in names],
+    )
+
+
+def _seem_fixed(run: Run) -> list[str]:
+    """The known bugs that should have shown, and that no case has."""
+    met = {(bug.name, bug.outcome) for case in run.cases for bug in case.bugs}
+    shown = {name for name, outcome in met if outcome in (*EXCUSED, "partly")}
+    return sorted({name for name, outcome in met if outcome == "seems fixed"} - shown)
+
+
 def notes(run: Run) -> list[str]:
     lines = []
     if run.environment.emulated:
@@ -90,6 +126,8 @@ def notes(run: Run) -> list[str]:
     if hazards:
         effect = "" if run.strict else "; --strict fails them"
         lines.append(f"Hazards in {counted(hazards, 'case')}{effect}.")
+    lines += [f"The known bug {name} seems fixed in this vLLM." for name in _seem_fixed(run)]
+    lines += [f"{name} refused every setup: {why}" for name, why in refusing_backends(run).items()]
     lines += [f"Unused known failure: {flag}." for flag in run.unused_known_failures]
     # Whoever has picked a few cases knows that the rest have not run.
     picked = run.selection.backends or run.selection.engines or run.selection.changed

@@ -98,7 +98,7 @@ def _options_of(case: Case, run: Run) -> RunOptions:
     if not case.repeat or options.trust_remote_code:
         why = "a model with code of its own" if case.repeat else "a case without a `repeat`"
         raise BadInput(f"{case.id}: no script can be written for {why}")
-    options.require_gpu, options.known_failures = not run.environment.emulated, []
+    options.require_gpu = not run.environment.emulated
     return read_options(options, strict=False)
 
 

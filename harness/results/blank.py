@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from harness.bugs.installed import InstalledVllm
+from harness.bugs.unused import Elsewhere, unused
 from harness.core.engine_changes import NO_MICRO_BATCHES, NO_PIPELINES
 from harness.core.ranks import OPTIONS
 from harness.core.text import abridged, counted
@@ -10,7 +12,6 @@ from harness.planning.cases import cross
 from harness.planning.matrix import Matrix, read_matrix
 from harness.planning.plan import Plan
 from harness.process.variables import replaces_the_allocator
-from harness.results.known import unused
 from harness.results.run import FORMAT, Run
 
 _NOT_CHECKED = (
@@ -84,8 +85,9 @@ def _lacking_parallelism(plan: Plan) -> list[str]:
 
 
 def _unused_known(plan: Plan) -> tuple[str, ...]:
-    """Judged on the whole matrix: an entry outside the selection is not stale."""
-    if not plan.options.known or plan.selection.changes_engines or plan.host.survey.narrow:
+    """The user's entries that cannot match. One that is outside the selection is not stale."""
+    own = [bug for bug in plan.options.known if not bug.built_in]
+    if not own or plan.selection.changes_engines:
         return ()
     matrix, survey = plan.matrix, plan.host.survey
     entries = assign_scenarios(matrix.entries, (*matrix.scenarios, *plan.options.scenarios))
@@ -93,10 +95,9 @@ def _unused_known(plan: Plan) -> tuple[str, ...]:
     absent = {backend.name for backend in survey.backends} - {c.engine.backend for c in cases}
     on_a_gpu = read_matrix(False, "nightly")
     later = {each.slug for each in on_a_gpu.scenarios} - {each.slug for each in matrix.scenarios}
-    if plan.selection.profile != "gate":
-        return unused(plan.options.known, cases, survey, absent, (), later)
     nightly = on_a_gpu if plan.host.gpus else read_matrix(True, "nightly")
-    return unused(plan.options.known, cases, survey, absent, _nightly_only(plan, nightly), later)
+    elsewhere = Elsewhere(absent, _nightly_only(plan, nightly), later)
+    return unused(own, cases, InstalledVllm(survey.environment, survey.package), elsewhere)
 
 
 def _nightly_only(plan: Plan, whole: Matrix) -> set[str]:
@@ -111,4 +112,4 @@ def _nightly_only(plan: Plan, whole: Matrix) -> set[str]:
         }
         for matrix in (whole, plan.matrix)
     )
-    return nightly - gate
+    return nightly - gate if plan.selection.profile == "gate" else set()

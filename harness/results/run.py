@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from harness.core.errors import BadInput
 from harness.core.files import read_json, write_atomically
 from harness.core.finding import Check, Finding
+from harness.core.known import BugMet
 from harness.core.spec import GraphSupport, Mode
 from harness.core.step import BatchKind
 from harness.core.survey import Environment
@@ -46,13 +47,18 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The arguments of `cgcheck run` that repeat the case. Quoted only when they are shown."""
     errors: tuple[StepErrors, ...] = ()
     checks: tuple[Check, ...] = ()
-    """Those that ran on every step that they apply to."""
+    """Those that ran whole, on every step that they apply to."""
     steps: int = 0
     """Of a watched server, how many of its steps the case stands for."""
     log: str = ""
     """Of a failure or an error, the file with all that its engine has printed."""
     dump: str = ""
     """The file with the failing step's tensors."""
+    waived: dict[Check, str] = {}
+    """Why each other check did not."""
+    bugs: tuple[BugMet, ...] = ()
+    refusal: str = ""
+    """What the backend or the model raised as it was made, though vLLM had accepted the setup."""
 
     @property
     def engine(self) -> str:
@@ -79,6 +85,7 @@ class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     ranks: int = 1
     gpus: int | None = None
     """With fewer than it has ranks, they share."""
+    kernels: tuple[str, ...] = ()
 
 
 class Run(Struct, kw_only=True, forbid_unknown_fields=True):

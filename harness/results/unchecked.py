@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
+from harness.core.finding import DEATHS
 from harness.results.run import Case, Run
-
-_DEATHS = {"capture-failed", "crash", "hang"}
 
 
 def why_unchecked(run: Run) -> str:
@@ -18,6 +17,10 @@ def why_unchecked(run: Run) -> str:
     if not ran:
         return f"no case could run: {run.cases[0].id}: {run.cases[0].reason}"
     part = run.selection
+    for backend, cause in refusing_backends(run).items():
+        # A user's model is tried on all backends, and it is no fault to turn one model down.
+        if backend in part.backends or not part.changes_engines:
+            return f"{backend} was not checked: it refused every setup: {cause}"
     narrowed = part.modes or part.engines or part.only or part.scenarios or part.picked
     for backend, cases in ran.items():
         if any(case.verdict != "known" for case in cases):
@@ -30,5 +33,11 @@ def why_unchecked(run: Run) -> str:
     return ""
 
 
+def refusing_backends(run: Run) -> dict[str, str]:
+    """Those that vLLM accepts and that never computed a row, with what they raised."""
+    ran = {case.backend for case in run.cases if case.verdict != "unsupported"}
+    return {c.backend: c.refusal for c in run.cases if c.refusal and c.backend not in ran}
+
+
 def _died_unchecked(case: Case) -> bool:
-    return case.error is None and any(finding.kind in _DEATHS for finding in case.findings)
+    return case.error is None and any(finding.kind in DEATHS for finding in case.findings)

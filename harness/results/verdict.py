@@ -1,33 +1,49 @@
-"""Gives a case its verdict, from its findings and the known failures."""
+"""Gives a case its verdict, from its findings and the known bugs."""
 
-from collections.abc import Iterable
+from typing import NamedTuple
 
+from harness.bugs.excuses import Excuse, KnownBugs
+from harness.bugs.proofs import RunPatched
 from harness.checks import judge
-from harness.checks.completeness import completeness
+from harness.checks.completeness import Completeness, completeness
 from harness.checks.outputs import eager_tolerance, solo_tolerance, tolerance
 from harness.core.evidence import Evidence, StepEvidence
 from harness.core.finding import Finding
-from harness.core.known import KnownFailure
+from harness.core.known import BugMet
 from harness.planning.cases import PlannedCase
 from harness.planning.promised_mode import why_unsupported
-from harness.results.known import matches, must_fail, unexcused
 from harness.results.run import Case, EngineRecord, StepErrors, Verdict
 
 _PICTURED_STEPS = 64
 
 
+class _Ruling(NamedTuple):
+    verdict: Verdict
+    reason: str = ""
+    bugs: tuple[BugMet, ...] = ()
+
+
 def decide(
     planned: PlannedCase,
     evidence: Evidence,
-    known: Iterable[KnownFailure] = (),
+    known: KnownBugs | None = None,
     strict: bool = False,
     repeat: tuple[str, ...] = (),
+    run_patched: RunPatched | None = None,
 ) -> Case:
+    """The findings are always those of `evidence`. A patch only tells `known` from `fail`."""
     findings = tuple(judge(planned.engine, evidence))
-    faults = [finding for finding in findings if strict or not finding.hazard]
-    entries = [entry for entry in known if matches(entry, planned, evidence)]
     checks = completeness(planned.engine, evidence)
-    verdict, reason = _verdict(planned, evidence, faults, entries, checks.gap)
+    if (refusal := _refusal(evidence)) or planned.unsupported:
+        why_not = planned.unsupported or f"the backend or the model refuses this setup: {refusal}"
+        ruling, checks = _Ruling("unsupported", why_not), Completeness((), {}, "")
+    elif not any(finding.is_a_fault(strict) for finding in findings):
+        ruling = _without_faults(planned, evidence, known, checks.gap)
+    elif known:
+        excuse = known.excuse(planned, evidence, strict, run_patched)
+        ruling = _with_faults(planned, evidence, findings, excuse)
+    else:
+        ruling = _Ruling("fail")
     pictures = [_step_errors(step) for step in evidence.steps]
     return Case(
         planned.id,
@@ -35,54 +51,78 @@ def decide(
         planned.mode,
         planned.scenario.steps[-1].kind,
         evidence.padded,
-        verdict,
+        ruling.verdict,
         findings,
-        reason,
+        ruling.reason,
         max((error for step in pictures for error in step.errors), default=None),
-        repeat if findings or verdict in ("fail", "error") else (),
-        tuple(pictures[-_PICTURED_STEPS:]) if verdict == "fail" else (),
+        repeat if findings or ruling.verdict in ("fail", "error") else (),
+        tuple(pictures[-_PICTURED_STEPS:]) if ruling.verdict == "fail" else (),
         checks.ran,
         dump=next((step.explanation.dump for step in evidence.steps if step.explanation), ""),
+        waived=checks.waived,
+        bugs=ruling.bugs,
+        refusal=refusal,
     )
 
 
-def _verdict(
-    planned: PlannedCase,
-    evidence: Evidence,
-    faults: list[Finding],
-    entries: list[KnownFailure],
-    gap: str,
-) -> tuple[Verdict, str]:
-    if planned.unsupported:
-        return "unsupported", planned.unsupported
-    if evidence.failure and evidence.failure.kind == "refusal":
-        return (
-            "unsupported",
-            f"the backend or the model refuses this setup: {evidence.failure.cause}",
-        )
-    reasons = "; ".join(entry.text for entry in entries)
-    new = unexcused(entries, faults, planned, evidence)
-    if others := sorted({fault.kind for fault in new if not fault.only_explains}):
-        beyond = f"{', '.join(others)} is not part of the known failure: {reasons}"
-        return "fail", beyond if entries else ""
-    if (failure := evidence.failure) and failure.kind == "error":
-        return "error", f"{failure.during}: {failure.cause}"
-    # A known failure may itself be what keeps a check from running.
-    if faults and (failure or not gap or any(fault.kind == "wrong-mode" for fault in faults)):
-        return "known", reasons
-    if gap:
-        return "error", gap
+def _refusal(evidence: Evidence) -> str:
+    failure = evidence.failure
+    return failure.cause if failure and failure.kind == "refusal" else ""
+
+
+def _error(evidence: Evidence) -> str:
+    failure = evidence.failure
+    return f"{failure.during}: {failure.cause}" if failure and failure.kind == "error" else ""
+
+
+def _without_faults(
+    planned: PlannedCase, evidence: Evidence, known: KnownBugs | None, gap: str
+) -> _Ruling:
+    if cause := _error(evidence) or gap:
+        return _Ruling("error", cause)
     facts, last = evidence.facts, evidence.last_step
     assert facts and last
     # The started engine has the last word on what its builders claim.
     batches = last.batches or [last.step]
     if reason := why_unsupported(planned.engine, facts.graph_support, batches, facts.rules):
-        return "unsupported", reason
+        return _Ruling("unsupported", reason)
     if planned.mode == "piecewise" and not facts.has_pieces:
-        return "unsupported", "the model does not support torch.compile, which is to cut its pieces"
-    if any(must_fail(entry, planned, evidence) for entry in entries):
-        return "fail", f"unexpected pass; remove or narrow the known failure: {reasons}"
-    return "pass", ""
+        reason = "the model does not support torch.compile, which is to cut its pieces"
+        return _Ruling("unsupported", reason)
+    missed = known.missed_by(planned, evidence) if known else ()
+    if unexpected := "; ".join(bug.text for bug in missed if bug.outcome == "unexpected pass"):
+        reason = f"unexpected pass; remove or narrow the known failure: {unexpected}"
+        return _Ruling("fail", reason, missed)
+    return _Ruling("pass", "; ".join(f"{bug.name} seems fixed" for bug in missed), missed)
+
+
+def _with_faults(
+    planned: PlannedCase, evidence: Evidence, findings: tuple[Finding, ...], excuse: Excuse
+) -> _Ruling:
+    if excuse.left:
+        return _Ruling(
+            "fail", "; ".join(filter(None, [_beyond(excuse), *excuse.notes])), excuse.bugs
+        )
+    if cause := _error(evidence):
+        return _Ruling("error", cause)
+    # A known bug may itself be what keeps a check from running.
+    hindered = excuse.evidence.failure or any(f.kind == "wrong-mode" for f in findings)
+    if not hindered and (gap := completeness(planned.engine, excuse.evidence).gap):
+        return _Ruling("error", gap)
+    return _Ruling("known", "; ".join(bug.text for bug in excuse.bugs), excuse.bugs)
+
+
+def _beyond(excuse: Excuse) -> str:
+    """Says how the case goes beyond the known bugs that it sets off, if it sets any off."""
+    near = "; ".join(bug.text for bug in excuse.bugs if bug.outcome != "other version")
+    if excuse.patched:
+        first = excuse.left[0]
+        return (
+            f"there is a second bug, as the case still fails with the known one's patch "
+            f"({first.step}: {first.kind}: {first.message}). The known one is {near}"
+        )
+    kinds = ", ".join(dict.fromkeys(fault.kind for fault in excuse.left))
+    return f"{kinds} is not part of the known failure: {near}" if near else ""
 
 
 def _step_errors(step: StepEvidence) -> StepErrors:
@@ -119,4 +159,5 @@ def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
         facts.no_reference,
         facts.ranks,
         facts.gpus or None,
+        evidence.choices.kernels,
     )

@@ -14,7 +14,7 @@ from harness.checks.live import below_the_promise, not_finite, stale_addresses
 from harness.core.errors import BadInput
 from harness.core.evidence import StepEvidence
 from harness.core.files import write_atomically
-from harness.core.finding import Check, Finding
+from harness.core.finding import CHECKS, Check, Finding
 from harness.core.live import LiveBatch, LiveFacts, Promise
 from harness.core.spec import Mode
 from harness.core.step import BatchKind
@@ -158,6 +158,7 @@ def _case(facts: LiveFacts, group: _Group, steps: int, findings: tuple[Finding, 
     name = f"{facts.backend}/{worker}/{facts.graphs}/{mode}-{'padded-' * padded}{kind}"
     checks: tuple[Check, ...] = ("mode",) if mode == "eager" else ("mode", "addresses")
     verdict: Verdict = "fail" if findings else "pass"
-    return Case(
-        name, facts.backend, mode, kind, padded, verdict, findings, steps=steps, checks=checks
-    )
+    waived = {check: "it takes a driven engine" for check in CHECKS if check not in checks}
+    waived |= {"addresses": "no graph ran"} if mode == "eager" else {}
+    seen = name, facts.backend, mode, kind, padded, verdict, findings
+    return Case(*seen, steps=steps, checks=checks, waived=waived)

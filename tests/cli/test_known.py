@@ -1,13 +1,13 @@
 """`cgcheck known`, and what an entry covers."""
 
 import pytest
+from harness.results.known import unexcused
 from msgspec.structs import replace
 
 from harness.core.evidence import Evidence
 from harness.core.finding import Finding
 from harness.core.known import KnownFailure, read_known
 from harness.core.step import StepId
-from harness.results.known import unexcused
 from harness.results.run import write_run
 from tests.samples import case, planned, run
 

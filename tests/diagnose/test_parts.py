@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from harness.results.bugs import Stack, bug_of, known_bugs, traits
 from msgspec.structs import replace
 
 from harness.core.deployment import Deployment, Resolved
@@ -18,7 +19,6 @@ from harness.diagnose.remedies import describe, remedies
 from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
 from harness.diagnose.trial import Outcome
 from harness.planning.matrix import read_matrix
-from harness.results.bugs import Stack, bug_of, known_bugs, traits
 from harness.results.verdict import decide
 from tests.samples import FACTS, LIMITS, MOVED, engine, inspection, planned, step
 

@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from harness.results.known import matches
 from msgspec.structs import replace
 
 from harness.core.finding import Finding
@@ -12,7 +13,6 @@ from harness.planning.host import open_host
 from harness.planning.options import read_options
 from harness.planning.plan import make_plan
 from harness.results.blank import blank_run
-from harness.results.known import matches
 from harness.results.run import Case, write_run
 
 

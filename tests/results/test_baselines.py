@@ -4,13 +4,13 @@ import itertools
 from pathlib import Path
 
 import pytest
+from harness.results.known import follows, matches, must_fail
 
 from harness.core.known import read_known
 from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
 from harness.planning.matrix import CASES, read_matrix
-from harness.results.known import follows, matches, must_fail
 from harness.results.run import read_run
 
 BASELINES = Path(__file__).parents[2] / "results/baselines"

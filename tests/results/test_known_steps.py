@@ -1,6 +1,7 @@
 """Known failures that say which steps set their bug off."""
 
 import pytest
+from harness.results.known import affected, excuses, for_exploring, matches
 from msgspec.structs import replace
 
 from harness.core.evidence import Evidence, RowError
@@ -8,7 +9,6 @@ from harness.core.finding import Finding
 from harness.core.known import KnownFailure, StepFilter
 from harness.core.step import Query, Step, StepId
 from harness.planning.cases import PlannedCase
-from harness.results.known import affected, excuses, for_exploring, matches
 from harness.results.verdict import decide
 from harness.scenarios.scenario import Scenario
 from tests.samples import FACTS, engine, step

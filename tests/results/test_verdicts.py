@@ -1,4 +1,5 @@
 import pytest
+from harness.results.known import matches, unused
 from msgspec.structs import replace
 
 from harness.core.evidence import (
@@ -11,7 +12,6 @@ from harness.core.evidence import (
 )
 from harness.core.known import KnownFailure
 from harness.core.survey import Environment, Survey
-from harness.results.known import matches, unused
 from harness.results.verdict import decide
 from tests.samples import FACTS, evidence, inspection, planned, step, view
 

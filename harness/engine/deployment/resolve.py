@@ -16,7 +16,7 @@ from harness.core.limits import Limits
 from harness.core.spec import Compiler, GraphConfig
 from harness.engine import older_vllm
 from harness.engine.environment import environment
-from harness.engine.kernels import kernels_of
+from harness.engine.loaded import PACKAGE
 from harness.engine.models.folders import write_config
 from harness.engine.models.loading import model_arguments
 from harness.engine.ranks import rank_arguments
@@ -66,6 +66,7 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
     has_a_model = speculation and not speculation.method.startswith(("ngram", "suffix"))
     return Resolved(
         environment(emulated),
+        str(PACKAGE),
         backend,
         tuple(name for name in others if name != backend),
         graphs,
@@ -78,15 +79,13 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
         ),
         str(config.model_config.dtype).removeprefix("torch."),
         config.cache_config.cache_dtype,
-        config.model_config.get_head_size(),
         bool(config.cache_config.enable_prefix_caching),
         bool(scheduler.async_scheduling),
         speculation.num_speculative_tokens if speculation else 0,
         speculation.method if has_a_model else "",
         tuple(gaps),
         older_vllm.too_old_for(setup if has_a_model else replace(setup, speculation={})),
-        older_vllm.has_the_v1_runner_by_default(),
-        kernels_of(config),
+        older_vllm.has_the_v1_runner(),
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
+from unittest import mock
 
 import torch
 from vllm.v1.engine.core import EngineCore
@@ -20,11 +21,13 @@ from harness.engine.drive.verification import AdmittedDrafts
 from harness.engine.drive.waiting import Downloads, hold_the_stream, sleep_while_waiting
 from harness.engine.inspect.taps import Taps
 from harness.engine.observe.patches import observe
+from harness.engine.patching import after
 from harness.process.channel import Channel
 from harness.process.messages import Repeated
 from harness.scenarios.placement import placement
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.schedule import ScheduledStep
+from harness.scenarios.tokens import Tokens
 
 _STALL_SECONDS = 0.025
 """In these the host prepares several steps."""
@@ -96,6 +99,20 @@ class DrivenEngine:
         else:
             again = ", repeated eagerly" if self.eager_only else ""
             self.channel.enter(self.purpose, f"{step_id.label}{text}{again}", step_id)
+
+    def run_idle_step(self, tokens: Tokens, launched: Callable[[], None] = lambda: None) -> None:
+        """Makes vLLM's dummy run, and calls `launched` between its forward and its drafter."""
+        runner = self.runner
+
+        def after_the_forward(*_: Any) -> None:
+            if self.drafter:  # The runner may skip the drafts, if no rank has a use for them.
+                drafts = runner.execute_model_state.num_spec_tokens_to_schedule
+                self.drafter.prepare((), tokens, set(), drafts)
+            launched()
+
+        with mock.patch.object(runner, "execute_model", runner.execute_model):
+            after(runner, "execute_model", after_the_forward)
+            self.core.model_executor.execute_dummy_batch()
 
     def stall(self) -> None:
         """Keeps this step's uploads pending while the host goes on to prepare the next."""

@@ -2,17 +2,14 @@
 
 import functools
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 from msgspec.structs import replace
 
-from harness.engine import older_vllm
 from harness.engine.drive.drafter import Drafter
 from harness.engine.drive.driven_engine import DrivenEngine, Output
 from harness.engine.drive.scheduler import ExactScheduler
 from harness.engine.inspect.inspector import StepFollower
-from harness.engine.patching import after
 from harness.scenarios.scenario import Scenario
 from harness.scenarios.schedule import ScheduledStep, schedule
 from harness.scenarios.tokens import Tokens
@@ -43,7 +40,7 @@ def run_exact_steps(
             _launched(engine, scheduled, inspector)
             yield _finish(engine, scheduler, scheduled, tokens)
         else:
-            _idle(engine, scheduled, tokens, inspector)
+            engine.run_idle_step(tokens, functools.partial(_launched, engine, scheduled, inspector))
         drafted = list(_drafted(engine, scheduled))
         if inspector:
             inspector.after_step()
@@ -66,18 +63,6 @@ def _launched(
         engine.enter(scheduled.id, scheduled.step)
 
 
-def _idle(
-    engine: DrivenEngine, scheduled: ScheduledStep, tokens: Tokens, inspector: StepFollower | None
-) -> None:
-    """The dummy run goes straight on to its drafter, and other ranks rerun their forward first."""
-    runner = engine.runner
-    if engine.drafter:
-        engine.drafter.prepare((), tokens, set(), engine.setup.drafts)
-    with mock.patch.object(runner, "execute_model", runner.execute_model):
-        after(runner, "execute_model", lambda *_: _launched(engine, scheduled, inspector))
-        engine.core.model_executor.execute_dummy_batch()
-
-
 def _finish(
     engine: DrivenEngine, scheduler: ExactScheduler, scheduled: ScheduledStep, tokens: Tokens
 ) -> Output:
@@ -86,7 +71,7 @@ def _finish(
         {str(q.request): q for q in scheduled.step.queries},
     )
     hidden_states, inputs = state.hidden_states, state.input_batch
-    if splitter := older_vllm.prefill_splitter(engine.runner):
+    if splitter := engine.runner.pcp_manager:
         hidden_states, _, inputs = splitter.restore_for_sampling(hidden_states, None)
     batch = [by_name[name] for name in inputs.req_ids]
     parts = hidden_states[: scheduled.step.tokens].split([query.count for query in batch])

@@ -13,6 +13,7 @@ from vllm.v1.worker.gpu import model_runner
 from harness.core.spec import Setup
 from harness.engine import older_vllm
 from harness.engine.drive.images import stand_in_for_the_encoder
+from harness.engine.observe.backends import choices_of
 from harness.engine.observe.patches import DISPATCH, drafter_modules
 from harness.engine.patching import after, around, before
 from harness.process.channel import Channel
@@ -22,6 +23,7 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
     """`take_over` gets the runner once its models are loaded, before any backend starts."""
     runner = model_runner.GPUModelRunner
     before(runner, "initialize_kv_cache", lambda started, *_: take_over(started))
+    after(runner, "initialize_kv_cache", lambda _, made, *args: channel.send(choices_of(made)))
     if setup.ranks.decode_context > 1:
         before(runner, "capture_model", lambda started, *_: _decode_once(started))
     # These tell a failed capture from other failures of the start.

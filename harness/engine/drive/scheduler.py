@@ -111,7 +111,8 @@ class ExactScheduler:
         ending = set() if solo or scheduled.id.is_last else set(scheduled.leaving)
         unused = (q.request in ending or not self.sampled[str(q.request)] for q in queries)
         output.skip_drafts = older_vllm.skips_drafts(self._vllm) and all(unused)
-        by_batch = older_vllm.drafts_to_schedule(self._vllm, len(queries))
+        lookup = self._vllm.dynamic_sd_lookup
+        by_batch = int(lookup[len(queries)] if lookup else self._vllm.num_spec_tokens)
         output.num_spec_tokens_to_schedule = self._vllm.num_spec_tokens if solo else by_batch
         self.drafts = 0 if output.skip_drafts else output.num_spec_tokens_to_schedule
 

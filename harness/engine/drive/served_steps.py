@@ -83,9 +83,7 @@ class _Follower:
         """A data-parallel rank that had no batch makes a dummy run, as on a server."""
         engine = self._engine
         if not launched:
-            if engine.drafter:
-                engine.drafter.prepare((), self._tokens, set(), engine.setup.drafts)
-            engine.core.model_executor.execute_dummy_batch()
+            engine.run_idle_step(self._tokens)
         if engine.channel.on_any_rank("a batch", launched) and not launched:
             self.steps += 1
             self._latest = engine.recorder.evidence(StepId(self.steps), Step(()))

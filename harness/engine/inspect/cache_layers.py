@@ -139,8 +139,7 @@ def is_packed(spec: Any) -> bool:
 
 
 def bits_a_value(spec: Any) -> float:
-    slots = getattr(spec, "num_states", spec.block_size)
-    values = slots * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
+    values = spec.num_states * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
     return float(8 * spec.real_page_size_bytes / values)
 
 

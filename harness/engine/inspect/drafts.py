@@ -13,7 +13,7 @@ from harness.engine.inspect import patches, poison
 from harness.engine.inspect.allowed_writes import AllowedWrites
 from harness.engine.inspect.audit import Audit
 from harness.engine.inspect.cache_layers import Layer
-from harness.engine.inspect.repeater import CONTROLS
+from harness.engine.inspect.contrast import any_on_any_rank, blame_poisons
 from harness.engine.observe.recorder import Recorder
 from harness.engine.patching import around
 from harness.engine.tensors import row_errors
@@ -55,30 +55,30 @@ class DraftRepeater:
     ) -> Inspection:
         """`take_rows` gives the rows of `spans`. The cache is left as the last run has it."""
 
-        def run(*poisons: Poison) -> torch.Tensor:
+        def run(poisons: Sequence[Poison]) -> torch.Tensor:
             self._seeded.set_state(draws)
             self._run(allowed, poisons, seen)
             return take_rows()
 
         first, seen, draws = take_rows(), Inspection(poisoned=True), self._seeded.get_state()
-        if not self._channel.on_any_rank("drafts", not torch.equal(run(*_POISONS), first)):
+        poisoned = run(_POISONS)
+        if not self._channel.on_any_rank("drafts", not torch.equal(poisoned, first)):
             return seen
-        clean = run()
-        outcomes: dict[tuple[Poison, ...], torch.Tensor] = {(p,): run(p) for p in _POISONS}
-        if all(self._same(rows, clean) for rows in outcomes.values()):
-            outcomes = {_POISONS: run(*_POISONS)}
-        changed = [(used, rows) for used, rows in outcomes.items() if not self._same(rows, clean)]
-        controls = [((), clean), *changed[:1]] * CONTROLS
-        seen.repeatable = all(self._same(run(*used), rows) for used, rows in controls)
+        clean, channel = run(()), self._channel
+        leaked, varies = any_on_any_rank(
+            channel, _differences(poisoned, clean), _differences(clean, first)
+        )
+        if not leaked:
+            seen.repeatable = not varies
+            return seen
+        found, suspects = blame_poisons(run, _POISONS, (clean, poisoned), _differences, channel)
+        seen.repeatable, seen.poison_undecided = found.repeatable, found.undecided
         seen.leaks = tuple(
-            Leak(used, _worst(spans, row_errors(rows, clean)), seen.repeatable)
-            for used, rows in changed
-            if not _equal(rows, clean)
+            Leak(used, _worst(spans, row_errors(rows, clean)), steady is not None)
+            for used, rows, steady in suspects
+            if _differences(rows, clean).any()
         )
         return seen
-
-    def _same(self, one: torch.Tensor, other: torch.Tensor) -> bool:
-        return not self._channel.on_any_rank("drafts", not _equal(one, other))
 
     def _remember(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.due:
@@ -123,8 +123,8 @@ class DraftRepeater:
             hidden_states.normal_(generator=seeded)
 
 
-def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+def _differences(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return ~torch.isclose(one, other, rtol=0, atol=0, equal_nan=True).all(-1)
 
 
 def _worst(spans: Sequence[Query], errors: torch.Tensor) -> RowError:

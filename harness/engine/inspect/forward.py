@@ -12,9 +12,9 @@ from vllm.distributed.parallel_state import graph_capture
 from vllm.forward_context import BatchDescriptor, set_forward_context
 
 from harness.core.step import Query
-from harness.engine import older_vllm
 from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.observe.recorder import Recorder
+from harness.engine.observe.walk import attributes_beside
 
 
 class FreshCapture(NamedTuple):
@@ -49,7 +49,7 @@ class Forward:
         """The request and the position of each real row."""
         spans = {str(query.request): (query.start, query.count) for query in queries}
         found = list(map(spans.__getitem__, self.batch.req_ids))
-        if older_vllm.prefill_splitter(self._runner):  # This rank has some chunks of them.
+        if self._runner.pcp_manager:  # This rank has some chunks of them.
             chunks = self.batch.num_computed_tokens_np, self.batch.num_scheduled_tokens
             found = list(zip(*(each.tolist() for each in chunks), strict=True))
         named = zip(self.batch.req_ids, found, strict=True)
@@ -67,6 +67,21 @@ class Forward:
         replays = self.recorder.replays
         self._call_model(CUDAGraphMode.NONE)
         self.eager_replayed |= self.recorder.replays != replays
+
+    @contextlib.contextmanager
+    def captured_bounds(self) -> Iterator[bool]:
+        """Raises each `max_...` of the metadata to its value in the graph, and says if any rose."""
+        captured = self.recorder.captured_scalars(self.graphs[0]) if self._full else {}
+        with contextlib.ExitStack() as undo:
+            raised = False
+            for (layer, path), bound in captured.items():
+                name = path.rpartition(".")[2]
+                if name.startswith("max_") and type(bound) is int:
+                    values = attributes_beside(self._state.attn_metadata[layer], path)
+                    if type(values.get(name)) is int and values[name] < bound:
+                        undo.callback(values.update, {name: values[name]})
+                        values[name], raised = bound, True
+            yield raised
 
     def waits_for_the_gpu(self) -> bool:
         """Whether this metadata sends the forward down a path that no full graph can hold."""

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 
-from harness.engine import older_vllm
-
 
 class ModelInputs:
     def __init__(self, runner: Any, batch: Any, embeddings: Any, own: dict[str, Any]) -> None:
@@ -48,7 +46,7 @@ class PaddedLengths:
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        buffers = (older_vllm.prefill_splitter(runner) or runner).input_buffers
+        buffers = (runner.pcp_manager or runner).input_buffers
         names = ["seq_lens", *(["dcp_local_seq_lens"] if runner.use_dcp else [])]
         self._buffers = {name: getattr(buffers, name) for name in names}
 

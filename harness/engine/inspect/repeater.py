@@ -1,21 +1,26 @@
 """Runs one step again and again from the same start, with or without poison."""
 
+import itertools
+import traceback
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from harness.core.errors import BrokenRun
 from harness.core.evidence import CachePosition, Poison, RowError
+from harness.core.text import abridged
 from harness.engine.inspect import patches, poison
 from harness.engine.inspect.allowed_writes import AllowedWrites
 from harness.engine.inspect.cache_layers import Layer
+from harness.engine.inspect.contrast import CONTROLS, any_on_any_rank
 from harness.engine.inspect.forward import Forward
-from harness.engine.tensors import any_of, row_errors
+from harness.engine.tensors import row_errors
 from harness.process.channel import Channel
 
 RunStep = Callable[[], object]
-CONTROLS = 5
-"""A kernel that selects or adds with atomics may give the same bits a few times in a row."""
+_OBJECTIONS = (ValueError, AssertionError, RuntimeError)
+"""Their subclasses are for faults of the GPU, a lack of memory and failed compilations."""
 
 
 class Outcome(NamedTuple):
@@ -96,15 +101,29 @@ class Repeater:
             output.copy_(values)
         self.forward.inputs.restore()
 
-    def repeatable(
-        self, run_step: RunStep, expected: Outcome, poisons: Sequence[Poison] = ()
-    ) -> bool:
+    def repeatable(self, run_step: RunStep, expected: Outcome) -> bool:
         """A kernel that adds with atomics is not."""
-        return all(self.same(self.run(run_step, poisons), expected) for _ in range(CONTROLS))
+        return all(self.same(self.run(run_step), expected) for _ in range(CONTROLS))
+
+    def try_eagerly(self, may_object: bool, poisons: Sequence[Poison] = ()) -> Outcome | str:
+        """Runs an eager forward, or gives the exception with which it objects to its metadata.
+
+        It `may_object` to metadata that a server would only ever give to a graph.
+        """
+        try:
+            result: Outcome | str = self.run(self.forward.eager, poisons)
+        except _OBJECTIONS as error:
+            if not may_object or type(error) not in _OBJECTIONS:
+                raise
+            traceback.print_exc()
+            first_line = str(error).strip().partition("\n")[0]
+            result = abridged(f"{type(error).__name__}: {first_line}".removesuffix(": "), 300)
+        if len(set(self.channel.gather("an objection", isinstance(result, str)))) > 1:
+            raise BrokenRun("only some ranks refuse an eager forward on their padded metadata")
+        return result
 
     def any_of(self, *flags: torch.Tensor) -> list[bool]:
-        """For each tensor, whether any of its elements is set on any rank."""
-        return list(map(any, zip(*self.channel.gather("flags", any_of(*flags)), strict=True)))
+        return any_on_any_rank(self.channel, *flags)
 
     def same(self, one: Outcome, other: Outcome) -> bool:
         """On every rank."""
@@ -123,6 +142,12 @@ class Repeater:
             return RowError(0, 0, 0)
         tokens = self.forward.tokens(self._allowed.queries)
         return RowError(*tokens[int(errors.argmax())], float(errors.max()))
+
+    def requests_with(self, flags: torch.Tensor) -> tuple[int, ...]:
+        """Those that have a flag on a real row, among the flags that `differences` gives."""
+        tokens = self.forward.tokens(self._allowed.queries) if self._allowed.queries else []
+        flagged = itertools.compress(tokens, flags[: len(tokens)].tolist())
+        return tuple(sorted({request for request, _ in flagged}))
 
     def worst_slot(self, one: Outcome, other: Outcome) -> tuple[float, CachePosition | None]:
         worst, position, measures = 0.0, None, (layer.errors for layer in self._parts)

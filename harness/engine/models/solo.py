@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,7 +33,10 @@ class SoloNoise(NamedTuple):
     rounding: float
     """The steps are the same too, so a fault in them is on both sides."""
     through_the_cache: float
-    """Decodes against one prefill, which need not read the cache. A fault widens this."""
+    """The last tokens against one prefill, which need not read the cache."""
+
+
+_Measure = Callable[[Scenario, Tokens, bool], SoloNoise]
 
 
 class Solo:
@@ -73,7 +76,23 @@ class Solo:
         return torch.cat([output.rows for output in outputs if output.step.is_scenario_step])
 
     def noise(self, lossy_cache: bool) -> SoloNoise:
-        scenario, tokens = self._calibration(_CALIBRATION_LENGTH, lossy_cache)
+        return self._least_noise(self._target_noise, _CALIBRATION_LENGTH, lossy_cache)
+
+    def drafter_noise(self, lossy_cache: bool) -> SoloNoise:
+        return self._least_noise(self._drafter_noise, _DRAFTER_S_LENGTH, lossy_cache)
+
+    def _least_noise(self, measure: _Measure, length: int, lossy_cache: bool) -> SoloNoise:
+        """A fault in reading a lossy cache looks like its loss, and would widen the tolerance.
+
+        So the last tokens are run both as decodes and as one prompt chunk, and the better counts.
+        """
+        ways = (True, False) if lossy_cache else (True,)
+        scenarios = (self._calibration(length, lossy_cache, decodes) for decodes in ways)
+        noises = [measure(each, self._tokens(each), lossy_cache) for each in scenarios]
+        print(f"Noise of decodes, and of a chunk if the cache is lossy: {noises}")
+        return SoloNoise(*map(min, zip(*noises, strict=True)))
+
+    def _target_noise(self, scenario: Scenario, tokens: Tokens, lossy_cache: bool) -> SoloNoise:
         rows = self._run(scenario, tokens)
         with _embeddings_rounded_anew(self._engine.runner) as least:
             rounding = max(least, _largest_error(self._run(scenario, tokens), rows))
@@ -85,8 +104,7 @@ class Solo:
         )
         return SoloNoise(rounding, max(rounding, _largest_error(rows, alone)))
 
-    def drafter_noise(self, lossy_cache: bool) -> SoloNoise:
-        scenario, tokens = self._calibration(_DRAFTER_S_LENGTH, lossy_cache)
+    def _drafter_noise(self, scenario: Scenario, tokens: Tokens, lossy_cache: bool) -> SoloNoise:
         rows = _by_request(self._outputs(scenario, tokens), of_target=False)
         with _embeddings_rounded_anew(self._engine.runner) as least:
             others = [_by_request(self._outputs(scenario, tokens), of_target=False)]
@@ -109,8 +127,8 @@ class Solo:
         with _embeddings_rounded_anew(self._engine.runner):
             return _largest_error(self.hidden_states([tokens.tolist()]), rows)
 
-    def _calibration(self, length: int, lossy_cache: bool) -> tuple[Scenario, Tokens]:
-        """A few decodes, with room for drafts behind them."""
+    def _calibration(self, length: int, lossy_cache: bool, decodes: bool) -> Scenario:
+        """A few tokens on a context, as decodes or as one chunk, with room for drafts behind."""
         limits = self._limits
         emulated = self._engine.runner.device.type == "cpu"
         most = _EMULATED_REQUESTS if emulated and not lossy_cache else _CALIBRATION_REQUESTS
@@ -118,9 +136,10 @@ class Solo:
         room = limits.max_model_len - (1 + self._engine.setup.drafts) * bool(self._engine.drafter)
         length = min(length, room, limits.cache_tokens // count)
         starts = range(max(0, length - _CALIBRATION_DECODES), max(1, length))
-        steps = (Step(tuple(Query(n, at, 1, at > 0) for n in range(count))) for at in starts)
-        scenario = Scenario("calibration", tuple(steps))
-        return scenario, self._tokens(scenario)
+        size = 1 if decodes else min(len(starts), limits.max_num_batched_tokens // count)
+        spans = ((at, min(size, starts.stop - at), decodes and at > 0) for at in starts[::size])
+        steps = (Step(tuple(Query(n, *span) for n in range(count))) for span in spans)
+        return Scenario("calibration", tuple(steps))
 
     def _prefills(self, lengths: Mapping[int, int]) -> Scenario:
         return prefills(lengths, self._limits, together=not self._engine.setup.adapters)

@@ -4,10 +4,13 @@ import itertools
 from typing import Any
 
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
+from harness.core.evidence import Choices
 from harness.core.spec import GraphSupport
+from harness.engine.kernels import kernels_taken
 
 
 def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
@@ -36,7 +39,16 @@ def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
     return found
 
 
-def attention_backends(runner: Any) -> tuple[str, ...]:
+def choices_of(runner: Any) -> Choices:
+    """Of an engine whose metadata builders have been made."""
+    layers = runner.compilation_config.static_forward_context.values()
+    windows = {layer.sliding_window for layer in layers if isinstance(layer, Attention)}
+    window = windows.pop() if len(windows) == 1 else None
+    head_size = runner.model_config.get_head_size()
+    return Choices(kernels_taken(runner), _attention_backends(runner), head_size, window or 0)
+
+
+def _attention_backends(runner: Any) -> tuple[str, ...]:
     """The registered ones that the model's layers run, whichever was asked for."""
     registered = {member.value: member.name for member in AttentionBackendEnum}
     groups = itertools.chain(*runner.attn_groups)

@@ -9,10 +9,12 @@ from typing import Any, Protocol
 import torch
 from torch._dynamo.callback import on_compile_start
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.utils import AttentionGroup
 
 from harness.core.errors import BrokenRun
 from harness.core.step import Role
+from harness.engine import older_vllm
 from harness.engine.observe.recorder import Recorder
 from harness.engine.patching import after, around, before
 from harness.engine.source_line import culprit
@@ -115,7 +117,7 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
         batch, _mode, tables, _slots, groups, *_ = args
         names = ("input_ids", "positions", "query_start_loc", "seq_lens", "dcp_local_seq_lens")
         inputs: object = SimpleNamespace(
-            **{name: getattr(batch, name, None) for name in names},
+            **{name: getattr(batch, name) for name in names},
             **_multimodal_inputs(runner.model_state),
             block_tables=tables,
         )
@@ -134,10 +136,10 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
 
 def _multimodal_inputs(state: Any) -> dict[str, Any]:
     """A graph reads these buffers in place of the tokens and their positions."""
-    encoder, rope = getattr(state, "encoder_runner", None), getattr(state, "rope_state", None)
+    rope = state.rope_state if isinstance(state, DefaultModelState) else None
     return {
-        "inputs_embeds": getattr(encoder, "inputs_embeds", None),
-        "rope_positions": getattr(rope, "positions", None),
+        "inputs_embeds": state.encoder_runner.inputs_embeds if state.supports_mm_inputs else None,
+        "rope_positions": rope and rope.positions,
     }
 
 
@@ -166,8 +168,7 @@ def drafter_modules(speculator: Any) -> dict[Any, Role]:
     modules = dict.fromkeys(sys.modules[cls.__module__] for cls in type(speculator).__mro__)
     if not (dispatching := [module for module in modules if hasattr(module, DISPATCH)]):
         return {}
-    method = getattr(speculator.speculative_config, "speculator_config", None)
-    parallel = getattr(method, "parallel_drafting", False)
+    parallel = older_vllm.drafts_in_parallel(speculator.speculative_config)
     first: Role = "parallel drafts" if parallel else "first draft"
     return {m: "later drafts" if ".autoregressive." in m.__name__ else first for m in dispatching}
 

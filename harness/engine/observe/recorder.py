@@ -210,6 +210,10 @@ class Recorder:
         captures = map(self._captures.__getitem__, graphs)
         return {key: c.snapshot[key] for c in captures for key in c.read_by if c.read_by[key]}
 
+    def captured_scalars(self, graph: Any) -> dict[Key, int | float]:
+        """The numbers in the metadata of the graph's capture."""
+        return self._captures[graph].scalars
+
     def scalar_changes(self, graph: Any) -> tuple[ScalarChange, ...]:
         """The numbers in the latest step's metadata that were others at the graph's capture."""
         captured, live = self._captures[graph].scalars, self._passes["target"].scalars

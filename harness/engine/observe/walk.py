@@ -27,6 +27,12 @@ def reachable_scalars(root: object) -> dict[str, int | float]:
     return {path: value for path, value in _walk(root) if isinstance(value, int | float)}
 
 
+def attributes_beside(root: object, path: str) -> dict[str, Any]:
+    """The live attributes of the object whose attribute is at `path`. Empty if there is none."""
+    owner = path.rpartition(".")[0]
+    return next((getattr(value, "__dict__", {}) for at, value in _walk(root) if at == owner), {})
+
+
 def route(root: object, path: str) -> list[Callable[[Any], Any]]:
     """Lookups that lead from any such root to that path, many times as fast as a walk."""
     queue: deque[tuple[str, object, list[Callable[[Any], Any]]]] = deque([("", root, [])])
@@ -58,6 +64,7 @@ def _walk(root: object) -> Iterator[tuple[str, object]]:
             yield path.lstrip("."), value
         elif id(value) not in seen:
             seen[id(value)] = value
+            yield path.lstrip("."), value
             queue.extend((path + step, child) for step, child in _children(value))
 
 

@@ -1,12 +1,12 @@
 """Drafts, recurrent state, windows and the rest: healthy and with a fault, under emulation."""
 
 import pytest
+from harness.results.known import affected
 from msgspec.structs import replace
 
 from harness.core.known import read_known
 from harness.core.step import Query, Step
 from harness.planning.matrix import CASES
-from harness.results.known import affected
 from harness.scenarios.scenario import Scenario, Share
 from tests.engines import SCENARIOS, kinds
 

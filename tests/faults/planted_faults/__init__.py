@@ -20,6 +20,7 @@ from . import (  # noqa: F401
     ranks,
     rare,
     runner,
+    second,
     serving,
     special,
     stale,

@@ -13,6 +13,10 @@ class Expectation(NamedTuple):
     """It changes no row here, so the finding is a hazard."""
     ranks: tuple[int, ...]
     """Those that the finding must name."""
+    bug: str = ""
+    """The known bug that it hides behind."""
+    scenarios: tuple[str, ...] = ()
+    """Some of those that the bug spoils. Each must fail."""
 
 
 PATCHES = {}
@@ -30,6 +34,17 @@ def fault(backend, kind, engine="llama/FULL", hazard=False, ranks=()):
     def register(function):
         name = function.__name__.replace("_", "-")
         EXPECTED[name] = Expectation(backend, kind, engine, hazard, ranks)
+        return patch(function)
+
+    return register
+
+
+def second_fault(bug, backend, kind, engine, *scenarios):
+    """One in the very cases that a known bug spoils, which must not excuse it."""
+
+    def register(function):
+        name = function.__name__.replace("_", "-")
+        EXPECTED[name] = Expectation(backend, kind, engine, False, (), bug, scenarios)
         return patch(function)
 
     return register

@@ -100,6 +100,40 @@ def stale_scale_between_the_pieces():
     )
 
 
+@fault("TRITON_MLA", "output-mismatch", engine="mla/FULL_AND_PIECEWISE")
+def stale_scale_behind_other_splits():
+    """The same, where the graph also splits its work otherwise than an eager forward."""
+    from vllm.v1.attention.backends.mla import triton_mla
+
+    original, scaled = triton_mla.decode_attention_fwd, scaled_outside_captures()
+    triton_mla.decode_attention_fwd = lambda q, *args, **kwargs: original(
+        scaled(q), *args, **kwargs
+    )
+
+
+def rescale_after_the_capture(impl):
+    """By less than the tolerance, as a scale that is calibrated on the first requests would be."""
+
+    def rescale(runner, _):
+        for layer in runner.compilation_config.static_forward_context.values():
+            if isinstance(getattr(layer, "impl", None), impl):
+                layer.impl.scale *= 1.0001 if runner.device.type == "cpu" else 1.002
+
+    after(model_runner().GPUModelRunner, "capture_model", rescale)
+
+
+@fault("TRITON_ATTN", "frozen-launch")
+def scale_frozen_within_the_tolerance():
+    rescale_after_the_capture(triton_attn().TritonAttentionImpl)
+
+
+@fault("TRITON_MLA", "frozen-launch", engine="mla/FULL_AND_PIECEWISE")
+def scale_frozen_behind_other_splits():
+    from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
+
+    rescale_after_the_capture(TritonMLAImpl)
+
+
 @fault("TRITON_ATTN", "output-mismatch", engine="fp8")
 def fp8_graph_off_by_a_tenth():
     """Less than what the cache's rounding does to a row, so Transformers cannot vouch for it."""

@@ -11,6 +11,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from harness.core.errors import BrokenRun
 from harness.core.live import Watcher
+from harness.engine.assumptions import missing_internals
 from harness.engine.patching import after, before
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ def _watch(worker: Any, watcher: Watcher) -> None:
         raise BrokenRun("it reads only CUDA's graphs")
     if not isinstance(runner := worker.model_runner, GPUModelRunner):
         raise BrokenRun("it needs vLLM's V2 runner, which VLLM_USE_V2_MODEL_RUNNER=1 turns on")
+    if missing := missing_internals(driven=False):
+        raise BrokenRun(missing)
     recorder = LiveRecorder(watcher, patches.allocator(emulated), pinned=not emulated)
     guarded, ended = recorder.guarded, threading.Event()
 

@@ -1,0 +1,1 @@
+"""The records of known bugs, and the one matcher that says what they excuse."""
