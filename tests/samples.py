@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from harness.bugs.excuses import KnownBugs
+from harness.bugs.installed import InstalledVllm
 from harness.core.evidence import (
     EngineFacts,
     Evidence,
@@ -12,6 +14,7 @@ from harness.core.evidence import (
     View,
 )
 from harness.core.finding import Finding
+from harness.core.known import KnownBug, Trigger
 from harness.core.limits import Limits
 from harness.core.spec import EngineSpec, Setup
 from harness.core.step import StepId
@@ -74,3 +77,14 @@ def run(*cases, device="NVIDIA H100", **changes):
 def saved(folder, result):
     write_run(folder, result)
     return folder
+
+
+def bug(*findings, name="mine", **keys):
+    """A user's entry for the backend of `engine`. Its keys are those of a bug or of a trigger."""
+    own = {key: keys.pop(key) for key in KnownBug.__struct_fields__ if key in keys}
+    return KnownBug(name, "It moves.", (Trigger(findings, **{"backend": "any"} | keys),), **own)
+
+
+def known(*bugs, vllm="0.35.0", capability="9.0", package="/nowhere/vllm", **more):
+    environment = Environment("a GPU", vllm, capability=capability, **more)
+    return KnownBugs(bugs, InstalledVllm(environment, str(package)))

@@ -148,7 +148,7 @@ def kinds_of(trigger: Trigger) -> set[str]:
 
 def detail_of(finding: Finding) -> str:
     """What tells it from another finding of its kind."""
-    return finding.message if finding.kind in DEATHS else finding.field
+    return " ".join((finding.message if finding.kind in DEATHS else finding.field).split())
 
 
 def _lists(trigger: Trigger, finding: Finding) -> bool:

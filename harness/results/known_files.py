@@ -75,7 +75,7 @@ def _bug(name: str, table: dict[str, Any], folder: Path) -> KnownBug:
 
 
 def _pattern(given: str) -> str:
-    kind, colon, detail = given.partition(":")
+    kind, colon, detail = " ".join(given.split()).partition(":")
     return choose("kind in `findings`:", kind, KINDS) + colon + detail
 
 

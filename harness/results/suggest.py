@@ -69,7 +69,7 @@ def _entry(run: Run, cases: list[Case], keys: dict[str, Any]) -> Entry:
 
 def _patterns(faults: Sequence[Finding]) -> tuple[str, ...]:
     def pattern(fault: Finding) -> str:
-        detail = detail_of(fault).strip()
+        detail = detail_of(fault)
         if fault.kind in DEATHS:  # Sizes and line numbers change from run to run.
             detail = re.sub(r"(\W*\b(0x[0-9a-f]+|\d+)\b)+", "*", detail)[:_LONGEST_EXCEPTION]
             detail = detail.rstrip("*") + "*"

@@ -5,10 +5,9 @@ from msgspec.structs import replace
 
 from harness.core.evidence import EagerRerun, Evidence, LaunchChange, RowError
 from harness.core.finding import CHECKS
-from harness.core.known import KnownFailure
 from harness.core.step import StepId
 from harness.results.verdict import decide
-from tests.samples import FACTS, evidence, inspection, planned, step
+from tests.samples import FACTS, bug, evidence, inspection, known, planned, step
 
 CLOSE, WRONG = RowError(0, 8, 0.001), RowError(0, 8, 1)
 
@@ -52,13 +51,47 @@ def test_one_step_without_a_check_is_enough():
     assert case.verdict == "error" and case.reason.startswith("step 1 of 2: the check `eager`")
 
 
-def test_other_launches_waive_equal_bits_and_the_case_says_so():
-    case = decide(planned(), rerun(launch_changes=(LaunchChange("missing", "plan"),)))
-    assert case.verdict == "pass" and set(CHECKS) - set(case.checks) == {
-        "bits",
-        "solo",
-        "invariance",
-    }
+@pytest.mark.parametrize(
+    ("seen", "checks", "reason"),
+    [
+        (rerun(launch_changes=(LaunchChange("missing", "plan"),)), {"bits"}, "other kernels"),
+        (rerun(launch_changes=(LaunchChange("wait"),)), {"bits"}, "waits for the GPU"),
+        (
+            evidence(
+                inspection=inspection(bits_compared=False, eager_exception="ValueError: rows")
+            ),
+            {"poison", "bits"},
+            "raises ValueError: rows",
+        ),
+        (
+            evidence(inspection=inspection(bits_compared=False, only_padding=True)),
+            {"poison", "bits"},
+            "nothing but padding",
+        ),
+        (evidence(inspection=inspection(poison_undecided=True)), {"poison"}, "from run to run"),
+    ],
+)
+def test_a_pass_lists_only_checks_that_ran_whole_and_gives_a_reason_for_each_other(
+    seen, checks, reason
+):
+    case = decide(planned(), seen)
+    assert case.verdict == "pass" and sorted([*case.checks, *case.waived]) == sorted(CHECKS)
+    assert set(case.waived) == checks | {"solo", "invariance"}
+    assert all(reason in case.waived[check] for check in checks)
+
+
+def test_an_engine_under_vllm_s_scheduler_says_why_it_has_no_reruns():
+    case = planned()
+    served = replace(case.engine, setup=replace(case.engine.setup, vllm_scheduler=True))
+    waived = decide(replace(case, engine=served), evidence(inspection=None)).waived
+    assert all("vLLM's scheduler" in waived[check] for check in ("writes", "poison", "bits"))
+
+
+def test_a_float_that_the_graph_has_frozen_fails_however_little_it_changes():
+    change = LaunchChange("float", "attend", "scale", "0.125", "0.126")
+    case = decide(planned(), rerun(launch_changes=(change,), frozen=(change,)))
+    assert [finding.kind for finding in case.findings] == ["frozen-launch", "output-mismatch"]
+    assert case.verdict == "fail" and "scale of attend is 0.125" in case.findings[0].message
 
 
 def test_wrong_rows_fail_whatever_else_did_not_run():
@@ -66,10 +99,10 @@ def test_wrong_rows_fail_whatever_else_did_not_run():
 
 
 def test_a_known_failure_excuses_its_findings_and_no_missing_check():
-    entry = KnownFailure("any", "reference-mismatch", "Why.", "https://example.org/1", ">=0")
-    assert decide(planned(), evidence(against_reference=(WRONG,)), [entry]).verdict == "known"
+    entry = known(bug("reference-mismatch"))
+    assert decide(planned(), evidence(against_reference=(WRONG,)), entry).verdict == "known"
     unchecked = evidence(against_reference=(WRONG,), inspection=None)
-    assert decide(planned(), unchecked, [entry]).verdict == "error"
+    assert decide(planned(), unchecked, entry).verdict == "error"
 
 
 def test_an_engine_without_graphs_lists_only_what_applies_to_it():

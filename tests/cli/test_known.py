@@ -1,19 +1,20 @@
-"""`cgcheck known`, and what an entry covers."""
+"""`cgcheck known` writes the narrowest entries that let a run's failures through."""
 
 import pytest
-from harness.results.known import unexcused
 from msgspec.structs import replace
 
-from harness.core.evidence import Evidence
-from harness.core.finding import Finding
-from harness.core.known import KnownFailure, read_known
-from harness.core.step import StepId
+from harness.core.evidence import (
+    CachePosition,
+    EngineFailure,
+    Evidence,
+    RowError,
+    StrayWrite,
+    TensorField,
+)
+from harness.results.known_files import read_known
 from harness.results.run import write_run
-from tests.samples import case, planned, run
-
-
-def at(kind, number=1, **more):
-    return Finding(kind, 'It "moves".\n', at=StepId(number, 2), **more)
+from harness.results.verdict import decide
+from tests.samples import bug, case, evidence, inspection, known, planned, run, view
 
 
 def entries(cgcheck, folder, cases, *given):
@@ -24,23 +25,67 @@ def entries(cgcheck, folder, cases, *given):
     return read_known(folder / "known.toml")
 
 
-def failing(name, **changes):
-    findings = at("stale-contents"), at("padding-leak"), at("reference-mismatch", 2)
-    return replace(case(name, "fail", **changes), findings=findings)
+def moved(*names, **changes):
+    fields = tuple(TensorField("layer 0", name, view(1), view(2), ("kernel",)) for name in names)
+    return evidence(fields=fields, against_eager=(RowError(0, 8, 1),), **changes)
 
 
-def test_one_case_gets_its_engine_its_scenario_and_only_its_cause(cgcheck, tmp_path):
-    (entry,) = entries(cgcheck, tmp_path, [failing("one"), failing("two")], "TWO")
-    assert (entry.scenario, entry.finding, entry.link) == ("two", "padding-leak", "")
-    assert entry.engine == failing("two").engine.partition("/")[2]
+def wrong(*requests):
+    return evidence(against_reference=tuple(RowError(request, 8, 1) for request in requests))
+
+
+def dying(cause):
+    return Evidence(failure=EngineFailure("crash", "warming up", cause))
+
+
+STRAY = inspection(stray=StrayWrite(CachePosition("layer 0", 3), 1))
+
+
+@pytest.mark.parametrize(
+    ("first", "alike", "others"),
+    [
+        (
+            moved("seq_lens"),
+            moved("seq_lens"),
+            [moved("seq_lens", "block_table"), moved("seq_lens", inspection=STRAY), moved()],
+        ),
+        (wrong(0, 2), wrong(2), [wrong(0, 1, 2)]),
+        (
+            dying('ValueError: "a" (3) is not "b" (4), at x.py:12'),
+            dying('ValueError: "a" (15) is not "b" (16), at x.py:99'),
+            [dying("the process was killed by SIGSEGV")],
+        ),
+    ],
+)
+def test_an_entry_lets_its_failure_through_and_no_second_one(
+    cgcheck, tmp_path, first, alike, others
+):
+    bugs = known(*entries(cgcheck, tmp_path, [decide(planned(), first)]))
+    verdicts = [decide(planned(), seen, bugs).verdict for seen in (first, alike, *others)]
+    assert verdicts == ["known", "known", *["fail"] * len(others)]
+
+
+def test_one_case_gets_its_engine_and_its_scenario(cgcheck, tmp_path):
+    (entry,) = entries(cgcheck, tmp_path, [case("one", "fail"), case("two", "fail")], "TWO")
+    (trigger,) = entry.triggers
+    assert (trigger.engine, trigger.scenario, entry.link) == ("llama/full", "two", "")
 
 
 def test_failures_share_an_entry_only_if_it_matches_no_other_case(cgcheck, tmp_path):
-    failures = [failing(name, padded=True) for name in ("one", "two")]
+    failures = [case(name, "fail", padded=True) for name in ("one", "two")]
     (entry,) = entries(cgcheck, tmp_path, [*failures, case("three", padded=False)])
-    assert entry.padded and entry.scenario is None
+    assert entry.triggers[0].padded and entry.triggers[0].scenario is None
     apart = entries(cgcheck, tmp_path, [*failures, case("three", padded=True)])
-    assert [entry.scenario for entry in apart] == ["one", "two"]
+    assert [entry.triggers[0].scenario for entry in apart] == ["one", "two"]
+
+
+@pytest.mark.parametrize("old", [bug("moved-pointer: *", vllm="<0.30"), bug("moved-pointer: *")])
+def test_the_reason_and_the_link_of_an_entry_that_no_longer_suffices_are_kept(
+    cgcheck, tmp_path, old
+):
+    old = replace(old, link="https://example.org/1")
+    (entry,) = entries(cgcheck, tmp_path, [decide(planned(), moved("seq_lens"), known(old))])
+    assert (entry.reason, entry.link, entry.vllm) == (old.reason, old.link, "==0.35.0")
 
 
 @pytest.mark.parametrize(
@@ -50,21 +95,3 @@ def test_what_has_not_failed_gets_no_entry(cgcheck, tmp_path, given, cause):
     write_run(tmp_path, run(case("a")))
     status, output = cgcheck("known", tmp_path, *given)
     assert status == 2 and cause in output
-
-
-@pytest.mark.parametrize(
-    ("faults", "left"),
-    [
-        ([at("moved-pointer"), at("output-mismatch"), at("crash", 2)], []),
-        ([at("moved-pointer", 2), at("output-mismatch")], ["output-mismatch"]),
-        ([at("output-mismatch")], ["output-mismatch"]),
-        ([at("moved-pointer", hazard=True), at("output-mismatch")], ["output-mismatch"]),
-        (
-            [at("moved-pointer"), at("wrong-mode"), at("changed-layout")],
-            ["wrong-mode", "changed-layout"],
-        ),
-    ],
-)
-def test_an_entry_covers_what_follows_from_a_cause_that_the_case_has(faults, left):
-    entry = KnownFailure("any", "moved-pointer", "Why.", vllm=">=0")
-    assert [f.kind for f in unexcused([entry], faults, planned(), Evidence())] == left

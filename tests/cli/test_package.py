@@ -1,10 +1,12 @@
 """The wheel, and the command as it is installed."""
 
 import re
+import sys
 
 import pytest
 
 from harness import __version__
+from harness.bugs.records import built_in_bugs
 from harness.core.engine_changes import RESERVED, in_its_place
 from harness.planning.arguments import add_run_options
 from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment
@@ -17,6 +19,12 @@ def test_the_wheel_adds_no_plugin_to_other_pytest_runs(site):
         "cgcheck",
         "harness",
     ]
+
+
+def test_the_wheel_has_the_records_of_known_bugs_and_their_patches(site, tmp_path):
+    code = "from harness.bugs.records import *; print(BUGS, built_in_bugs())"
+    status, output = call([sys.executable, "-c", code], tmp_path, environment(PYTHONPATH=str(site)))
+    assert status == 0 and output.startswith(str(site)) and repr(built_in_bugs()) in output
 
 
 def test_the_wheel_runs_and_reports_in_an_empty_folder(site, tmp_path):

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from harness.core.errors import BadInput
 from harness.core.files import MAX_JSON_BYTES, write_atomically
-from harness.core.known import read_known
-from harness.planning.matrix import CASES
+from harness.results.known_files import read_known
 from harness.results.run import read_run
 from harness.scenarios.file import read_scenarios
 from tests.samples import case, run, saved
@@ -27,6 +26,7 @@ reason = "It moves."
 link = "https://example.org/1"
 vllm = ">=0.35,<0.36"
 """
+NEW = KNOWN.replace('finding = "moved-pointer"', 'findings = ["moved-pointer: seq_lens of *"]')
 RESULTS = """{"format": 1,
  "environment": {"device": "NVIDIA H200", "vllm": "0.35.0", "torch": "2.11.0"},
  "cases": [{"id": "x", "backend": "FLASH_ATTN", "mode": "full", "batch": "decode", "padded": true,
@@ -34,8 +34,8 @@ RESULTS = """{"format": 1,
 """
 FILES = pytest.mark.parametrize(
     ("read", "text"),
-    [(read_scenarios, SCENARIOS), (read_known, KNOWN), (read_run, RESULTS)],
-    ids=["scenarios", "known", "results"],
+    [(read_scenarios, SCENARIOS), (read_known, KNOWN), (read_known, NEW), (read_run, RESULTS)],
+    ids=["scenarios", "released known", "known", "results"],
 )
 
 
@@ -109,12 +109,12 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(load, read, text, d
         (read_scenarios, SCENARIOS.replace("3q1s41", "3q"), "scenario 1 .*malformed batch '3q'"),
         (read_scenarios, "format = 2\nnovel = 1", "`format` is 2.*upgrade"),
         (read_scenarios, "", r"has 0 \[\[scenario\]\]"),
-        (read_known, KNOWN.replace("moved-", "move-"), r"known\[0\].finding.*moved-pointer"),
+        (read_known, KNOWN.replace("moved-", "move-"), r"failure 1: .*finding.*moved-pointer"),
         (read_known, KNOWN.replace("https://example.org/1", "later"), "failure 1: `link`"),
         (read_known, KNOWN + "trigger = {}", "failure 1: `trigger` needs"),
         (read_known, KNOWN + "trigger.chunk = [9, 2]", r"`trigger.chunk` must be \[least, most"),
-        (read_known, KNOWN + "trigger.chunks = [2, 9]", r"known\[0\].trigger.*'chunks'"),
-        (read_known, KNOWN + "trigger.chunk = [2]", r"known\[0\].trigger.chunk"),
+        (read_known, KNOWN + "trigger.chunks = [2, 9]", "failure 1: .*trigger.*'chunks'"),
+        (read_known, KNOWN + "trigger.chunk = [2]", "failure 1: .*trigger.chunk"),
         (read_known, KNOWN.replace(">=0.35,<0.36", "new"), "failure 1: `vllm`"),
         (read_known, KNOWN.replace('reason = "It moves."', ""), "missing required field `reason`"),
         (read_run, RESULTS.replace('"format": 1', '"format": 9'), "`format` is 9.*upgrade"),
@@ -126,7 +126,11 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(load, read, text, d
             RESULTS.replace("]}]}", '], "verdict": "pass"}]}'),
             "'verdict' is given twice in 'x'",
         ),
-        (read_known, KNOWN + "faint.chunk = [2, 9]", "`faint` needs a `step`"),
+        (read_known, NEW.replace("moved-", "move-"), "failure 1: .*Did you mean moved-pointer"),
+        (read_known, NEW + "step.all = {}", "`step.all` needs one of"),
+        (read_known, NEW + "request.length = [2, 9]", "failure 1: .*request.length"),
+        (read_known, NEW + "request.tokens = { min = 9, max = 2 }", "`min` above its `max`"),
+        (read_known, NEW + 'patch = "absent.patch"', "absent.patch: cannot be read"),
         (read_known, KNOWN + "step.length = [0, 2]", r"`step.length` must be \[least, most"),
         (read_run, "[" * 100_000, "nested too deeply"),
     ],
@@ -165,10 +169,6 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
     with pytest.raises(BadInput, match="No space left"):
         write_atomically(tmp_path / "file", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
-
-
-def test_the_shipped_known_failures_can_be_read():
-    assert isinstance(read_known(CASES / "known-failures.toml"), tuple)
 
 
 def test_a_no_break_space_inside_a_string_stays(load):

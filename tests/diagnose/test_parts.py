@@ -1,13 +1,10 @@
 """The pure parts of a diagnosis: arguments, configs, scenarios, bugs and remedies."""
 
-from pathlib import Path
-
 import pytest
-from harness.results.bugs import Stack, bug_of, known_bugs, traits
 from msgspec.structs import replace
 
+from harness.bugs.records import built_in_bugs
 from harness.core.deployment import Deployment, Resolved
-from harness.core.evidence import EngineFailure, Evidence, Leak, RowError
 from harness.core.finding import Finding
 from harness.core.ranks import Ranks
 from harness.core.survey import Environment
@@ -17,14 +14,12 @@ from harness.diagnose.configs import fewest_ranks, with_a_rank_s_heads
 from harness.diagnose.models import shrink_models
 from harness.diagnose.remedies import describe, remedies
 from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
-from harness.diagnose.trial import Outcome
 from harness.planning.matrix import read_matrix
-from harness.results.verdict import decide
-from tests.samples import FACTS, LIMITS, MOVED, engine, inspection, planned, step
+from tests.samples import LIMITS, MOVED, engine
 
 RESOLVED = Resolved(
-    *(Environment("GPU", vllm="0.35.0"), "FLASH_ATTN", ("TRITON_ATTN",), "FULL", "inductor"),
-    *(LIMITS, "bfloat16", "fp8", 64, True, True, 3, "", ()),
+    *(Environment("GPU", vllm="0.35.0"), "", "FLASH_ATTN", ("TRITON_ATTN",), "FULL", "inductor"),
+    *(LIMITS, "bfloat16", "fp8", True, True, 3, "", ()),
 )
 GPU = read_matrix(emulated=False)
 
@@ -93,71 +88,6 @@ def test_a_line_without_its_drafts_still_runs_the_scenarios_that_failed():
     assert (plain.drafts, plain.name, len(plain.steps)) == (0, padded.name, len(padded.steps))
 
 
-def test_every_known_bug_has_its_folder_and_needs_only_traits_that_exist():
-    checkout = Path(__file__).parents[2]
-    table, sections = (checkout / "docs/bugs.md").read_text(), {}
-    for file in checkout.glob("bugs/*/README.md"):
-        title = file.read_text().partition("\n")[0].removeprefix("# ")
-        sections[title] = file.read_text()
-        assert f"[{title}](../{file.relative_to(checkout)})" in table
-    bugs = {bug.title: bug for bug in known_bugs()}
-    assert set(bugs) == {title for title in sections if not title.startswith("NaN in")}
-    assert all("## Workaround" in sections[title] for title in bugs)
-    assert all(set(bug.needs) <= set(traits(engine(), 64)) for bug in bugs.values())
-
-
-@pytest.mark.parametrize(
-    ("graphs", "head_size", "batch", "named"),
-    [("FULL", 64, "2q1", True), ("FULL", 128, "2q1", False), ("FULL", 64, "q9", False)],
-)
-def test_a_bug_is_named_only_with_its_traits_kernel_and_step(graphs, head_size, batch, named):
-    case = replace(planned(batch), engine=engine(graphs, "FLASH_ATTN"))
-    facts = replace(FACTS, backends={"layer 0": "FLASH_ATTN"})
-    evidence = Evidence(facts, [step(batch, against_eager=(RowError(0, 0, 1.4),))])
-    failure = Outcome(case, evidence, decide(case, evidence))
-    assert not bug_of(failure, Stack("0.35.0", ("FA2",), 64), known_bugs())
-    bug = bug_of(failure, Stack("0.35.0", ("FA3",), head_size), known_bugs())
-    assert (bug and bug.title) == (
-        "FLASH_ATTN: wrong decodes with heads of 64 in FULL mode" * named or None
-    )
-
-
-@pytest.mark.parametrize(
-    ("beside", "cause", "named"),
-    [
-        (("TRITON_ATTN",), "", "int4 cache"),
-        (("FLASH_ATTN",), "", None),
-        ((), "query and key must have the same dtype", "DCP with an fp8 cache"),
-        ((), "some other exception", None),
-    ],
-)
-def test_a_hybrid_s_failure_may_be_a_bug_of_its_attention_layers(beside, cause, named):
-    spec = engine("PIECEWISE", "MAMBA2")
-    options = {"kv_cache_dtype": "fp8" if cause else "int4_per_token_head"}
-    options |= {"tensor_parallel_size": 2, "decode_context_parallel_size": 2} if cause else {}
-    spec = replace(spec, setup=replace(spec.setup, recurrent="MAMBA2", options=options))
-    case = replace(planned("q3"), engine=spec)
-    evidence = Evidence(failure=EngineFailure("crash", "warming up", cause))
-    if not cause:
-        leak = inspection(leaks=(Leak(("the graph pool",), RowError(0, 2, 0.2), True),))
-        seen = step("q3", dispatched="piecewise", replayed=("piecewise",), inspection=leak)
-        evidence = Evidence(replace(FACTS, backends={"layer 0": "MAMBA2"}, beside=beside), [seen])
-    failure = Outcome(case, evidence, decide(case, evidence))
-    bug = bug_of(failure, Stack("0.35.0", ("FA3",), 64), known_bugs())
-    assert failure.case.verdict == "fail" and (named in bug.title if named else not bug)
-
-
-@pytest.mark.parametrize(("batch", "named"), [("9q1s9", True), ("q1s9", False)])
-def test_a_bug_of_the_runner_is_named_on_any_backend(batch, named):
-    spec = engine("FULL_DECODE_ONLY")
-    spec = replace(spec, setup=replace(spec.setup, options={"prefill_context_parallel_size": 2}))
-    case = replace(planned(batch), engine=spec)
-    evidence = Evidence(FACTS, [step(batch, dispatched="eager", replayed=())])
-    failure = Outcome(case, evidence, decide(case, evidence))
-    bug = bug_of(failure, Stack("0.35.0", (), 64), known_bugs())
-    assert failure.case.verdict == "fail" and ("Under PCP" in bug.title if named else not bug)
-
-
 def test_remedies_go_from_a_lower_mode_to_eager_and_keep_the_rest_of_a_config():
     given = {"compilation_config": {"mode": 3}, "kv_cache_dtype": "fp8", "spec_tokens": 3}
     assert list(map(describe, remedies(given, RESOLVED, [MOVED], []))) == [
@@ -171,7 +101,7 @@ def test_remedies_go_from_a_lower_mode_to_eager_and_keep_the_rest_of_a_config():
 
 
 def test_a_bug_of_drafts_has_them_dropped_before_any_backend_is_tried():
-    bugs = [bug for bug in known_bugs() if "placeholder drafts" in bug.title]
+    bugs = [bug for bug in built_in_bugs() if "placeholder drafts" in bug.title]
     given, faults = {"speculative_config": {"method": "mtp"}}, [Finding("reference-mismatch", "")]
     assert list(map(describe, remedies(given, RESOLVED, faults, bugs))) == [
         "no --speculative-config",

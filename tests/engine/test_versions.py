@@ -21,7 +21,10 @@ load = importlib.machinery.SourceFileLoader.exec_module
 def load_and_change(loader, module):
     load(loader, module)
     if module.__name__ == "vllm.v1.worker.gpu.model_runner":
-        del module.GPUModelRunner.capture_model, module.build_slot_mappings_by_layer
+        del module.build_slot_mappings_by_layer
+        module.GPUModelRunner = type("GPUModelRunner", (), {})
+    if module.__name__ == "vllm.v1.worker.gpu.mm.rope":
+        module.RopeState = type("RopeState", (), {})
 
 importlib.machinery.SourceFileLoader.exec_module = load_and_change
 """
@@ -30,10 +33,10 @@ importlib.machinery.SourceFileLoader.exec_module = load_and_change
 def test_the_installed_vllm_has_all_that_cgcheck_assumes():
     code = (
         "from harness.engine.emulation.patches import install; install();"
-        "from harness.engine.assumptions import unmet; print('unmet:', unmet())"
+        "from harness.engine.assumptions import *; print((is_current(), missing_internals(True)))"
     )
     status, output = call([sys.executable, "-c", code], CHECKOUT, environment(TRITON_INTERPRET="1"))
-    assert status == 0 and "unmet: []" in output
+    assert status == 0 and "(True, '')" in output
 
 
 def test_modules_classes_attributes_and_parameters_are_each_missed_by_name():
@@ -56,8 +59,9 @@ def test_a_run_on_a_vllm_whose_internals_moved_stops_and_names_them_all(tmp_path
     env = environment(PYTHONPATH=f"{CHECKOUT}:{tmp_path}")
     status, output = call([*CGCHECK, "run"], tmp_path, env)
     assert status == 3 and not (tmp_path / "results").exists() and "from outside" not in output
-    for name in ("GPUModelRunner.capture_model", "model_runner.build_slot_mappings_by_layer"):
-        assert name in output
+    hooked = "GPUModelRunner.capture_model", "model_runner.build_slot_mappings_by_layer"
+    only_read, absent_from_older_releases = "RopeState.positions", "GPUModelRunner.draft_context"
+    assert all(name in output for name in (*hooked, only_read, absent_from_older_releases))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +69,7 @@ def test_a_run_on_a_vllm_whose_internals_moved_stops_and_names_them_all(tmp_path
     [
         ("slot-mappings-made-elsewhere", "a step without build_slot_mappings_by_layer"),
         ("batch-loses-a-field", "cgcheck does not fit this vLLM: AttributeError"),
+        ("batch-has-a-field-under-another-name", "has no attribute 'dcp_local_seq_lens'"),
     ],
 )
 def test_a_change_that_shows_only_in_a_step_is_an_error_and_no_fault(start, patch, cause):

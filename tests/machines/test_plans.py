@@ -59,22 +59,11 @@ def engines(run, verdict):
 
 
 @MACHINES
-def test_both_profiles_plan_without_an_error_or_a_stale_known_failure(planned, name):
+def test_both_profiles_plan_without_an_error(planned, name):
     for profile in ("gate", "nightly"):
         run = read_run(planned(name) / profile)
-        assert (run.incomplete, run.unused_known_failures) == ("", ())
+        assert not run.incomplete
         assert {"TRITON_ATTN/llama", "FLASH_ATTN/window"} <= engines(run, "pass")
-
-
-@MACHINES
-def test_no_known_failure_is_expected_where_its_kernel_does_not_run(planned, name):
-    known = engines(read_run(planned(name) / "nightly"), "known")
-    of_hopper = {"FLASH_ATTN/window", "FLASHMLA/mla-fp8"}
-    # Versions 2 and 3 of FlashAttention have bugs of their own there.
-    assert ("FLASH_ATTN/dcp2" in known) == (name != "B200")
-    assert known & of_hopper == (of_hopper if name == "H200 MIG" else set())
-    assert ("FLASHINFER/softcap" in known) == (name in ("H200 MIG", "RTX 5090"))
-    assert "SHORT_CONV/lfm-drafts" in known
 
 
 @MACHINES
@@ -105,10 +94,8 @@ def test_a_first_report_and_baseline_work_beside_those_of_a_hopper(
     assert status == 0 and "No change" in output
 
 
-def test_a_hopper_with_flash_attention_2_and_no_cubins_expects_neither_bug(planned):
-    option = "--engine-arg=attention_config.flash_attn_version=2"
-    run = read_run(planned("H200 MIG", option, cubins="0") / "nightly")
-    assert not any("window" in name or "softcap" in name for name in engines(run, "known"))
+def test_a_hopper_without_cubins_says_how_to_get_its_xqa_setups(planned):
+    run = read_run(planned("H200 MIG", cubins="0") / "nightly")
     assert any("xqa" in line and "vllm download-kernels" in line for line in run.not_checked)
 
 

@@ -16,6 +16,7 @@ from harness.planning.cases import selecting_options
 from harness.planning.host import Host, assigned_entries, host_matrix
 from harness.planning.options import read_options
 from harness.planning.plan import make_plan
+from harness.results.known_files import with_known_bugs
 
 LONG = "decode of thirteen tokens beside a second request which was preempted and comes back"
 WORDS = st.lists(
@@ -28,7 +29,8 @@ MODEL = ShrunkModel({"a": 1}, (), "float32", None, 1, 1, True, (), False, False,
 def plan_of(*arguments):
     """On a machine whose one backend takes every setup."""
     add_run_options((parser := argparse.ArgumentParser()).add_argument)
-    options = read_options(parser.parse_args(arguments), False)
+    given = parser.parse_args(arguments)
+    options = with_known_bugs(read_options(given, False), given)
     model = options.model and MODEL
     entries = assigned_entries(options, host_matrix(options, (), model))
     offers = tuple(AcceptedSetup(entry.setup.name, "ALWAYS", True) for entry in entries)
@@ -76,3 +78,13 @@ def test_of_a_model_whose_setups_add_to_one_name(tmp_path):
     assert len({case.engine.setup.name for case in plan.cases}) > 1
     for case in plan.cases:
         assert_repeats(plan, case)
+
+
+def test_a_file_adds_to_the_built_in_records_and_an_option_turns_those_off(tmp_path):
+    entry = '[[known]]\nfindings = ["hang: *"]\nreason = "Mine."\nvllm = ">=0"'
+    (tmp_path / "mine.toml").write_text(entry)
+    mine, off = f"--known-failures={tmp_path / 'mine.toml'}", "--no-known-failures"
+    records, both, own, none = (plan_of(*given) for given in ([], [mine], [mine, off], [off]))
+    assert records.options.known and not none.options.known
+    assert both.options.known == (*own.options.known, *records.options.known)
+    assert off in own.repeat_options and off not in both.repeat_options

@@ -136,3 +136,10 @@ def test_so_does_one_that_misses_its_kernels(tmp_path):
     (info / "entry_points.txt").write_text("[vllm.general_plugins]\nnone = no_kernels:register\n")
     status, output = call(ONE_CASE, tmp_path, environment(PYTHONPATH=f"{CHECKOUT}:{tmp_path}"))
     assert status == 3 and "cannot be loaded: _C is not available" in output
+
+
+def test_a_backend_whose_constructor_is_not_implemented_breaks_the_run_with_the_cause(tmp_path):
+    status, output = call(ONE_CASE, tmp_path, environment("backend-is-not-implemented"))
+    assert status == 3 and "NotImplementedError: this kernel comes later" in " ".join(
+        output.split()
+    )

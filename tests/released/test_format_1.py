@@ -7,10 +7,11 @@ from pathlib import Path
 import msgspec
 
 from harness.core.evidence import TensorField
-from harness.core.known import read_known
+from harness.core.known import Bounds, RequestFilter, StepFilter
 from harness.planning.assignment import assign_scenarios
 from harness.planning.matrix import read_matrix
 from harness.results.folder import pointer_lines
+from harness.results.known_files import read_known
 from harness.results.run import read_run, write_run
 from harness.scenarios.file import read_scenarios
 from tests.samples import evidence, view
@@ -52,7 +53,13 @@ def test_a_scenario_file_gives_the_cases_that_it_gave():
 
 def test_a_known_failure_keeps_every_key():
     file = FOLDER / "known-failures.toml"
-    assert holds(msgspec.to_builtins(read_known(file)), tomllib.loads(file.read_text())["known"])
+    (bug,), (keys,) = read_known(file), tomllib.loads(file.read_text())["known"]
+    decodes, explored = bug.triggers[:2]
+    translated = {key: keys.pop(key) for key in ("finding", "decodes_within", "trigger")}
+    assert holds(msgspec.to_builtins(bug) | msgspec.to_builtins(decodes), keys)
+    assert decodes.findings == tuple(f"{kind}: *" for kind in translated["finding"])
+    assert decodes.step == StepFilter(uniform=True, all=RequestFilter(length=Bounds(1, 10)))
+    assert explored.step.any[0].tokens == Bounds(2, 5) and not explored.must_fail
 
 
 def test_a_line_of_addresses_still_has_its_keys():

@@ -40,7 +40,7 @@ def record(**changes):
         ("known", "fail", "Regressions", 1),
         ("fail", "pass", "Fixes", 0),
         ("unsupported", "pass", "Fixes", 0),
-        ("pass", "known", "Other changes", 0),
+        ("pass", "known", "Regressions", 1),
         ("fail", "error", "Other changes", 3),
         ("fail", "fail", "Failures", 0),
     ],
@@ -178,10 +178,48 @@ def test_reporting_imports_neither_torch_nor_vllm(tmp_path):
     assert "harness.report.html" in imports and not re.search(r"\| +(torch|vllm)\b", imports)
 
 
-def test_a_check_that_a_passing_case_has_lost_is_shown_and_an_older_result_loses_none():
+def test_a_check_that_a_passing_case_has_lost_is_a_regression_and_an_older_result_loses_none():
     every, fewer = run(case(checks=CHECKS)), run(case(checks=("mode", "eager")))
-    assert topics(every, fewer) == {"Lost checks": 1}
+    assert topics(every, fewer) == {"Regressions": 1}
     assert topics(run(case()), fewer) == topics(every, run(case())) == topics(fewer, every) == {}
+
+
+def test_chance_excuses_a_lost_exact_check_only_on_an_engine_whose_bits_always_varied():
+    varies = (Finding("unrepeatable", "Other bits.", hazard=True),)
+    exact = case("a", checks=("mode", "bits"))
+    lost = case("a", checks=("mode",), findings=varies, waived={"bits": "chance"})
+    assert "Regressions" in topics(run(exact), run(lost))
+    other = case("b", findings=varies)
+    assert "Regressions" not in topics(run(exact, other), run(lost, other))
+
+
+@pytest.mark.parametrize(
+    ("was", "now"),
+    [("known", "unsupported"), ("known", None), ("pass", None)],
+)
+def test_a_backend_that_ceases_to_run_is_a_regression(was, now):
+    stays = case(backend="OTHER")
+    new = run(stays, *([case(verdict=now)] if now else []))
+    assert make_report(run(stays, case(verdict=was)), new).outcome == "1 regression"
+
+
+def test_each_form_counts_the_waivers_by_reason():
+    waived = [{"bits": f"raises ValueError on {rows} rows"} for rows in (3, 5)]
+    report = make_report(None, run(case("a", waived=waived[0]), case("b", waived=waived[1])))
+    assert re.search(r"bits +2 +raises ValueError on 3 rows", render_terminal(report, False))
+    assert all("on 3 rows" in text for text in (render_markdown(report), render_html(report)))
+
+
+def test_a_backend_that_refuses_every_setup_breaks_the_run_unless_a_user_s_model_is_why():
+    refused = case(verdict="unsupported", backend="MINE", refusal="NotImplementedError: later")
+    report = make_report(None, run(case(), refused))
+    assert report.status == 3 and "MINE was not checked" in report.outcome
+    assert "NotImplementedError: later" in report.outcome
+    assert make_report(None, run(case(), refused, case("b", backend="MINE"))).status == 0
+    for named, status in (((), 0), (("ANY", "MINE"), 3)):
+        of_a_model = run(case(), refused, selection=Selection(named, model="mine"))
+        report = make_report(None, of_a_model)
+        assert report.status == status and "later" in render_terminal(report, False)
 
 
 def test_each_form_counts_the_cases_that_each_check_ran_on():

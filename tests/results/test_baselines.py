@@ -4,14 +4,19 @@ import itertools
 from pathlib import Path
 
 import pytest
-from harness.results.known import follows, matches, must_fail
 
-from harness.core.known import read_known
+from harness.bugs.records import built_in_bugs
+from harness.core.finding import CHECKS
+from harness.core.known import EXCUSED
 from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey
 from harness.planning.assignment import assign_scenarios
 from harness.planning.cases import cross
-from harness.planning.matrix import CASES, read_matrix
+from harness.planning.matrix import read_matrix
+from harness.planning.selection import names_engine
 from harness.results.run import read_run
+from harness.scenarios.scenario import slug_meant_by
+from tests.engines import VLLM
+from tests.faults.planted_faults.catalogue import EXPECTED
 
 BASELINES = Path(__file__).parents[2] / "results/baselines"
 RUNS = {
@@ -56,9 +61,10 @@ def test_nothing_failed_and_every_pass_lists_the_checks_of_its_mode(run):
     for case in run.cases:
         due = {"backend", "mode"} | (set() if "/NONE/" in case.id else {"eager"})
         due |= {"addresses"} if case.mode == "full" else set()
-        due |= set() if case.id.split("/")[1] in served else {"writes", "poison"}
+        due |= set() if case.id.split("/")[1] in served else {"writes"}
         judged = due <= set(case.checks) and {"reference", "solo"} & set(case.checks)
         assert case.verdict != "pass" or judged, case.id
+        assert case.verdict == "unsupported" or {*case.checks, *case.waived} == set(CHECKS)
 
 
 @pytest.mark.parametrize("run", RUNS, indirect=True)
@@ -86,16 +92,40 @@ def test_every_mode_has_passed_padded_and_unpadded_decode_and_mixed_batches(run)
     assert {*grid, ("eager", "decode", False), ("eager", "mixed", False)} <= cells
 
 
-def test_the_known_failures_excuse_exactly_what_went_wrong_on_the_gpu(run):
-    planned, known = planned_cases(run), read_known(CASES / "known-failures.toml")
-    known = [entry for entry in known if entry.kernel != "FA2"]  # The baselines are Hopper's.
-    for case in (case for case in run.cases if case.verdict != "unsupported"):
-        entries = [entry for entry in known if matches(entry, planned[case.id])]
-        faults = [finding for finding in case.findings if not finding.hazard]
-        causes = [fault for fault in faults if any(fault.kind in e.kinds for e in entries)]
-        for fault in (each for each in faults if not (each in causes or each.only_explains)):
-            assert any(follows(fault, cause) for cause in causes), case.id
-        # The steps of vLLM's own scheduler are known only once they have run.
-        if not (faults or planned[case.id].engine.setup.vllm_scheduler):
-            assert not any(must_fail(entry, planned[case.id]) for entry in entries), case.id
-        assert bool(faults) == (case.verdict == "known"), case.id
+@pytest.mark.parametrize("run", RUNS, indirect=True)
+def test_each_baseline_is_of_the_development_environment_s_vllm(run):
+    assert run.environment.vllm == VLLM
+
+
+def test_each_backend_has_passed_the_exact_checks(run):
+    passed = [case for case in run.cases if case.verdict == "pass"]
+    exact = {case.backend for case in passed if {"writes", "poison", "bits"} <= set(case.checks)}
+    assert exact == {case.backend for case in passed}
+
+
+def test_every_known_case_has_a_record_and_a_proof_if_that_has_a_patch(run):
+    records = {bug.name: bug for bug in built_in_bugs()}
+    for case in run.cases:
+        assert bool(case.bugs) == (case.verdict == "known"), case.id
+        for met in case.bugs:
+            assert met.outcome in EXCUSED and records[met.name].confirmed == VLLM, case.id
+            assert (met.outcome == "proved") == bool(records[met.name].patch), case.id
+
+
+def test_nightly_shows_each_open_bug_in_the_cases_that_its_record_names():
+    (nightly,) = (RUNS[name] for name in OF_A_GPU if RUNS[name].selection.profile == "nightly")
+    for bug in (bug for bug in built_in_bugs() if not bug.fixed):
+        shown = [case.id for case in nightly.cases if any(m.name == bug.name for m in case.bugs)]
+        for parts in (parts for trigger in bug.triggers for parts in trigger.must_fail or ()):
+            assert any(names_engine(parts, case) for case in shown), (bug.name, parts)
+
+
+def test_each_known_bug_of_the_gate_has_a_second_fault_in_cases_that_it_spoils():
+    (gate,) = (RUNS[name] for name in OF_A_GPU if RUNS[name].selection.profile == "gate")
+    spoiled = {(met.name, case.id) for case in gate.cases for met in case.bugs}
+    planted = {
+        (each.bug, f"{each.backend}/{each.engine}/{slug_meant_by(scenario)}")
+        for each in EXPECTED.values()
+        for scenario in each.scenarios
+    }
+    assert planted <= spoiled and {bug for bug, _ in planted} == {bug for bug, _ in spoiled}

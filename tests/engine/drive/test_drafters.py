@@ -25,7 +25,9 @@ def test_each_pass_of_a_drafter_is_checked_and_so_is_its_dummy_run(start, setup,
     assert (case.verdict, case.findings) == ("pass", ())
     assert {"poison", "eager", "solo", "reference"} <= set(case.checks)
     idle, last = passes(run, 2), passes(run, 3)
-    assert list(idle) == list(last) == ["target", *roles]
+    assert list(last) == ["target", *roles]
+    # From vLLM 0.36 on, an idle step skips the drafts. A first pass still fills the cache.
+    assert list(idle) == ["target", *(role for role in roles if role == "first draft")]
     assert all(step.replayed == ("full",) for step in (*idle.values(), *last.values()))
     assert all(last[role].against_eager and last[role].against_solo for role in roles)
     assert last[roles[0]].inspection.poisoned

@@ -1,12 +1,9 @@
 """Drafts, recurrent state, windows and the rest: healthy and with a fault, under emulation."""
 
 import pytest
-from harness.results.known import affected
 from msgspec.structs import replace
 
-from harness.core.known import read_known
 from harness.core.step import Query, Step
-from harness.planning.matrix import CASES
 from harness.scenarios.scenario import Scenario, Share
 from tests.engines import SCENARIOS, kinds
 
@@ -71,11 +68,8 @@ def test_a_padding_row_that_changes_a_waiting_request_s_state_is_found(start, se
 def test_the_known_bug_of_recurrent_drafts_shows_at_its_trigger_and_only_in_vllm_s_order(start):
     run = start("", "FULL_DECODE_ONLY", setup="lfm-drafts", sizes=(4,))
     scenario = SCENARIOS["drafts end beside a short prompt"]
-    known = read_known(CASES / "known-failures.toml")
-    [entry] = [e for e in known if e.backend == "SHORT_CONV" and e.step.drafts_end]
     [finding] = [finding for finding in run(scenario).findings if not finding.hazard]
-    assert finding.kind in entry.kinds
-    assert finding.at == affected(entry.step, run.planned, None)[0]
+    assert (finding.kind, finding.at.number, finding.requests) == ("reference-mismatch", 2, (0,))
 
     first, (decode, prompt), last = (step.queries for step in scenario.steps)
     arrival_first = Query(prompt.request, 0, 1, decode=False), decode

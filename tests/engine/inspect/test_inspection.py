@@ -143,6 +143,28 @@ def test_so_is_one_that_seldom_does_not_wherever_its_chance_falls(planted, patch
     assert (case.verdict, kinds(case)) == ("pass", ["unrepeatable"])
 
 
+def test_a_request_that_does_not_repeat_hides_no_small_leak_in_another(planted):
+    case = planted("small-leak-beside-a-request-that-does-not-repeat")("3q1s6")
+    (leak,) = (finding for finding in case.findings if not finding.hazard)
+    assert (leak.kind, leak.field, leak.requests) == ("padding-leak", "padding rows", (2,))
+    assert "unrepeatable" in kinds(case)
+
+
+def test_a_graph_that_splits_its_work_by_the_captured_bound_keeps_equal_bits(planted):
+    run = planted("work-split-by-the-longest-request")
+    case = run("q1s6")
+    assert run.evidence.last_step.inspection.eager_rerun.launch_changes
+    assert (case.verdict, case.findings) == ("pass", ()) and "bits" in case.checks
+
+
+@pytest.mark.parametrize(
+    "fault", ["stale-scale-outside-the-metadata", "scale-frozen-within-the-tolerance"]
+)
+def test_a_tiny_frozen_scale_does_not_hide_behind_those_splits(planted, fault):
+    case = planted(f"work-split-by-the-longest-request+{fault}")("q1s6")
+    assert case.verdict == "fail" and "equal bits" in [f.field for f in case.findings]
+
+
 def test_each_rerun_shows_progress_so_that_many_slow_ones_are_no_hang(start):
     case = start("silent-rerun-raises", "NONE")("q1s6")
     assert (case.verdict, kinds(case)) == ("pass", ["unrepeatable"])

@@ -1,5 +1,6 @@
 """The solo truth, and when it judges in place of Transformers or beside it."""
 
+import pytest
 from msgspec.structs import replace
 
 from harness.checks.outputs import solo_tolerance, tolerance
@@ -44,17 +45,11 @@ def test_a_packed_cache_of_8_bits_has_both_truths_and_the_solo_one_is_tighter(st
     assert solo_tolerance(run.evidence.facts) < tolerance(run.evidence.facts) / 2
 
 
-def test_a_fault_cannot_pass_itself_off_as_the_loss_of_a_packed_cache(start):
-    run = start("newest-key-dropped", "NONE", setup="int8", **SHORT)
+@pytest.mark.parametrize("setup", ["int8", "solo"])
+def test_a_fault_in_decodes_cannot_pass_itself_off_as_the_loss_of_a_packed_cache(start, setup):
+    run = start("newest-key-dropped", "NONE", setup=setup, options=SETUPS["int8"].options, **SHORT)
     assert run("3q1s20").verdict == "fail"
-    facts = run.evidence.facts
-    assert solo_tolerance(facts) == tolerance(facts)
-
-
-def test_nor_can_it_widen_the_tolerance_at_will_without_a_reference(start):
-    run = start("newest-key-dropped", "NONE", setup="solo", options=SETUPS["int8"].options, **SHORT)
-    assert run("3q1s20").verdict == "fail"
-    assert solo_tolerance(run.evidence.facts) <= 0.31
+    assert solo_tolerance(run.evidence.facts) < 0.05
 
 
 def test_the_solo_truth_runs_each_request_with_the_weights_that_it_had(start):

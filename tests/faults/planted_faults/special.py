@@ -333,3 +333,47 @@ def decodes_scale_off_by_a_tenth():
     change_triton_launch(
         lambda a: {"softmax_scale": a["softmax_scale"] * (1.1 if a["max_seqlen_q"] == 1 else 1)}
     )
+
+
+@patch
+def small_leak_beside_a_request_that_does_not_repeat():
+    """The first request's bits vary. The last real row takes a trace of the padding row's."""
+    runs = []
+
+    def disturb(arguments):
+        out = arguments["out"]
+        if not runs:
+            runs.append(out.new_zeros(1))
+        if len(out) == 4 and arguments["max_seqlen_q"] == 1:
+            out[0].mul_(1 + runs[0].add_(1).sin() * 1e-5)
+            out[2].add_(arguments["q"][3].nan_to_num(0, 0, 0).tanh() * 1e-5)
+
+    after_triton_launch(disturb)
+
+
+@patch
+def work_split_by_the_longest_request():
+    """As TRITON_MLA: a harmless change of the last bits, which a capture makes for its bound."""
+    after_triton_launch(lambda a: a["out"].mul_(3).mul_(1 / 3) if a["max_seqlen_k"] > 100 else None)
+
+
+@patch
+def batch_has_a_field_under_another_name():
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+    original = DefaultModelState.prepare_attn
+
+    def prepare(state, batch, *args, **kwargs):
+        built = original(state, batch, *args, **kwargs)
+        batch.local_lengths = vars(batch).pop("dcp_local_seq_lens")
+        return built
+
+    DefaultModelState.prepare_attn = prepare
+
+
+@patch
+def backend_is_not_implemented():
+    def __init__(self, *args, **kwargs):
+        raise NotImplementedError("this kernel comes later")
+
+    triton_attn().TritonAttentionImpl.__init__ = __init__

@@ -1,0 +1,40 @@
+"""Writes the table of docs/bugs.md from the records in bugs/: python -m tests.bug_table"""
+
+import re
+from pathlib import Path
+
+from harness.bugs.records import PATCH, read_records
+
+PAGE = Path(__file__).parents[1] / "docs/bugs.md"
+HEADINGS = (
+    "Bug",
+    "Effect",
+    "Seen in",
+    "Fixed in",
+    "Patch",
+    "vLLM's scheduler reaches it",
+    "Upstream",
+)
+
+
+def rows():
+    def order(item):
+        effect = item[1].effect
+        return bool(item[1].fixed), not effect.startswith("wrong"), effect == "a hazard"
+
+    yield HEADINGS
+    for folder, bug in sorted(read_records().items(), key=order):
+        seen = " to ".join(dict.fromkeys([bug.first, bug.confirmed]))
+        patch = "yes" if (folder / PATCH).exists() else ""
+        link = f"[{bug.title}](../bugs/{folder.name}/README.md)"
+        yield link, bug.effect, seen, bug.fixed, patch, bug.reached, bug.upstream
+
+
+def renewed(page):
+    first, *others = (re.sub("  +", " ", f"| {' | '.join(row)} |\n") for row in rows())
+    table = first + "|---" * len(HEADINGS) + "|\n" + "".join(others)
+    return re.sub(r"^\| Bug \|.*\n(\|.*\n)*", lambda _: table, page, flags=re.MULTILINE)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(renewed(PAGE.read_text()))

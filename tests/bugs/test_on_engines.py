@@ -1,0 +1,82 @@
+"""Known bugs of the installed vLLM, and second faults beside them, on emulated engines."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from harness.bugs.records import BUGS, PATCH
+from harness.results.run import read_run
+from tests.engines import PACKAGE, VLLM, with_known_failures
+from tests.faults.planted_faults.catalogue import EXPECTED
+from tests.processes import CGCHECK, CHECKOUT, call, environment
+
+PROVED = "recurrent-drafts-beside-a-prompt"
+BY_SIGNATURE = "recurrent-placeholder-drafts"
+SCENARIOS = "drafts end beside a short prompt", "placeholder drafts on a new prompt"
+RUN = [*CGCHECK, "run", "-n0", "--profile=nightly", "--engine=lfm-drafts"]
+RUN += [f"--only={name}" for name in SCENARIOS]
+
+
+def outcomes(case):
+    return case.verdict, *((met.name, met.outcome) for met in case.bugs)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "wrong-decode-beside-a-short-prompt",
+        "wrong-decode-beside-placeholders",
+        "wrong-decode-beside-a-one-token-prompt",
+    ],
+)
+def test_a_second_fault_in_a_case_that_a_known_bug_spoils_fails(start, fault):
+    expected = EXPECTED[fault]
+    run = start(fault, "NONE", setup=expected.engine.partition("/")[0])
+    run(expected.scenarios[0])
+    case = with_known_failures(run)
+    assert case.verdict == "fail" and expected.bug in case.reason
+    assert ("still fails with" in case.reason) == (expected.bug == PROVED)
+
+
+def test_a_proof_leaves_the_engine_under_test_as_it_was(start):
+    run = start("", "NONE", setup="linear", drafts=3)
+    assert run("linear attention has drafts rejected").verdict == "fail"
+    assert outcomes(with_known_failures(run)) == ("known", ("linear-drafts", "proved"))
+    assert run("linear attention has drafts rejected").verdict == "fail"
+
+
+def copy_of_vllm(folder, version=VLLM):
+    """Its Python files are copies, and its large ones links."""
+
+    def copy(source, target):
+        (shutil.copy2 if source.endswith((".py", ".pyc")) else os.symlink)(source, target)
+
+    shutil.copytree(PACKAGE, folder / "vllm", copy_function=copy)
+    info = shutil.copytree(f"{PACKAGE}-{VLLM}.dist-info", folder / f"vllm-{version}.dist-info")
+    text = (info / "METADATA").read_text()
+    (info / "METADATA").write_text(text.replace(f"Version: {VLLM}", f"Version: {version}", 1))
+    return environment(PYTHONPATH=f"{folder}:{CHECKOUT}")
+
+
+def test_a_later_release_is_green_and_still_proves_the_bug(tmp_path):
+    status, output = call(RUN, tmp_path, copy_of_vllm(tmp_path, "9.0.0"))
+    run = read_run(tmp_path / "results/latest")
+    assert (status, run.environment.vllm) == (0, "9.0.0"), output
+    assert list(map(outcomes, run.cases)) == [
+        ("known", (PROVED, "proved")),
+        ("known", (BY_SIGNATURE, "signature")),
+    ]
+
+
+def test_a_vllm_with_a_bug_s_patch_is_green_and_the_run_says_that_it_seems_fixed(tmp_path):
+    env = copy_of_vllm(tmp_path)
+    patch = ["patch", "-p1", "-i", BUGS / PROVED / PATCH]
+    subprocess.run(patch, cwd=tmp_path, check=True)
+    status, output = call(RUN, tmp_path, env)
+    assert status == 0 and f"The known bug {PROVED} seems fixed" in output, output
+    assert [case.verdict for case in read_run(tmp_path / "results/latest").cases] == [
+        "pass",
+        "known",
+    ]
