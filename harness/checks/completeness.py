@@ -128,6 +128,8 @@ def _bits(facts: EngineFacts, seen: Inspection) -> _Missed | None:
         return _Missed(f"the step could not be captured afresh: {rerun.capture_error}", rows_right)
     if any(change.kind == "wait" for change in rerun.launch_changes):
         return _Missed("an eager forward waits for the GPU, so it cannot be captured", False)
+    if seen.bounds_exception:
+        return _Missed(f"a forward with the graph's bounds raises {seen.bounds_exception}", False)
     if not seen.repeatable:
         return _Missed(_CHANCE, False)
     return _Missed("an eager forward launches other kernels than the graph", False)

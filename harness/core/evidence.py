@@ -142,6 +142,8 @@ class Inspection(Struct, omit_defaults=True):
     """The graph was held against a forward with its own launches."""
     eager_exception: str = ""
     """What an eager forward has raised on a full graph's padded metadata."""
+    bounds_exception: str = ""
+    """What it has raised once the metadata had the bounds of the graph's capture."""
     only_padding: bool = False
     """Some rank has no real row in a full graph, so no rank has run an eager forward."""
     repeatable: bool = True

@@ -69,7 +69,7 @@ def test_a_run_on_a_vllm_whose_internals_moved_stops_and_names_them_all(tmp_path
     [
         ("slot-mappings-made-elsewhere", "a step without build_slot_mappings_by_layer"),
         ("batch-loses-a-field", "cgcheck does not fit this vLLM: AttributeError"),
-        ("batch-has-a-field-under-another-name", "has no attribute 'dcp_local_seq_lens'"),
+        ("batch-lacks-a-field-that-is-only-read", "has no attribute 'seq_lens'"),
     ],
 )
 def test_a_change_that_shows_only_in_a_step_is_an_error_and_no_fault(start, patch, cause):

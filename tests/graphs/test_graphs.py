@@ -26,6 +26,24 @@ def changes(old, fresh, again=None):
     return tuple(map(describe_change, found))
 
 
+@pytest.mark.parametrize(
+    ("was", "now", "kind"),
+    [
+        (struct.pack("f", 0.125), struct.pack("f", 0.1251), "float"),
+        (struct.pack("if", 7, 0.125), struct.pack("if", 7, -3.0), "float"),
+        ("0.125", "1e-05", "float"),
+        (struct.pack("i", 16), struct.pack("i", 1 << 24), "value"),
+        (struct.pack("Q", 0x7F00_3E00_0000), struct.pack("Q", 0x7F00_3E00_0200), "value"),
+        ("16", "1", "value"),
+    ],
+)
+def test_a_float_is_told_from_a_count_and_from_half_of_an_address(was, now, kind):
+    old, fresh = [launch(scale=was)], [launch(scale=now)]
+    assert [change.kind for change in launch_changes(old, fresh, fresh, HEAP.__contains__)] == [
+        kind
+    ]
+
+
 def packed(*words):
     return [launch(params=struct.pack(f"{len(words)}Q", *words))]
 

@@ -32,24 +32,25 @@ def compare_bits(repeater: Repeater, eager: Outcome, seen: Inspection) -> EagerR
     scalars = repeater.recorder.scalar_changes(forward.graphs[0])
     last = live = _against_a_fresh_capture(repeater, seen)
     if repeater.channel.on_any_rank("other launches", live.changes):
-        last = _with_the_captured_bounds(repeater, seen) or live
+        last = _with_the_captured_bounds(repeater, live, seen)
     seen.bits_compared = last.compared
-    frozen = [change for change in (*live.changes, *last.changes) if change.kind == "float"]
-    frozen += [change for change in last.changes if change.kind == "hidden scalar"]
-    certain = tuple(dict.fromkeys(frozen)) if seen.repeatable else ()
+    # An integer may only say how a kernel splits its work. These others are arithmetic.
+    frozen = (change for change in last.changes if change.kind in ("float", "hidden scalar"))
+    certain = tuple(frozen) if seen.repeatable else ()
     return EagerRerun(*worst, live.changes, scalars, last.stale, live.capture_error, certain)
 
 
-def _with_the_captured_bounds(repeater: Repeater, seen: Inspection) -> _Afresh | None:
+def _with_the_captured_bounds(repeater: Repeater, live: _Afresh, seen: Inspection) -> _Afresh:
     """Kernels split their work by `max_seq_len` and the like, which a capture sets to the most.
 
     With those bounds, a forward has the graph's launches, and must have its bits.
     """
     with repeater.forward.captured_bounds() as raised:
         if not repeater.channel.on_any_rank("bounds", raised):
-            return None
+            return live
         if isinstance(eager := repeater.try_eagerly(may_object=True), str):
-            return None
+            seen.bounds_exception = eager
+            return _Afresh()
         if repeater.same(eager, repeater.first):
             return _Afresh(compared=True)
         return _against_a_fresh_capture(repeater, seen)

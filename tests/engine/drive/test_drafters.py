@@ -64,13 +64,12 @@ def test_a_recurrent_state_keeps_the_placeholders_of_a_new_prompt(start):
     assert with_known_failures(run).verdict == "known"
 
 
-def test_dflash_overwrites_its_context_only_when_drafts_reach_past_the_block_table(start):
+def test_drafts_that_reach_past_the_block_table_pass_since_vllm_gives_them_no_slot(start):
     def near_the_end(context):
         return long_form("near", {"only": context}, [{"only": "draft 3 accept 3"}])
 
     run = start("", "NONE", setup="dflash", seats=1, length=128)
-    assert run(near_the_end(120)).verdict == "pass"
-    assert kinds(run(near_the_end(121))) == ["stray-write"]
+    assert [run(near_the_end(context)).verdict for context in (120, 121)] == ["pass", "pass"]
 
 
 def test_the_layout_of_a_drafter_s_packed_cache_is_found_too(start):

@@ -45,7 +45,5 @@ def test_a_full_graph_of_triton_attn_masks_an_image_causally(start):
     assert with_known_failures(run).verdict == "known"
 
 
-def test_gemma_4_s_breakable_graphs_fail_until_its_metadata_is_edited_before_them(start):
-    run = start("", "PIECEWISE", setup="gemma4", **SHORT)
-    assert "output-mismatch" in kinds(run("q8")) and with_known_failures(run).verdict == "known"
-    assert start("gemma-4-repaired", "PIECEWISE", setup="gemma4", **SHORT)("q8").verdict == "pass"
+def test_gemma_4_s_breakable_graphs_pass_since_vllm_has_fixed_their_masks(start):
+    assert start("", "PIECEWISE", setup="gemma4", **SHORT)("q8").verdict == "pass"

@@ -74,7 +74,8 @@ def test_so_must_the_pieces_of_a_piecewise_graph(start):
 @pytest.mark.parametrize("change", ["harmless-frozen-scalar", "harmless-other-kernel-in-capture"])
 def test_other_launches_may_round_differently(planted, change):
     run = planted(change)
-    assert run("q1s6_q1s9").findings == ()
+    case = run("q1s6_q1s9")
+    assert case.findings == () and "bits" in case.checks
     assert run.evidence.steps[-1].inspection.eager_rerun.worst.error > 0
 
 
@@ -145,23 +146,16 @@ def test_so_is_one_that_seldom_does_not_wherever_its_chance_falls(planted, patch
 
 def test_a_request_that_does_not_repeat_hides_no_small_leak_in_another(planted):
     case = planted("small-leak-beside-a-request-that-does-not-repeat")("3q1s6")
-    (leak,) = (finding for finding in case.findings if not finding.hazard)
-    assert (leak.kind, leak.field, leak.requests) == ("padding-leak", "padding rows", (2,))
+    faults = {(f.kind, f.requests) for f in case.findings if not f.hazard}
+    assert faults == {("padding-leak", (2,))}
     assert "unrepeatable" in kinds(case)
-
-
-def test_a_graph_that_splits_its_work_by_the_captured_bound_keeps_equal_bits(planted):
-    run = planted("work-split-by-the-longest-request")
-    case = run("q1s6")
-    assert run.evidence.last_step.inspection.eager_rerun.launch_changes
-    assert (case.verdict, case.findings) == ("pass", ()) and "bits" in case.checks
 
 
 @pytest.mark.parametrize(
     "fault", ["stale-scale-outside-the-metadata", "scale-frozen-within-the-tolerance"]
 )
-def test_a_tiny_frozen_scale_does_not_hide_behind_those_splits(planted, fault):
-    case = planted(f"work-split-by-the-longest-request+{fault}")("q1s6")
+def test_a_tiny_frozen_scale_does_not_hide_behind_launches_that_follow_the_bounds(planted, fault):
+    case = planted(f"harmless-frozen-scalar+{fault}")("q1s6")
     assert case.verdict == "fail" and "equal bits" in [f.field for f in case.findings]
 
 

@@ -1,5 +1,6 @@
 """Which exceptions of an eager rerun only cost a graph's step that rerun."""
 
+import functools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from harness.core.evidence import Inspection
+from harness.engine.inspect.repeater import Repeater
 from harness.engine.inspect.reruns import _run_eagerly
 
 
@@ -15,12 +17,14 @@ def repeater(error, padded=True, a_rank_is_empty=False):
     channel = SimpleNamespace(
         gather=lambda _, value: [value], on_any_rank=lambda _, flag: flag or a_rank_is_empty
     )
-    return mock.Mock(forward=forward, channel=channel, run=mock.Mock(side_effect=error))
+    made = mock.Mock(forward=forward, channel=channel, run=mock.Mock(side_effect=error))
+    made.try_eagerly = functools.partial(Repeater.try_eagerly, made)
+    return made
 
 
 def test_a_forward_may_object_to_the_shapes_of_a_padded_step():
     _run_eagerly(repeater(RuntimeError("sizes must match")), True, seen := Inspection())
-    assert seen.padding_refused and not seen.bits_compared
+    assert seen.eager_exception == "RuntimeError: sizes must match" and not seen.bits_compared
 
 
 @pytest.mark.parametrize(
@@ -35,4 +39,4 @@ def test_any_other_exception_stops_the_engine(error, padded):
 def test_no_rank_starts_a_forward_that_an_empty_one_might_leave():
     full = repeater(RuntimeError(), a_rank_is_empty=True)
     _run_eagerly(full, True, seen := Inspection())
-    assert seen.padding_refused and not full.run.called
+    assert seen.only_padding and not full.run.called

@@ -1,6 +1,6 @@
 """Faults in what only multimodal models use."""
 
-from .catalogue import fault, patch
+from .catalogue import fault
 from .tools import after
 
 
@@ -20,17 +20,3 @@ def embeddings_in_a_new_buffer():
         runner.inputs_embeds = runner.inputs_embeds.clone()
 
     after(EncoderRunner, "gather_mm_embeddings", replace)
-
-
-@patch
-def gemma_4_repaired():
-    """Edits the metadata before the pieces are replayed, as its forward does eagerly."""
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-
-    original = CudaGraphManager.run_pw_graph
-
-    def run(manager, model, *args, **kwargs):
-        model._clear_mm_prefix_for_full_attn_layers()
-        return original(manager, model, *args, **kwargs)
-
-    CudaGraphManager.run_pw_graph = run

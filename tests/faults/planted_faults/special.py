@@ -352,20 +352,14 @@ def small_leak_beside_a_request_that_does_not_repeat():
 
 
 @patch
-def work_split_by_the_longest_request():
-    """As TRITON_MLA: a harmless change of the last bits, which a capture makes for its bound."""
-    after_triton_launch(lambda a: a["out"].mul_(3).mul_(1 / 3) if a["max_seqlen_k"] > 100 else None)
-
-
-@patch
-def batch_has_a_field_under_another_name():
+def batch_lacks_a_field_that_is_only_read():
     from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
     original = DefaultModelState.prepare_attn
 
     def prepare(state, batch, *args, **kwargs):
         built = original(state, batch, *args, **kwargs)
-        batch.local_lengths = vars(batch).pop("dcp_local_seq_lens")
+        del batch.seq_lens
         return built
 
     DefaultModelState.prepare_attn = prepare
