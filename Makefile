@@ -13,7 +13,8 @@ has = $(shell $(PYTHON) -c 'import sys, importlib.util as u; \
 python_for = $(if $(call has,$(1)),$(PYTHON),.venv/bin/python)
 setup_for = $(if $(call has,$(1)),,.venv/ready)
 
-.PHONY: check test report baseline faults rare-faults watch-faults bench bench-report bench-watch
+.PHONY: check test report baseline faults rare-faults watch-faults releases bench bench-report \
+	bench-watch
 
 check: $(call setup_for,$(RUN_NEEDS))
 	$(call python_for,$(RUN_NEEDS)) -m pytest -n auto cases $(ARGS)
@@ -40,6 +41,9 @@ rare-faults: $(call setup_for,$(RUN_NEEDS))
 
 watch-faults: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m tests.watch_table $(ARGS)
+
+releases: $(call setup_for,$(REPORT_NEEDS) uv)
+	@$(call python_for,$(REPORT_NEEDS) uv) -m tests.release_table $(ARGS)
 
 bench-watch: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m benchmarks.watch $(ARGS)

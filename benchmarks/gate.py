@@ -95,7 +95,10 @@ def describe(gate: Timed) -> str:
     for lap in engines:
         # An engine waits for no import, only for its fork.
         inside[stopwatch.START if lap.activity == IMPORT else lap.activity] += lap.seconds
-        by_engine[lap.engine] += lap.seconds
+        if lap.activity == stopwatch.PROOFS:  # The engine under test has booked it as waiting.
+            inside[stopwatch.WORKER] -= lap.seconds
+        else:
+            by_engine[lap.engine] += lap.seconds
     lines = [f"{headline(gate.run)} ({gate.run.environment.text})", f"Gate: {gate.seconds:.0f} s"]
     lines += _lines(wall.items())
     lines += [f"Summed over its {len(gate.cases_by_engine)} engines:", *_lines(_longest(inside))]

@@ -15,7 +15,7 @@ from harness.process import child, messages
 FOLDER = "CGCHECK_STOPWATCH"
 IMPORT, SURVEY, START, COMPILATION = "import", "survey", "engine start", "compilation"
 REFERENCE, STEPS, CHECKS, EAGER = "reference", "steps", "reruns", "eager repeats"
-WORKER = "judging and reporting"
+WORKER, PROOFS = "judging and reporting", "proofs of known bugs"
 _SECONDS_A_PULSE = 0.5
 _BY_ACTIVITY = {
     "survey": SURVEY,
@@ -40,17 +40,15 @@ def read_laps(folder: Path) -> Iterator[Lap]:
 
 
 class _TimedConnection(Connection):
-    """A process has one connection at a time."""
-
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor)
-        self._file = Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("ab")  # noqa: SIM115
+        self._file = Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("ab", buffering=0)  # noqa: SIM115
         self._activity, self._since, self._compiling = IMPORT, time.time(), 0.0
-        self._engine = ""
+        self._engine, self._patched = "", False
 
     def send(self, obj: Any) -> None:
         if isinstance(obj, messages.Job) and isinstance(obj.task, messages.EngineTask):
-            self._engine = obj.task.spec.id
+            self._engine, self._patched = obj.task.spec.id, bool(obj.overlay)
         super().send(obj)
 
     def recv(self) -> Any:
@@ -73,6 +71,9 @@ class _TimedConnection(Connection):
         compiling = min(self._compiling, now - self._since)
         laps = [Lap(self._activity, self._since, now - self._since - compiling, self._engine)]
         laps += [Lap(COMPILATION, self._since, compiling, self._engine)] * bool(compiling)
+        if self._patched:  # While it waits, the engine under test is at work.
+            busy = [Lap(PROOFS, self._since, now - self._since, self._engine)]
+            laps = [] if self._activity == WORKER else busy
         self._file.write(msgspec.json.Encoder().encode_lines(laps))
         self._activity, self._since, self._compiling = activity, now, 0.0
 

@@ -27,6 +27,7 @@ from harness.process.gpu_room import GpuRoom
 from harness.process.messages import Scrutiny
 from harness.process.mps_slot import MpsSlot
 
+LEFT_OUT = "is left out here"
 _MOST_NAMED = 6
 
 
@@ -124,6 +125,9 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
     except BadInput:
         if broken:  # What the selection misses may be theirs.
             raise BrokenRun("; ".join(broken)) from None
+        for setup, why in host.survey.absent.items():
+            if any(setup in name.strip().lower().split("/") for name in selection.engines):
+                raise BadInput(f"the setup {setup} {LEFT_OUT}, since {why}") from None
         raise
     if changed := options.selection.changed:
         cases = [case for case in cases if case.engine.id not in changed.skipped]

@@ -1,6 +1,7 @@
 """What cgcheck assumes of vLLM, against the installed release and against one that has moved on."""
 
 import sys
+import tomllib
 
 import pytest
 from msgspec.structs import replace
@@ -10,7 +11,9 @@ from harness.core.step import Query, Step
 from harness.engine.assumptions import unmet
 from harness.planning.promised_mode import why_unsupported
 from harness.scenarios.scenario import short_form
+from tests.engines import VLLM
 from tests.processes import CGCHECK, CHECKOUT, call, environment
+from tests.release_table import RELEASES
 from tests.samples import engine
 
 MOVED_ON = """
@@ -97,3 +100,10 @@ def test_a_release_that_keeps_prompt_chunks_out_of_decode_graphs_is_not_held_to_
     assert "prompt chunk" in why_unsupported(
         decodes, "ALWAYS", [step], ReleaseRules(decodes_prompt_tokens=False)
     )
+
+
+def test_make_releases_covers_all_from_the_oldest_supported_release_to_the_installed_one():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    assert f"vllm>={RELEASES[0]}" in project["dependencies"] and RELEASES[-1] == VLLM
+    manual = (CHECKOUT / "docs/versions.md").read_text()
+    assert all(f"| {release} | pass |" in manual for release in RELEASES)
