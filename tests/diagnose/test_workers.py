@@ -31,7 +31,7 @@ def verdicts(trial):
 def test_an_engine_that_is_crowded_out_goes_on_once_its_neighbour_has_ended(launcher):
     (neighbour := launcher[1].with_name("neighbour")).touch()
     with two_workers(launcher, "out-of-memory-beside-a-neighbour") as workers:
-        with workers._slot(bool, False):
+        with workers.slot(bool, False):
             trial, (future,) = workers.start([(ENGINE, SCENARIOS)], 1)
             while not (trial.waiting or future.done()):
                 time.sleep(0.05)

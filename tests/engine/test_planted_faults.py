@@ -95,8 +95,9 @@ def test_so_does_one_layer_with_another_implementation_and_a_wrapper_does_not(st
     assert start("backend-wrapped-in-a-subclass", "NONE")("q2").verdict == "pass"
 
 
-def test_a_forward_that_refuses_a_graph_s_padding_passes_without_equal_bits(start):
+def test_a_forward_that_refuses_a_graph_s_padding_passes_and_the_case_has_the_exception(start):
     run = start("forward-refuses-padded-metadata", "FULL_DECODE_ONLY")
     padded, exact = run("3q1s9"), run("4q1s9")
     assert padded.verdict == exact.verdict == "pass"
-    assert set(exact.checks) - set(padded.checks) == {"bits"}
+    assert set(exact.checks) - set(padded.checks) == {"poison", "bits"}
+    assert "ValueError: rows must match the planned query shape" in padded.waived["poison"]

@@ -117,7 +117,7 @@ def test_known_failures_add_up_and_cannot_excuse_a_backend_that_never_starts(tmp
         files.append(f"--known-failures={number}.toml")
     command = [*CGCHECK, "run", "-n0", "--engine", "llama/FULL", "--batch", "q1s5", *files]
     status, output = call(command, tmp_path, environment("sync-in-forward"))
-    assert status == 3 and "1 known" in output and "entry 2" in output
+    assert status == 3 and "1 known" in output and "entry 1 of 1.toml" in output
     assert "TRITON_ATTN was not checked" in output
     assert cgcheck("report", tmp_path / "results/latest")[0] == 3
 

@@ -1,6 +1,7 @@
 """`cgcheck repro`, emulated."""
 
 import ast
+import os
 import re
 import sys
 
@@ -21,7 +22,7 @@ from harness.repro.script import Script, engines_to_try, require_scriptable, scr
 from harness.results.run import write_run
 from harness.scenarios.file import scenario_of
 from tests.engines import SETUPS
-from tests.processes import CGCHECK, call, environment
+from tests.processes import CGCHECK, CHECKOUT, call, environment
 from tests.samples import case, run
 
 SMALL = ["--engine-arg=capture_sizes=[4]", "--engine-arg=max_num_seqs=4"]
@@ -141,7 +142,7 @@ def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_pa
 
 
 def test_a_crash_that_needs_a_drafter_and_an_idle_rank_shows_with_the_public_llm(
-    launcher, tmp_path
+    launcher, tmp_path, monkeypatch
 ):
     folder, choice = launcher
     choice.write_text("")
@@ -149,12 +150,14 @@ def test_a_crash_that_needs_a_drafter_and_an_idle_rank_shows_with_the_public_llm
     spec = EngineSpec("TRITON_ATTN", setup, "PIECEWISE")
     requests = {"both": {"context": [1, 1], "rank": 0}}
     planned = PlannedCase(spec, scenario_of([{"both": "draft 3"}], requests), None)
-    crashed = stopped_by("AssertionError: reusing a DP sync taken over a different batch. It came")
+    crashed = stopped_by("AssertionError: reusing a DP sync. It came")
     with_ngrams, with_eagle = (ask(folder, each, None) for each in engines_to_try(spec))
     assert with_ngrams.drafter is None
     public, _ = scripts(planned, crashed, with_eagle, Environment(""), 0)
     (script := tmp_path / "repro.py").write_text(public.text)
-    assert "dp_utils.py" in _shown(crashed, attempt(script, None))
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests/faults"), prepend=os.pathsep)
+    monkeypatch.setenv("PLANTED_FAULT", "idle-rank-s-drafter-asserts")
+    assert "reusing a DP sync" in _shown(crashed, attempt(script, None))
     # Wrong rows would be those of another bug.
     assert "ALLOWED" not in public.text and imported(script) == {"torch", "vllm"}
 

@@ -99,3 +99,14 @@ def second_rank_dies_on_one_batch():
 @patch
 def second_rank_hangs_on_one_batch():
     on_unlucky_decode(lambda: on_rank(1) and time.sleep(3600))
+
+
+@patch
+def idle_rank_s_drafter_asserts():
+    """As in vLLM 0.35.0, where a padded dummy batch was not the one that the ranks agreed on."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    def check(worker, _):
+        assert not hasattr(worker.model_runner.speculator, "model"), "reusing a DP sync"
+
+    after(Worker, "execute_dummy_batch", check)
