@@ -14,7 +14,7 @@ from vllm.forward_context import BatchDescriptor, set_forward_context
 from harness.core.step import Query
 from harness.engine.inspect.model_inputs import ModelInputs
 from harness.engine.observe.recorder import Recorder
-from harness.engine.observe.walk import attributes_beside
+from harness.engine.observe.walk import owner_of
 
 
 class FreshCapture(NamedTuple):
@@ -76,11 +76,15 @@ class Forward:
             raised = False
             for (layer, path), bound in captured.items():
                 name = path.rpartition(".")[2]
-                if name.startswith("max_") and type(bound) is int:
-                    values = attributes_beside(self._state.attn_metadata[layer], path)
-                    if type(values.get(name)) is int and values[name] < bound:
-                        undo.callback(values.update, {name: values[name]})
-                        values[name], raised = bound, True
+                if not (name.startswith("max_") and type(bound) is int):
+                    continue
+                owner = owner_of(self._state.attn_metadata[layer], path)
+                live = getattr(owner, name, None)
+                if type(live) is int and live < bound and not isinstance(owner, tuple):
+                    # A frozen dataclass forbids a plain assignment.
+                    undo.callback(object.__setattr__, owner, name, live)
+                    object.__setattr__(owner, name, bound)
+                    raised = True
             yield raised
 
     def waits_for_the_gpu(self) -> bool:

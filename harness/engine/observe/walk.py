@@ -27,10 +27,10 @@ def reachable_scalars(root: object) -> dict[str, int | float]:
     return {path: value for path, value in _walk(root) if isinstance(value, int | float)}
 
 
-def attributes_beside(root: object, path: str) -> dict[str, Any]:
-    """The live attributes of the object whose attribute is at `path`. Empty if there is none."""
+def owner_of(root: object, path: str) -> object:
+    """The object whose attribute is at `path`, or None."""
     owner = path.rpartition(".")[0]
-    return next((getattr(value, "__dict__", {}) for at, value in _walk(root) if at == owner), {})
+    return next((value for at, value in _walk(root) if at == owner), None)
 
 
 def route(root: object, path: str) -> list[Callable[[Any], Any]]:
