@@ -12,6 +12,7 @@ _COMPILERS = {
     "TRTLLM_DG_CACHE_DIR": "tensorrt_llm",
     "TILELANG_CACHE_DIR": "tilelang",
     "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
     "CUDA_CACHE_PATH": "driver",
 }
 VARIABLES = (ROOT, *_COMPILERS)

@@ -69,7 +69,9 @@ def _changed_values(
     for name in {**were, **are}:
         was, now = were.get(name, "absent"), are.get(name, "absent")
         steady = now == confirmed.get(name, "absent")
-        if was != now and steady and not (isinstance(now, int) and is_address(now)):
+        # The bits of a float can look like an address in the heap, which may begin below 4 GiB.
+        wide = len(fresh.frozen.get(name, bytes(_WORD))) >= _WORD
+        if was != now and steady and not (isinstance(now, int) and wide and is_address(now)):
             if floats := _as_floats(was, now):
                 yield LaunchChange("float", old.name, name, *(f"{each:.8g}" for each in floats))
             else:

@@ -22,6 +22,8 @@ def engine_variables() -> dict[str, str]:
         variables["PATH"] = os.pathsep.join([scripts, *path])
     jobs = free_host_bytes() // (_BUILDS_AT_ONCE * _BYTES_A_COMPILER)
     variables.setdefault("MAX_JOBS", str(max(1, min(jobs, usable_cores()))))
+    # FlashAttention 4 would compile its kernels anew for every engine.
+    variables.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     # That allocator cannot list its blocks, which the checks of addresses and of the pool read.
     for name in filter(variables.__contains__, ALLOCATOR):
         variables[name] = ASYNC_ALLOCATOR.sub("backend:native", variables[name])

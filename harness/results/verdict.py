@@ -159,5 +159,5 @@ def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
         facts.no_reference,
         facts.ranks,
         facts.gpus or None,
-        evidence.choices.kernels,
+        tuple(kernel for kernel in evidence.choices.kernels if kernel != "FP8"),
     )

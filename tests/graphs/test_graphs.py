@@ -44,6 +44,11 @@ def test_a_float_is_told_from_a_count_and_from_half_of_an_address(was, now, kind
     ]
 
 
+def test_a_float_is_no_address_even_where_the_heap_begins_below_4_gib():
+    old, fresh = ([launch(scale=struct.pack("f", scale))] for scale in (0.125, 0.126))
+    assert launch_changes(old, fresh, fresh, range(1 << 32).__contains__)
+
+
 def packed(*words):
     return [launch(params=struct.pack(f"{len(words)}Q", *words))]
 

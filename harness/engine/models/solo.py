@@ -1,6 +1,7 @@
 """The solo truth: each request alone, in one eager prefill on an empty cache."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +26,8 @@ _EMULATED_REQUESTS = 2
 """The interpreter takes seconds for each. Only a lossy cache's errors need more rows to show."""
 _CALIBRATION_LENGTH, _DRAFTER_S_LENGTH = 128, 24
 """A drafter has rows only after each step, so a longer prompt would add none."""
+_FP8_QUERIES = 0.06
+"""What rounding the queries to fp8 does to a row. A decode kernel may, where a prefill does not."""
 
 
 class SoloNoise(NamedTuple):
@@ -86,11 +89,18 @@ class Solo:
 
         So the last tokens are run both as decodes and as one prompt chunk, and the better counts.
         """
-        ways = (True, False) if lossy_cache else (True,)
-        scenarios = (self._calibration(length, lossy_cache, decodes) for decodes in ways)
-        noises = [measure(each, self._tokens(each), lossy_cache) for each in scenarios]
-        print(f"Noise of decodes, and of a chunk if the cache is lossy: {noises}")
-        return SoloNoise(*map(min, zip(*noises, strict=True)))
+
+        def noise(decodes: bool) -> SoloNoise:
+            scenario = self._calibration(length, lossy_cache, decodes)
+            return measure(scenario, self._tokens(scenario), lossy_cache)
+
+        if not lossy_cache:
+            return noise(decodes=True)
+        of_decodes, of_a_chunk = noise(decodes=True), noise(decodes=False)
+        print(f"Noise of decodes: {of_decodes}; of a chunk: {of_a_chunk}")
+        extra = _FP8_QUERIES if "fp8" in self._engine.runner.cache_config.cache_dtype else 0
+        bounds = (math.hypot(each, extra) for each in of_a_chunk)
+        return SoloNoise(*map(min, of_decodes, bounds))
 
     def _target_noise(self, scenario: Scenario, tokens: Tokens, lossy_cache: bool) -> SoloNoise:
         rows = self._run(scenario, tokens)
