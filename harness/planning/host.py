@@ -104,7 +104,8 @@ def _narrow_survey(
     task = SurveyTask(asked, selection.backends, ask_all=False, narrow=True)
     survey: Survey = ask(launcher, task, first_gpu(gpus))
     offered = {o.setup for backend in survey.backends for o in backend.accepted if o.by_default}
-    all_run = all(setup.name in offered for setup in named) and not survey.refusals
+    all_run = all(setup.name in offered for setup in named)
+    all_run = all_run and not (survey.refusals or survey.absent)
     return _with_the_driver(survey, gpus) if all_run else None
 
 

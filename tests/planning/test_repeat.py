@@ -3,14 +3,19 @@
 import argparse
 import functools
 import shlex
+from pathlib import Path
 
+import pytest
 import tomli_w
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from harness.core.errors import BadInput
 from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
 from harness.core.text import command
 from harness.core.user_model import ShrunkModel
+from harness.planning import host
 from harness.planning.arguments import add_run_options
 from harness.planning.cases import selecting_options
 from harness.planning.host import Host, assigned_entries, host_matrix
@@ -88,3 +93,20 @@ def test_a_file_adds_to_the_built_in_records_and_an_option_turns_those_off(tmp_p
     assert records.options.known and not none.options.known
     assert both.options.known == (*own.options.known, *records.options.known)
     assert off in own.repeat_options and off not in both.repeat_options
+
+
+def test_a_setup_that_vllm_is_too_old_for_is_refused_also_when_asked_for_alone(
+    monkeypatch,
+):
+    offer = AcceptedSetup("tp2", "ALWAYS", True)
+    old = Survey(Environment("emulated"), (Backend("TRITON_ATTN", (offer,)),), absent={"tp2": "x"})
+    plan = plan_of("--profile=nightly", "--backend=TRITON_ATTN", "--engine=tp2")
+    monkeypatch.setattr(host, "ask", lambda *_: old)
+    assert not host._narrow_survey(plan.options, Path(), (), (plan.cases[0].engine.setup,))
+    without = replace(
+        plan.host.survey,
+        absent=old.absent,
+        backends=(Backend("TRITON_ATTN", (replace(offer, setup="llama"),)),),
+    )
+    with pytest.raises(BadInput, match="the setup tp2 is left out here, since x"):
+        make_plan(plan.options, replace(plan.host, survey=without))
