@@ -36,3 +36,5 @@ class Block(NamedTuple):
     pooled: bool
     """It belongs to the graphs' own pool, where their intermediates live."""
     live: bool
+    spare: bool = False
+    """It is free, and the next tensor of an eager forward may get it."""

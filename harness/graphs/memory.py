@@ -11,6 +11,7 @@ from harness.graphs import Block, Launch, Reader
 
 GRAPH_POOLS: set[tuple[int, ...]] = set()
 """Those that captures have used. Sleep mode has others, whose free segments are unmapped."""
+_DEFAULT_POOL = (0, 0)
 _MOST_SPARE_BYTES = 1 << 30
 
 
@@ -33,6 +34,9 @@ class Allocator:
         if self._free_pool is None or self._listed_at != self._releases():
             self.blocks()
         return self._free_pool or []
+
+    def spare(self) -> list[Block]:
+        return [block for block in self.blocks() if block.spare]
 
     def pool_was_used(self) -> None:
         """Only a capture takes memory from the graphs' pool."""
@@ -58,10 +62,12 @@ def segment_blocks(
     """The size of a live block is what was asked for, which tells most owners of it apart."""
     blocks = []
     for segment in segments:
-        address, pooled = segment["address"], tuple(segment["segment_pool_id"]) in graph_pools
+        address, pool = segment["address"], tuple(segment["segment_pool_id"])
         for block in segment["blocks"]:
             live = block["state"] == "active_allocated"
-            blocks.append(Block(address, block["requested_size" if live else "size"], pooled, live))
+            spare = block["state"] == "inactive" and pool == _DEFAULT_POOL
+            size = block["requested_size" if live else "size"]
+            blocks.append(Block(address, size, pool in graph_pools, live, spare))
             address += block["size"]
     return blocks
 

@@ -97,6 +97,7 @@ def test_a_graph_holds_the_live_blocks_outside_its_pool_that_it_points_into():
     pools = {0x10000: (0, 0), 0x20000: (0, 1), 0x30000: (0, 2)}  # The last is sleep mode's.
     blocks = segment_blocks([segment(*each) for each in pools.items()], {(0, 1)})
     assert Allocator(blocks.copy, int).free_pool() == [Block(0x20000, 1024, True, live=False)]
+    assert Allocator(blocks.copy, int).spare() == [Block(0x10000, 1024, False, False, spare=True)]
     assert blocks_held([launch("weights", [0x30400])], blocks)
     misses = launch("misses", [5, 0x10000, 0x10400 + 40, 0x20400])
     held = blocks_held([misses, launch("hits", [0x10400 + 39])], blocks)

@@ -101,7 +101,7 @@ class DraftRepeater:
         assert self._propose is not None
         Channel.progress += 1
         byte = poison.ALL_BITS if "the graph pool" in poisons else 0
-        poison.fill_free_pool(self._recorder.allocator.free_pool(), byte, self._memory.device)
+        poison.fill_free_blocks(self._recorder.allocator.free_pool(), byte, self._memory.device)
         self._memory.copy_(self._before)
         if audit := "unused cache" in poisons and self._audit:
             poison.poison_cache(self._layers, allowed, self._before, self._seeded)

@@ -27,7 +27,7 @@ def poison_cache(
         layer.write(memory, context, layer.read(before, context))
 
 
-def fill_free_pool(blocks: Iterable[Block], byte: int, device: torch.device) -> None:
-    """All graphs share one pool, so each finds there what another has left."""
+def fill_free_blocks(blocks: Iterable[Block], byte: int, device: torch.device) -> None:
+    """Whoever gets such a block finds there what another graph or forward has left."""
     for block in blocks:
         as_bytes(borrowed(block.address, block.size, device)).fill_(byte)

@@ -73,6 +73,8 @@ class Repeater:
         self._outputs = [output.clone() for output in forward.outputs]
         self._parts, self._found = self._own_slots(before)
         self.first = self._outcome(self._found)
+        self.fills_spare_memory = False
+        """Takes milliseconds a run, and also reaches the tensors that C++ code makes."""
 
     def run(self, run_step: RunStep, poisons: Sequence[Poison] = ()) -> Outcome:
         # A forward that often waits for a shared GPU takes seconds, and a leak needs twenty.
@@ -88,7 +90,11 @@ class Repeater:
             found = self._found
         if "padding rows" in poisons:
             self.forward.inputs.poison_padding(self._seeded)
-        with patches.new_tensors_hold(torch.nan if "unwritten memory" in poisons else 0):
+        unwritten = "unwritten memory" in poisons
+        if self.fills_spare_memory:
+            byte = poison.ALL_BITS if unwritten else 0
+            poison.fill_free_blocks(self.recorder.allocator.spare(), byte, memory.device)
+        with patches.new_tensors_hold(torch.nan if unwritten else 0):
             run_step()
         return self._outcome(found)
 
@@ -96,7 +102,7 @@ class Repeater:
         """Puts the inputs back as the step found them, and the output as it left it."""
         if self.forward.graphs:
             free = self.recorder.allocator.free_pool()
-            poison.fill_free_pool(free, pool_byte, self.recorder.runner.device)
+            poison.fill_free_blocks(free, pool_byte, self.recorder.runner.device)
         for output, values in zip(self.forward.outputs, self._outputs, strict=True):
             output.copy_(values)
         self.forward.inputs.restore()

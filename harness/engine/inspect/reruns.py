@@ -51,7 +51,12 @@ def _run_eagerly(repeater: Repeater, graphed: bool, seen: Inspection) -> None:
         return
     if any(repeater.any_of(first.nonfinite_rows, poisoned.differences(first))):
         eager = repeater.run(forward.eager)
-        leaked, differs = repeater.any_of(poisoned.differences(eager), eager.differences(first))
+        leaked, differs, *has_nan = _compare(repeater, poisoned, eager)
+        if any(has_nan):
+            # Each run leaves its NaN in the memory that it frees, where the next would find it.
+            repeater.fills_spare_memory = True
+            poisoned, eager = repeater.run(forward.eager, _EAGERLY), repeater.run(forward.eager)
+            leaked, differs, *_ = _compare(repeater, poisoned, eager)
         if leaked:
             _find_leaks(repeater, forward.eager, _EAGERLY, eager, poisoned, seen)
         elif differs and not graphed:
@@ -61,6 +66,12 @@ def _run_eagerly(repeater: Repeater, graphed: bool, seen: Inspection) -> None:
         seen.wrong_graphs = _wrong_graphs(repeater, eager, seen)
     else:
         seen.bits_compared = graphed
+
+
+def _compare(repeater: Repeater, poisoned: Outcome, eager: Outcome) -> list[bool]:
+    """Whether the poisons matter, whether `eager` differs from the step, and which has NaN."""
+    differences = poisoned.differences(eager), eager.differences(repeater.first)
+    return repeater.any_of(*differences, poisoned.nonfinite_rows, eager.nonfinite_rows)
 
 
 def _find_leaks(

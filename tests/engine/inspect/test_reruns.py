@@ -1,4 +1,4 @@
-"""Which exceptions of an eager rerun only cost a graph's step that rerun."""
+"""What an eager rerun makes of exceptions, and of what earlier runs have left in memory."""
 
 import functools
 from types import SimpleNamespace
@@ -10,6 +10,8 @@ import torch
 from harness.core.evidence import Inspection
 from harness.engine.inspect.repeater import Repeater
 from harness.engine.inspect.reruns import _run_eagerly
+from harness.graphs import Block
+from harness.graphs.memory import Allocator
 
 
 def repeater(error, padded=True, a_rank_is_empty=False):
@@ -40,3 +42,34 @@ def test_no_rank_starts_a_forward_that_an_empty_one_might_leave():
     full = repeater(RuntimeError(), a_rank_is_empty=True)
     _run_eagerly(full, True, seen := Inspection())
     assert seen.only_padding and not full.run.called
+
+
+def leaking_step():
+    """Its rows depend on a new tensor, and on free memory as a kernel's own output would."""
+    freed, output = torch.zeros(2, 4), torch.ones(2, 4)
+    free = [Block(freed.data_ptr(), freed.nbytes, pooled=False, live=False, spare=True)]
+
+    def eager():
+        output.copy_(1 + 0 * torch.empty(2, 4) + 0 * freed)
+        freed.copy_(output)
+
+    forward = mock.Mock(eager=eager, output=output, outputs=[output], has_only_padding=False)
+    forward.recorder.allocator = Allocator(free.copy, int)
+    forward.batch.num_tokens, forward.tokens = 2, lambda _: [(0, 5), (1, 9)]
+    channel = SimpleNamespace(
+        gather=lambda _, value: [value],
+        on_any_rank=lambda _, flag: flag,
+        rank=SimpleNamespace(number=0, count=1),
+    )
+    layer = mock.Mock(memory=torch.zeros(1), of_drafter=False, values=lambda *_: [])
+    return Repeater(forward, [layer], mock.Mock(), torch.zeros(1), torch.Generator(), channel)
+
+
+@mock.patch("harness.engine.inspect.poison.poison_cache", mock.Mock())
+@mock.patch.object(Repeater, "worst_slot", lambda *_: (0.0, None))
+def test_nan_that_a_poisoned_run_has_freed_is_blamed_on_that_poison_alone():
+    _run_eagerly(leaking_step(), True, seen := Inspection())
+    assert [(leak.poisons, leak.requests) for leak in seen.leaks] == [
+        (("unwritten memory",), (0, 1))
+    ]
+    assert seen.repeatable and seen.bits_compared and not seen.eager_rerun
