@@ -17,6 +17,7 @@ from . import (  # noqa: F401
     launches,
     live,
     memory,
+    one_batch,
     ranks,
     rare,
     runner,
@@ -24,6 +25,7 @@ from . import (  # noqa: F401
     serving,
     special,
     stale,
+    unrepeatable,
 )
 from .catalogue import PATCHES
 

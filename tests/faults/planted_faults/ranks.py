@@ -5,7 +5,7 @@ import signal
 import time
 
 from .catalogue import fault, patch
-from .special import on_unlucky_decode
+from .one_batch import on_unlucky_decode
 from .tools import after, after_triton_build, block_tables, change_triton_launch, model_runner
 
 

@@ -1,19 +1,8 @@
-"""Patches that serve one test each: hazards, and ways for an engine to die on one batch."""
-
-import ctypes
-import functools
-import os
-import shutil
-import signal
-import subprocess
-import tempfile
-import time
-from pathlib import Path
+"""Patches that serve one test each: hazards, and a vLLM that is built otherwise."""
 
 from .catalogue import patch
 from .tools import (
     after,
-    after_triton_build,
     after_triton_launch,
     capturing,
     change_triton_launch,
@@ -21,75 +10,6 @@ from .tools import (
     model_runner,
     triton_attn,
 )
-
-UNLUCKY_LENGTH = 13
-
-
-def on_unlucky_decode(action):
-    def check(metadata):
-        if metadata.max_query_len == 1 and UNLUCKY_LENGTH in metadata.seq_lens.tolist():
-            action()
-
-    after_triton_build(check)
-
-
-@patch
-def segfault_on_one_batch():
-    on_unlucky_decode(lambda: ctypes.string_at(0))
-
-
-@patch
-def illegal_access_on_one_batch():
-    """It needs a GPU, and there it stops every client of an MPS server."""
-    import torch
-
-    def write_nowhere():
-        nowhere = torch._C._construct_storage_from_data_pointer(4096, torch.device("cuda:0"), 8)
-        torch.empty(0, dtype=torch.uint8, device="cuda:0").set_(nowhere).fill_(1)
-
-    on_unlucky_decode(write_nowhere)
-
-
-@patch
-def killed_on_one_batch():
-    on_unlucky_decode(lambda: os.kill(os.getpid(), signal.SIGKILL))
-
-
-def run_out_of_memory():
-    raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-
-
-@patch
-def out_of_memory_on_one_batch():
-    on_unlucky_decode(run_out_of_memory)
-
-
-@patch
-def out_of_memory_beside_a_neighbour():
-    """The test lays a file named `neighbour` beside the one that names the fault."""
-    neighbour = Path(os.environ["PLANTED_FAULT"].removeprefix("@")).with_name("neighbour")
-    on_unlucky_decode(lambda: neighbour.exists() and run_out_of_memory())
-
-
-@patch
-def exception_on_one_batch():
-    on_unlucky_decode(lambda: [][0])
-
-
-@patch
-def endless_wait_on_one_batch():
-    on_unlucky_decode(lambda: time.sleep(3600))
-
-
-@patch
-def slow_compilation_on_one_batch():
-    import torch
-
-    def slowly(graph, _):
-        time.sleep(18)
-        return graph
-
-    on_unlucky_decode(lambda: torch.compile(lambda x: x * 2, backend=slowly)(torch.ones(1)))
 
 
 @patch
@@ -184,65 +104,6 @@ def batch_loses_a_field():
 
 
 @patch
-def kernel_that_does_not_repeat():
-    """As with atomics: the last bits differ from run to run."""
-    runs = []
-
-    def jitter(arguments):
-        if not runs:
-            runs.append(arguments["out"].new_zeros(1))
-        arguments["out"].mul_(1 + runs[0].add_(1).sin() * 1e-5)
-
-    after_triton_launch(jitter)
-
-
-def other_bits_in_runs(chosen):
-    """As with atomics that seldom land in another order. Runs count from each step."""
-    import torch
-
-    runs, table = torch.zeros(1, dtype=torch.int64), torch.zeros(1000)
-    for run in chosen:
-        table[2 * run : 2 * run + 2] = 1e-5  # One for each layer.
-
-    def jitter(arguments):
-        arguments["out"].mul_(1 + table.index_select(0, runs))
-        runs.add_(1)
-
-    after_triton_launch(jitter)
-    after(model_runner().GPUModelRunner, "add_requests", lambda *_: runs.zero_())
-
-
-@patch
-def rare_bits_in_the_step_itself():
-    other_bits_in_runs([0])
-
-
-@patch
-def rare_bits_in_two_poisoned_reruns():
-    other_bits_in_runs([1, 3])
-
-
-@patch
-def silent_rerun_raises():
-    """Interpreted programs are not counted here, as a GPU has none."""
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    from harness.engine.inspect.forward import Forward
-    from harness.process.channel import Channel
-
-    InterpreterBuilder.set_grid_idx = InterpreterBuilder.set_grid_idx.__wrapped__
-    seen = [Channel.progress]
-
-    def look(*_):
-        if Channel.progress == seen[-1]:
-            raise RuntimeError("a rerun showed no progress")
-        seen.append(Channel.progress)
-
-    after(Forward, "eager", look)
-    kernel_that_does_not_repeat()
-
-
-@patch
 def later_captures_fail():
     """The graphs round differently from an eager forward, and cannot be made again."""
     serving = []
@@ -266,18 +127,6 @@ def forward_refuses_padded_metadata():
         return {}
 
     change_triton_launch(check)
-
-
-@patch
-def nvcc_on_one_batch():
-    """As DeepGEMM calls it: no frame of a compiler is on Python's stack."""
-
-    def build():
-        with tempfile.TemporaryDirectory() as folder:
-            (nvcc := Path(folder, "nvcc")).symlink_to(shutil.which("sleep"))
-            subprocess.run([nvcc, "20"], check=True)
-
-    on_unlucky_decode(functools.cache(build))
 
 
 @patch
@@ -333,22 +182,6 @@ def decodes_scale_off_by_a_tenth():
     change_triton_launch(
         lambda a: {"softmax_scale": a["softmax_scale"] * (1.1 if a["max_seqlen_q"] == 1 else 1)}
     )
-
-
-@patch
-def small_leak_beside_a_request_that_does_not_repeat():
-    """The first request's bits vary. The last real row takes a trace of the padding row's."""
-    runs = []
-
-    def disturb(arguments):
-        out = arguments["out"]
-        if not runs:
-            runs.append(out.new_zeros(1))
-        if len(out) == 4 and arguments["max_seqlen_q"] == 1:
-            out[0].mul_(1 + runs[0].add_(1).sin() * 1e-5)
-            out[2].add_(arguments["q"][3].nan_to_num(0, 0, 0).tanh() * 1e-5)
-
-    after_triton_launch(disturb)
 
 
 @patch
