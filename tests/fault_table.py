@@ -13,6 +13,9 @@ from typing import NamedTuple
 from harness.checks.launches import EQUAL_BITS
 from harness.core.errors import BadInput, choose
 from harness.core.finding import KINDS
+from harness.core.spec import EngineSpec
+from harness.planning.assignment import assign_scenarios
+from harness.planning.cases import cases_of
 from harness.planning.gpus import visible_gpus
 from harness.planning.machine import engines_that_fit
 from harness.planning.matrix import read_matrix
@@ -78,6 +81,17 @@ def has_its_setup(name, emulated, profile="nightly"):
     return EXPECTED[name].engine.partition("/")[0] in setups
 
 
+def has_its_scenarios(name, emulated):
+    """Only a second fault names any."""
+    if not (expected := EXPECTED[name]).scenarios:
+        return True
+    matrix, (setup, graphs) = read_matrix(emulated, "nightly"), expected.engine.split("/")
+    entries = assign_scenarios(matrix.entries, matrix.scenarios)
+    (entry,) = (each for each in entries if each.setup.name == setup)
+    cases = cases_of(EngineSpec(expected.backend, entry.setup, graphs), "ALWAYS", entry.scenarios)
+    return set(expected.scenarios) <= {case.scenario.name for case in cases}
+
+
 def engine_of(name):
     """A second fault's scenarios are known failures only on that very setup."""
     expected = EXPECTED[name]
@@ -85,7 +99,7 @@ def engine_of(name):
 
 
 def try_fault(name, options, one_engine, emulated):
-    if not has_its_setup(name, emulated):
+    if not (has_its_setup(name, emulated) and has_its_scenarios(name, emulated)):
         return Line(name, EXPECTED[name].backend, "not run")
     if not (emulated or has_its_setup(name, emulated, "gate")):
         one_engine, options = True, ["--profile=nightly", *options]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engines import kinds
-from tests.fault_table import Line, has_its_setup, judge, try_fault
+from tests.fault_table import Line, has_its_scenarios, has_its_setup, judge, try_fault
 from tests.faults.planted_faults.catalogue import EXPECTED
 from tests.samples import case, run
 
@@ -79,3 +79,9 @@ def test_a_fault_whose_setup_cannot_be_emulated_is_not_run():
 
 def test_each_fault_has_its_setup_on_a_gpu_or_under_emulation():
     assert [f for f in EXPECTED if not (has_its_setup(f, True) or has_its_setup(f, False))] == []
+
+
+def test_a_second_fault_is_not_run_where_the_matrix_lacks_its_scenarios():
+    assert all(has_its_scenarios(fault, emulated=False) for fault in EXPECTED)
+    for fault in ("wrong-chunk-beside-a-new-prompt", "wrong-decode-beside-a-one-token-prompt"):
+        assert try_fault(fault, [], True, True).outcome == "not run"
