@@ -35,7 +35,8 @@ class Checker:
         check_hang_timeout(hang_timeout)
         if engines < 1:
             raise BadInput("a Checker needs at least one engine")
-        self._cases, self._most = SingleCases(emulate, require_gpu), engines
+        self._cases = SingleCases(emulate, require_gpu)
+        self._most = 1 if self._cases.one_at_a_time else engines
         self._patience = hang_timeout
         self._slots: dict[bytes, EngineSlot] = {}
 

@@ -14,8 +14,8 @@ from harness.report.html import render_html
 from harness.report.markdown import render_markdown
 from harness.report.terminal import render_terminal
 from harness.results.baselines import check_baselines, find_baseline
-from harness.results.lock import FILE_NAME
 from harness.results.run import read_run, result_file
+from harness.results.stale import FILE_NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
+from harness.core.secrets import hidden_words
 from harness.planning.arguments import DEBUG_IN_PYTEST, add_run_options, attach_paths
 
 _EXAMPLES = """examples:
@@ -34,7 +35,7 @@ def run(arguments: list[str]) -> int:
         *("-o", f"cache_dir={Path('.pytest_cache').resolve()}"),
     ]
     own = [DEBUG_IN_PYTEST if argument == "--debug" else argument for argument in arguments]
-    return pytest.main([*isolated, *workers, *attach_paths(own)])
+    return pytest.main([*isolated, *workers, *attach_paths(hidden_words(own))])
 
 
 def _help() -> argparse.ArgumentParser:

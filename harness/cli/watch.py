@@ -11,7 +11,10 @@ _WATCHED = Path("results/watch")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND ..."
-    parser.epilog = "Exit status: 1 after a finding, and else that of the command."
+    parser.epilog = (
+        "Exit status: 1 after a finding, and else that of the command. In place of 0 it is 3 if "
+        "nothing was watched, or if watch turned itself off."
+    )
     add = parser.add_argument
     add("--results", type=user_path, default=_WATCHED, metavar="DIR", help="default: %(default)s")
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="any that starts vLLM")

@@ -22,6 +22,14 @@ class Deployment(Struct, frozen=True):
     """Those of them that cannot bear on a step, such as how weights are fetched."""
 
 
+class Gap(Struct, frozen=True):
+    """A part of a deployment that its twin lacks."""
+
+    text: str
+    flag: str = ""
+    """The one with which the line asks for that very part. A twin without it gives no verdict."""
+
+
 class ResolveTask(Struct, frozen=True):
     setup: Setup
     """With the published model and drafter, and the line's own options."""
@@ -49,7 +57,7 @@ class Resolved(Struct, frozen=True):
     drafts: int
     method: str
     """That of the drafts, if a model makes them."""
-    gaps: tuple[str, ...]
+    gaps: tuple[Gap, ...]
     too_old: str = ""
     """Why this release of vLLM gets a twin without ranks, a drafter or sleep."""
     may_run_v1: bool = False

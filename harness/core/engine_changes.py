@@ -11,6 +11,7 @@ from harness.core.errors import BadInput, choose
 from harness.core.features import FEATURES, Misfit, with_features
 from harness.core.limits import Limits
 from harness.core.ranks import ranks_of
+from harness.core.secrets import hidden
 from harness.core.spec import GraphConfig, Setup
 
 RESERVED = (
@@ -83,6 +84,7 @@ class EngineChanges(Limits, frozen=True):
         except BadInput as error:
             raise ValueError(str(error)) from None
         force_setattr(self, "features", spelt)
+        force_setattr(self, "options", hidden(self.options))
         if len({FEATURES[name].kind for name in self.features}) < len(self.features):
             raise ValueError(f"the features {', '.join(self.features)} have two of one kind")
         for name in filter(RESERVED.__contains__, self.options):

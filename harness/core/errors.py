@@ -5,6 +5,8 @@ import enum
 from collections.abc import Iterable
 from typing import TypeVar
 
+from harness.core.secrets import masked
+
 Choice = TypeVar("Choice", bound=str)
 
 
@@ -18,11 +20,18 @@ class Status(enum.IntEnum):
     INTERRUPTED = 130
 
 
-class BadInput(Exception):
+class _Shown(Exception):
+    """Its message may quote the user's input or vLLM's words, so secrets are masked in it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(masked(message))
+
+
+class BadInput(_Shown):
     """An option or a file cannot be used. The message names the cause."""
 
 
-class BrokenRun(Exception):
+class BrokenRun(_Shown):
     """The machine or the installed vLLM keeps the run from starting."""
 
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from harness.core.errors import BadInput, Status
 from harness.core.files import write_atomically
+from harness.core.secrets import revealed
 from harness.core.text import say_since
 from harness.diagnose import verdict
 from harness.diagnose.diagnosis import Diagnosis, Request
@@ -22,21 +23,26 @@ from harness.planning.host import launch_vllm, usable_gpus
 from harness.planning.options import check_hang_timeout, read_own_scenarios
 from harness.planning.selection import Selection
 from harness.process.launcher import interrupt_on_sigterm
-from harness.results.folder import ResultsFolder
-from harness.results.lock import FILE_NAME, locked, mark_stale
+from harness.results.folder import ResultsFolder, claimed
+from harness.results.ownership import FAILING, stamped
 from harness.results.run import FORMAT, Run
-from harness.scenarios.file import scenario_file
+from harness.results.stale import FILE_NAME, mark_stale
 
 _MOST_MINUTES, _MOST_WORKERS = 1_000_000, 256
 
 
 def diagnose(options: argparse.Namespace) -> Status:
-    request, folder = _request(options), options.results.expanduser()
-    os.environ.update(request.line.variables)
+    request = _request(options)
+    os.environ.update(revealed(dict(request.line.variables)))
     gpus = usable_gpus(options.emulate, options.require_gpu)
     say = functools.partial(say_since, time.monotonic())
-    with interrupt_on_sigterm(), locked(folder), open(os.dup(2), "wb") as notices:
-        mark_stale(folder)
+    inputs = [Path(file).expanduser() for file in options.scenarios]
+    with (
+        interrupt_on_sigterm(),
+        claimed(options.results, inputs=inputs) as folder,
+        open(os.dup(2), "wb") as notices,
+    ):
+        mark_stale(folder.path)
         with launch_vllm(not gpus, notices.fileno()) as launcher:
             try:
                 diagnosis = Diagnosis(request, launcher, gpus, say)
@@ -59,7 +65,7 @@ def _request(options: argparse.Namespace) -> Request:
     return Request(read_line(options.words), scenarios, seconds, seed, options.workers, patience)
 
 
-def _conclude(diagnosis: Diagnosis, folder: Path, say: Callable[[str], None]) -> Status:
+def _conclude(diagnosis: Diagnosis, folder: ResultsFolder, say: Callable[[str], None]) -> Status:
     """An interruption loses neither the failures so far, nor what has been tried."""
     attempts: list[verdict.Attempt] = []
     stopped = ""
@@ -68,25 +74,26 @@ def _conclude(diagnosis: Diagnosis, folder: Path, say: Callable[[str], None]) ->
         if diagnosis.trial.having("fail"):
             _report(diagnosis, folder, attempts, "")
             diagnosis.name_bugs()
-            say(" ".join(verdict.advice(diagnosis.trial, (), diagnosis.bugs, ())))
+            file = folder.name_for(FAILING, "failing").name
+            say(" ".join(verdict.advice(diagnosis.trial, (), diagnosis.bugs, (), file)))
             attempts.extend(diagnosis.attempts())
     except KeyboardInterrupt:
         stopped = "interrupted"
     diagnosis.workers.close()
     print(_report(diagnosis, folder, attempts, stopped))
-    print(f"Results: {folder / FILE_NAME}", file=sys.stderr)
+    print(f"Results: {folder.path / FILE_NAME}", file=sys.stderr)
     if stopped and not diagnosis.trial.having("fail"):
         return Status.INTERRUPTED
-    return verdict.status(diagnosis.trial)
+    return verdict.status(diagnosis.trial, diagnosis.gaps)
 
 
 def _report(
-    diagnosis: Diagnosis, folder: Path, attempts: list[verdict.Attempt], stopped: str
+    diagnosis: Diagnosis, folder: ResultsFolder, attempts: list[verdict.Attempt], stopped: str
 ) -> str:
     """Saves the results, and gives the text for the terminal."""
     twin, trial, gaps = diagnosis.twin, diagnosis.trial, diagnosis.gaps
-    failures = trial.having("fail")
-    advice = verdict.advice(trial, gaps, diagnosis.bugs, attempts)
+    failures, file = trial.having("fail"), folder.name_for(FAILING, "failing")
+    advice = verdict.advice(trial, gaps, diagnosis.bugs, attempts, file.name)
     if stopped and not failures:
         advice = ["No verdict: the diagnosis was interrupted."]
     elif stopped:
@@ -94,18 +101,18 @@ def _report(
     run = Run(
         format=FORMAT,
         environment=twin.resolved.environment,
-        incomplete=stopped,
+        incomplete=stopped or ("" if failures else verdict.why_no_verdict(trial, gaps)),
         selection=Selection(model=diagnosis.models.published.name, command="diagnose"),
         shrunk=tuple(twin.changes),
-        not_checked=(*gaps, *verdict.ALWAYS_LACKING),
+        not_checked=verdict.not_checked(gaps),
         advice=tuple(advice),
         engines=list(trial.engines.values()),
         cases=[outcome.case for outcome in trial.outcomes],
     )
-    results = ResultsFolder(folder, run)
+    folder.remove(FAILING)  # Before the results by which an earlier release's file is known.
+    folder.replace_run(run)
     for engine, text in trial.logs:
-        results.add_log(engine, text)
-    (folder / verdict.FAILING).unlink(missing_ok=True)
+        folder.add_log(engine, text)
     if failing := {each.planned.scenario.slug: each.planned.scenario for each in failures}:
-        write_atomically(folder / verdict.FAILING, scenario_file(failing.values()).encode())
+        write_atomically(file, stamped(file.name, failing.values()))
     return verdict.render(twin, trial, gaps, advice, attempts[-1].line if attempts else None)

@@ -9,13 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from harness.bugs.excuses import KnownBugs
 from harness.bugs.installed import InstalledVllm
 from harness.bugs.proofs import patched_runs
 from harness.bugs.records import built_in_bugs
-from harness.core.deployment import Deployment, ServeLine
+from harness.core.deployment import Deployment, Gap, ServeLine
 from harness.core.errors import BadInput, BrokenRun
 from harness.core.known import KnownBug
+from harness.core.secrets import hidden
 from harness.core.spec import EngineSpec
 from harness.core.text import counted
 from harness.diagnose.arguments import sort_arguments
@@ -25,7 +28,7 @@ from harness.diagnose.remedies import Remedy, describe, remedies
 from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
 from harness.diagnose.trial import Exploring, Trial
 from harness.diagnose.twin import Twin, make_twin
-from harness.diagnose.verdict import Attempt, describe_twin
+from harness.diagnose.verdict import Attempt, describe_twin, graphs_replayed, lacking_flags
 from harness.diagnose.workers import Workers
 from harness.planning.gpus import Gpu
 from harness.planning.host import first_gpu
@@ -58,11 +61,11 @@ class Diagnosis:
     ) -> None:
         self._request, self._say, self._matrix = request, say, read_matrix(emulated=not gpus)
         self._ask = functools.partial(ask, launcher, gpu=first_gpu(gpus))
-        self._deployment: Deployment = self._ask(ServeLine(request.line.arguments))
+        self._deployment = self._read(request.line)
         say(f"shrinking {self._deployment.model}")
         drafter = sort_arguments(self._deployment, os.environ).speculation.get("model")
         self.models = shrink_models(self._deployment, drafter, self._ask)
-        self._lost_drafter = ""
+        self._lost_drafter: Gap | None = None
         self.twin = self._twin_of(self._deployment)
         self.trial = Trial(0, ends_at_a_failure=False)
         self.bugs: list[list[KnownBug]] = []
@@ -74,16 +77,18 @@ class Diagnosis:
         self._shares_a_gpu = 0 < len(gpus) < self.models.ranks.count
 
     @property
-    def gaps(self) -> list[str]:
+    def gaps(self) -> list[Gap]:
         gaps = [*self.twin.gaps, *filter(None, [self._lost_drafter])]
         kept, own = self.twin.engines[0].setup.limits, self.twin.resolved.limits
         if kept.max_model_len < own.max_model_len:
-            gaps.append(f"contexts above {kept.max_model_len:,} tokens")
+            gaps.append(Gap(f"contexts above {kept.max_model_len:,} tokens"))
         widths = (len(s.queries) for o in self.trial.outcomes for s in o.planned.scenario.steps)
         widest = 0 if self.trial.having("fail") else max(widths, default=0)
         if 0 < widest < own.max_num_seqs:
-            gaps.append(f"batches of more than {counted(widest, 'request')}")
-        return gaps + ["custom all-reduce and links between GPUs"] * self._shares_a_gpu
+            gaps.append(Gap(f"batches of more than {counted(widest, 'request')}"))
+        if self._shares_a_gpu:
+            gaps.append(Gap("custom all-reduce and links between GPUs"))
+        return gaps
 
     def check(self) -> None:
         request = self._request
@@ -103,7 +108,8 @@ class Diagnosis:
         unstarted = [each for each in self.trial.having("error") if not each.evidence.facts]
         # That cgcheck cannot build a drafter is no reason to leave its target unchecked.
         if cause := next((e.case.reason for e in unstarted if e.planned.engine.setup.drafter), ""):
-            self._lost_drafter = f"the drafter, whose twin does not start ({cause[:160]})"
+            lost = f"the drafter, whose twin does not start ({cause[:160]})"
+            self._lost_drafter = Gap(lost, "--speculative-config")
             self.twin = self._twin_of(self._deployment)
             self.check()
 
@@ -150,19 +156,30 @@ class Diagnosis:
                 self._await(futures, trial, f"with {describe(remedy)}: ")
                 if trial.passed:
                     cases = counted(len(trial.outcomes), "case")
-                    yield Attempt(
-                        describe(remedy), f"all {cases} pass", self._request.line.changed(remedy)
-                    )
+                    result = f"all {cases} pass, and the twin {graphs_replayed(trial)}"
+                    yield Attempt(describe(remedy), result, self._request.line.changed(remedy))
                     return
                 yield Attempt(describe(remedy), _what_went_wrong(trial))
 
     def _remedied(self, remedy: Remedy) -> Twin | str:
         """vLLM reads the changed line anew, so what is printed is what was checked."""
         try:
-            twin = self._twin_of(self._ask(ServeLine(self._request.line.changed(remedy).arguments)))
+            twin = self._twin_of(self._read(self._request.line.changed(remedy)))
         except (BadInput, BrokenRun) as error:
             return str(error).partition("\n")[0][:200].rstrip(".")
-        return "vLLM would run the same" if twin.engines == self.twin.engines else twin
+        if twin.engines == self.twin.engines:
+            return "vLLM would run the same"
+        # Without torch.compile, PIECEWISE is no graphs in disguise, and cheaper changes may pass.
+        mode = remedy.get("compilation_config", {}).get("cudagraph_mode", "NONE")
+        if twin.resolved.graphs == "NONE" != mode:
+            return "vLLM would capture no graph at all"
+        lost = [flag for flag in lacking_flags(twin.gaps) if flag not in lacking_flags(self.gaps)]
+        return f"the twin would lack {', '.join(lost)}" if lost else twin
+
+    def _read(self, line: Line) -> Deployment:
+        """vLLM also reads the file of `--config`, so more secrets may enter here."""
+        deployment: Deployment = self._ask(ServeLine(line.arguments))
+        return replace(deployment, model=hidden(deployment.model), given=hidden(deployment.given))
 
     def _twin_of(self, deployment: Deployment) -> Twin:
         most = self._matrix.diagnose

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.core.errors import BadInput
+from harness.core.secrets import hidden_words, shell_word
 from harness.core.text import printable
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.ASCII | re.DOTALL)
@@ -22,8 +23,8 @@ class Line(NamedTuple):
 
     @property
     def text(self) -> str:
-        variables = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
-        return printable(" ".join([*variables, shlex.join([*self.program, *self.arguments])]))
+        variables = [f"{name}={shell_word(value)}" for name, value in self.variables.items()]
+        return printable(" ".join([*variables, *map(shell_word, self.program + self.arguments)]))
 
     def changed(self, changes: Mapping[str, Any]) -> "Line":
         """By name, each engine argument's whole new value. None only takes it away."""
@@ -34,13 +35,14 @@ class Line(NamedTuple):
 
 
 def read_line(words: Sequence[str]) -> Line:
+    """Its secrets become placeholders."""
     words = list(words[words[:1] == ["--"] :])
     if len(words) == 1:  # A line in quotes, perhaps pasted from a script.
         try:
             words = shlex.split(re.sub(r"\\\r?\n", " ", words[0]))
         except ValueError as error:
             raise BadInput(f"the serve line cannot be read: {error}") from None
-    variables = {}
+    words, variables = hidden_words(words), {}
     del words[: words[:1] == ["env"]]
     while words and _ASSIGNMENT.fullmatch(words[0]):
         name, _, variables[name] = words.pop(0).partition("=")

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from harness.core.deployment import Deployment
+from harness.core.deployment import Deployment, Gap
 from harness.core.errors import BadInput
 from harness.core.ranks import Ranks
 from harness.core.user_model import CODE, ShrunkModel, UserModel, text_of
 from harness.diagnose.configs import (
     fewest_ranks,
     overridden,
+    rank_options,
     stated_ranks,
     with_a_rank_s_heads,
 )
+from harness.diagnose.line import flag
 from harness.planning.user_model import read_model
 from harness.process.messages import Task
 
@@ -32,7 +34,7 @@ class Models(NamedTuple):
     ranks: Ranks
     drafter: UserModel | None
     changes: list[str]
-    gaps: list[str]
+    gaps: list[Gap]
 
     @property
     def config(self) -> dict[str, Any]:
@@ -58,7 +60,8 @@ def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Mode
         if method == "fp8":
             config[_QUANTIZATION] = _FP8_ON_LOADING
         else:
-            gaps.append(f"--quantization {method}, as only a checkpoint's and fp8 are drawn")
+            lost = f"--quantization {method}, as only a checkpoint's and fp8 are drawn"
+            gaps.append(Gap(lost, "--quantization"))
     model = replace(model, config=config, cache_dtype=given.get("kv_cache_dtype", "auto"))
     stated = stated_ranks(given)
     ranks, shrunk = fewest_ranks(stated), None
@@ -70,26 +73,29 @@ def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Mode
             model = narrow
             changes.append(f"{ranks.tensor} ranks with the heads of {stated.tensor} ranks each")
         else:
-            gaps.append(f"the heads that each of {stated.tensor} ranks has")
+            gaps.append(Gap(f"the heads that each of {stated.tensor} ranks has"))
     shrunk = shrunk or ask(model)
     if replace(ranks, tensor=stated.tensor) != stated:
-        gaps.append("data or context parallelism beyond two ranks of one kind")
+        dropped = (flag(name) for name in rank_options(stated) if name not in rank_options(ranks))
+        lost = "data or context parallelism beyond two ranks of one kind"
+        gaps.append(Gap(lost, next(dropped, "")))
     if _quantization_of(config) and not shrunk.quantized:
-        gaps.append(f"the quantized weights ({shrunk.lacks.get('quantization', 'not drawn')})")
+        lost = f"the quantized weights ({shrunk.lacks.get('quantization', 'not drawn')})"
+        gaps.append(Gap(lost, "--quantization" if method else ""))
     if "images" in shrunk.lacks and not given.get("language_model_only"):
-        gaps.append(f"images ({shrunk.lacks['images']})")
+        gaps.append(Gap(f"images ({shrunk.lacks['images']})"))
     return Models(model, shrunk, ranks, _drafter(deployment, drafter, trusted, gaps), changes, gaps)
 
 
 def _drafter(
-    deployment: Deployment, name: str | None, trusted: bool, gaps: list[str]
+    deployment: Deployment, name: str | None, trusted: bool, gaps: list[Gap]
 ) -> UserModel | None:
     if not name or name in (deployment.model, "ngram", "[ngram]", "suffix"):
         return None
     try:
         return read_model(name, trusted)
     except BadInput as error:
-        gaps.append(f"the drafter's config ({str(error)[:160]})")
+        gaps.append(Gap(f"the drafter's config ({str(error)[:160]})", "--speculative-config"))
         return None
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from harness.core.evidence import Evidence
 from harness.core.limits import Limits
-from harness.core.spec import EngineSpec
+from harness.core.spec import EngineSpec, Mode
 from harness.planning.assignment import fits
 from harness.planning.cases import PlannedCase
 from harness.planning.matrix import ExploreLimits, MatrixEntry
@@ -54,6 +54,8 @@ class Trial:
         self.logs: list[tuple[str, str]] = []
         self.slots: list[EngineSlot] = []
         self.waiting: list[EngineSpec] = []
+        self.replays: list[tuple[Mode, ...]] = []
+        """For each step, the kinds of graph that it has replayed."""
         self.cancelled = threading.Event()
         self._spoilt, self._end = False, math.inf
 
@@ -63,6 +65,12 @@ class Trial:
     @property
     def passed(self) -> bool:
         return not self._spoilt and bool(self.having("pass"))
+
+    @property
+    def missed_its_graphs(self) -> bool:
+        """Its engines have captured graphs, and no step has replayed one."""
+        captured = any(engine.resolved_graphs != "NONE" for engine in self.engines.values())
+        return captured and not any(self.replays)
 
     def work(
         self,
@@ -122,6 +130,7 @@ class Trial:
             case = replace(case, verdict="error")
         if record := engine_record(planned.engine.id, evidence):
             self.engines.setdefault(record.id, replace(record, stable=(), moving=()))
+        self.replays += [step.replayed for step in evidence.steps]
         passes = case.verdict == "pass"
         self.outcomes.append(Outcome(planned, Evidence() if passes else evidence, case))
         self._spoilt |= not passes

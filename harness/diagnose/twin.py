@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from harness.core.deployment import Deployment, Resolved, ResolveTask
+from harness.core.deployment import Deployment, Gap, Resolved, ResolveTask
 from harness.core.errors import BadInput
 from harness.core.limits import Limits, thinned
 from harness.core.ranks import Ranks
 from harness.core.spec import DRAFT_MODEL, EngineSpec, Setup
 from harness.diagnose.arguments import RESOLVED, Arguments, sort_arguments
 from harness.diagnose.configs import fitted_drafter, rank_options
+from harness.diagnose.line import flag
 from harness.diagnose.models import Ask, Models
 from harness.planning.matrix import TwinLimits
 from harness.planning.user_matrix import fitted_setup
 
 _ABOUT_RANKS = re.compile(r"\w+_parallel(_size)?|d?cp_\w+|\w*all_reduce|enable_batch_sharded\w+")
+_TOO_NEW = ("speculative_config", "spec_method", "spec_model", "enable_sleep_mode")
 _ABOUT_ADAPTERS = re.compile(r"\w*lora\w*")
 _ABOUT_THE_CHECKPOINT = re.compile(
     r"model|method|num_speculative_tokens|\w*revision|quantization|max_model_len|subfolder"
@@ -31,7 +33,7 @@ class Twin(NamedTuple):
     """The first is the one that is most like the deployment."""
     resolved: Resolved
     changes: list[str]
-    gaps: list[str]
+    gaps: list[Gap]
     """What the deployment has and the twin lacks."""
 
 
@@ -43,8 +45,9 @@ def make_twin(
     ask: Ask,
     with_drafter: bool = True,
 ) -> Twin:
-    arguments = sort_arguments(deployment, variables)
     shrunk, given = models.shrunk, deployment.given
+    experts = shrunk.quantized.moe_backend if shrunk.quantized else "triton"
+    arguments = sort_arguments(deployment, variables, experts)
     images = bool(shrunk.with_images) and not given.get("language_model_only")
     options = arguments.options | rank_options(models.ranks)
     published = Setup(
@@ -63,9 +66,11 @@ def make_twin(
     resolved: Resolved = ask(ResolveTask(published, drafter_name, breakable))
     gaps = [*arguments.gaps, *models.gaps, *resolved.gaps]
     if resolved.may_run_v1 and "VLLM_USE_V2_MODEL_RUNNER" not in variables:
-        gaps.append("the V1 runner, which this release of vLLM may pick")
+        gaps.append(Gap("the V1 runner, which this release of vLLM may pick"))
     if resolved.too_old:
-        gaps.append(f"ranks, a drafter or sleep, as {resolved.too_old}")
+        asked = [*rank_options(models.ranks), *(name for name in _TOO_NEW if given.get(name))]
+        lost = f"ranks, a drafter or sleep, as {resolved.too_old}"
+        gaps.append(Gap(lost, " and ".join(map(flag, asked))))
         options = _less(options, _ABOUT_RANKS) | {"enable_sleep_mode": False}
         models, with_drafter = models._replace(ranks=Ranks()), False
     setup = _setup(resolved, arguments._replace(options=options), most, gaps)
@@ -74,14 +79,15 @@ def make_twin(
         setup = _with_drafter(setup, resolved.method, arguments, models, ask, gaps)
     setups = [_fitted(each, models, resolved) for each in _setups(setup, models, resolved, images)]
     if options.get("enable_lora") and not any(each.adapters for each in setups):
-        gaps.append("LoRA, as adapters need 16 bits and a model that Transformers builds")
+        lost = "LoRA, as adapters need 16 bits and a model that Transformers builds"
+        gaps.append(Gap(lost, "--enable-lora"))
     backend = resolved.backend or shrunk.recurrent[0]
     changes = [*shrunk.changes, *models.changes, *_shrunk_limits(resolved.limits, setups[0].limits)]
     engines = [EngineSpec(backend, each, resolved.graphs) for each in setups]
     return Twin(engines, resolved, [c for c in changes if "`quantized`" not in c], gaps)
 
 
-def _setup(resolved: Resolved, arguments: Arguments, most: TwinLimits, gaps: list[str]) -> Setup:
+def _setup(resolved: Resolved, arguments: Arguments, most: TwinLimits, gaps: list[Gap]) -> Setup:
     own, options = resolved.limits, dict(arguments.options)
     if attention := options.get("attention_config"):  # vLLM takes a backend's name only once.
         options["attention_config"] = {k: v for k, v in attention.items() if k != "backend"}
@@ -102,16 +108,17 @@ def _setup(resolved: Resolved, arguments: Arguments, most: TwinLimits, gaps: lis
     )
     if not resolved.environment.emulated:
         return setup
-    gaps.append("all that emulation cannot see: the GPU's own backends, Inductor and 16-bit types")
+    unseen = "all that emulation cannot see: the GPU's own backends, Inductor and 16-bit types"
+    gaps.append(Gap(unseen))
     if "fp8" in resolved.cache_dtype:
-        gaps.append("the fp8 cache, which cannot be emulated")
+        gaps.append(Gap("the fp8 cache, which cannot be emulated", "--kv-cache-dtype"))
         setup = replace(setup, options=options)
     compiler = "none" if resolved.compiler == "none" else "eager"
     return replace(setup, dtype="float32", compiler=compiler)
 
 
 def _with_drafter(
-    setup: Setup, method: str, arguments: Arguments, models: Models, ask: Ask, gaps: list[str]
+    setup: Setup, method: str, arguments: Arguments, models: Models, ask: Ask, gaps: list[Gap]
 ) -> Setup:
     stated = arguments.speculation.items()
     kept = {key: value for key, value in stated if not _ABOUT_THE_CHECKPOINT.fullmatch(key)}
@@ -122,7 +129,8 @@ def _with_drafter(
         elif models.drafter:
             drafter = fitted_drafter(models.drafter.config, models.shrunk.config)
     except (BadInput, KeyError) as error:
-        gaps.append(f"the drafter, which cannot be shrunk ({error!r:.160})")
+        lost = f"the drafter, which cannot be shrunk ({error!r:.160})"
+        gaps.append(Gap(lost, "--speculative-config"))
         return setup
     return replace(setup, drafter=drafter, speculation=kept | {"method": method})
 

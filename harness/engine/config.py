@@ -10,6 +10,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from harness.core.engine_changes import merged
 from harness.core.errors import BrokenRun
+from harness.core.secrets import revealed
 from harness.core.spec import DRAFT_MODEL, GraphConfig, Setup
 from harness.engine import older_vllm
 from harness.engine.models.folders import config_folder, model_folder
@@ -21,7 +22,8 @@ _INVARIANT_BY_THE_USER = envs.VLLM_BATCH_INVARIANT
 
 
 def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool) -> Any:
-    return EngineArgs(**engine_arguments(setup, backend, graphs, emulated)).create_engine_config()
+    arguments = revealed(engine_arguments(setup, backend, graphs, emulated))
+    return EngineArgs(**arguments).create_engine_config()
 
 
 def engine_arguments(

@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilde
 
 import harness
 from harness.core.errors import BrokenRun
+from harness.core.secrets import message_of
 from harness.core.text import abridged
 from harness.engine.source_line import origin
 from harness.process.messages import Raised
@@ -26,6 +27,8 @@ _TROUBLES = {
     r"|\b(ninja|nvcc|gcc|c\+\+): (command )?not found": "`cgcheck doctor` says what to install",
     r"Killed signal terminated program|died due to signal 9": "a compiler was killed, as for a "
     "lack of memory; lower MAX_JOBS",
+    r"device\(s\) is/are busy or unavailable|CUDA_ERROR_DEVICE_UNAVAILABLE": "a GPU in "
+    "EXCLUSIVE_PROCESS mode takes one process at a time; see `cgcheck doctor`",
     r"Artifact not found locally|Failed to (download|load) (cubin|artifact)": "run `vllm "
     "download-kernels`",
 }
@@ -44,7 +47,7 @@ def raised(error: BaseException) -> Raised:
         return Raised(_one_line(error), "refusal")
     if place := _misfit(error):
         return Raised(f"cgcheck does not fit this vLLM: {cause} ({place})", "error")
-    texts = "\n".join(map(str, chain))
+    texts = "\n".join(map(message_of, chain))
     for sign, remedy in _TROUBLES.items():
         if found := re.search(f"^.*({sign}).*$", texts, re.MULTILINE):
             return Raised(f"{abridged(found[0].strip(), _LONGEST_CAUSE)}; {remedy}", "error")
@@ -86,7 +89,7 @@ def _misfit(error: BaseException) -> str:
 
 
 def _one_line(error: BaseException) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
+    first_line = next(iter(message_of(error).strip().splitlines()), "")
     if isinstance(error, BrokenRun):
         return first_line
     return f"{type(error).__name__}: {first_line}"[:_LONGEST_CAUSE].removesuffix(": ")

@@ -16,6 +16,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAtten
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from harness.core.errors import BrokenRun
+from harness.core.secrets import message_of
 from harness.core.spec import GraphConfig, GraphSupport, Kernel, Setup
 from harness.core.survey import AcceptedSetup, Backend, Survey, SurveyTask
 from harness.engine.config import vllm_config
@@ -40,7 +41,7 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
         except Exception as error:
             traceback.print_exc()
             kind = "" if isinstance(error, BrokenRun) else f"{type(error).__name__}: "
-            refusals[setup.name] = kind + " ".join(str(error).split())[:400]
+            refusals[setup.name] = kind + " ".join(message_of(error).split())[:400]
     if not questions:
         return Survey(environment(emulated), (), refusals)
     kernels = {question.setup: question.kernels for question in questions}
@@ -187,7 +188,7 @@ def _ask(
         )
         declared = accepted[0].graph_support if accepted else _declared(backend, questions[0])
     except Exception as error:
-        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        cause = f"{type(error).__name__}: {next(iter(message_of(error).splitlines()), '')}"
         if from_plugin or (wanted and not isinstance(error, ImportError | OSError)):
             raise BrokenRun(f"the backend {member.name} cannot be loaded: {cause}") from error
         return Backend(member.name, reason=cause if asked else passed_over, broken=bool(wanted))

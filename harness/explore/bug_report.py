@@ -1,6 +1,5 @@
 """One finding, and its two files, which hold its best repeat from the first sighting on."""
 
-import itertools
 import math
 import re
 from collections import Counter
@@ -17,6 +16,7 @@ from harness.explore.minimize import size_of
 from harness.explore.trials import Symptom, Trial
 from harness.planning.plan import Plan
 from harness.report.failure import describe_failure
+from harness.results.folder import new_finding_file
 from harness.scenarios.file import scenario_file
 
 State = Literal["seen", "confirmed", "shrunk", "not confirmed"]
@@ -37,7 +37,7 @@ class BugReport:
     ) -> None:
         self._plan, self._origin, self._say = plan, origin, say
         self.symptom = symptom
-        self.file = _free_name(folder, re.sub(r"[^\w-]", "_", "-".join(symptom[:2]).lower()))
+        self.file = new_finding_file(folder, re.sub(r"[^\w-]", "_", "-".join(symptom[:2]).lower()))
         self.state: State = "seen"
         self.concluded = False
         self.round: float = math.inf
@@ -104,17 +104,3 @@ class BugReport:
         if news != self._news:
             self._say(news)
         self._news = news
-
-
-def _free_name(folder: Path, stem: str) -> Path:
-    """The findings of earlier runs stay, also those of one that shares the folder right now."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        file = folder / f"{stem}{f'-{number}' * (number > 1)}.toml"
-        if not file.with_suffix(".md").exists():
-            try:
-                file.touch(exist_ok=False)
-            except FileExistsError:
-                continue
-            return file
-    raise AssertionError

@@ -14,7 +14,7 @@ from harness.explore.pairs import GRAPHS, Base
 from harness.explore.record import Refusal
 from harness.explore.rounds import support_of
 from harness.explore.variant import Variant
-from harness.planning.host import first_gpu
+from harness.planning.host import first_gpu, on_these_gpus
 from harness.planning.plan import Plan
 from harness.process.group import ask
 from harness.scenarios.script import Script
@@ -25,8 +25,8 @@ _A_MISHAP = re.compile(r"(?!Value|Validation|NotImplemented)\w+Error: ")
 
 def survey_of(plan: Plan, setups: Sequence[Setup], backends: Sequence[str]) -> Survey:
     task = SurveyTask(tuple(setups), tuple(backends), False, False, narrow=True)
-    survey: Survey = ask(Path(plan.host.launcher), task, first_gpu(plan.host.gpus))
-    return survey
+    gpus = plan.host.gpus
+    return on_these_gpus(ask(Path(plan.host.launcher), task, first_gpu(gpus)), gpus, task.setups)
 
 
 def why_no_case(variant: Variant) -> str:

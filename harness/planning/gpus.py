@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,15 @@ class Gpu(Struct, frozen=True):
     unified: bool = False
     """Its memory is the host's."""
     uuid: str = ""
+    exclusive: bool = False
+    """Its compute mode is EXCLUSIVE_PROCESS, so it takes one process at a time."""
+    closed: str = ""
+    """Why its compute mode lets no engine start."""
+
+    @property
+    def shared_bytes(self) -> int:
+        """The memory in which engines can run side by side."""
+        return 0 if self.exclusive else self.free_bytes
 
 
 def visible_gpus() -> tuple[Gpu, ...]:
@@ -42,6 +51,9 @@ def visible_gpus() -> tuple[Gpu, ...]:
         raise _unusable(f"NVML says: {error}") from None
     if not gpus:
         raise _unusable(f"CUDA_VISIBLE_DEVICES begins with {names[0]!r}, which names no one GPU")
+    if all(gpu.closed for gpu in gpus):
+        raise _unusable(gpus[0].closed)
+    gpus = tuple(gpu for gpu in gpus if not gpu.closed)
     if len(models := sorted({gpu.name for gpu in gpus})) > 1:
         raise BrokenRun(
             f"a run is about one model of GPU, and there are {' and '.join(models)}; "
@@ -106,13 +118,28 @@ def _describe(name: str, handle: Any) -> Gpu:
     """CUDA gives a process the first slice of a GPU that is split."""
     handle = next(_slices(handle), handle)
     model, driver = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlSystemGetDriverVersion()
-    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    mode = _if_supported(pynvml.nvmlDeviceGetComputeMode, handle)
+    exclusive, closed = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, ""
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+        closed = f"GPU {name} is in PROHIBITED mode"
+    elif exclusive and (users := pynvml.nvmlDeviceGetComputeRunningProcesses(handle)):
+        closed = (
+            f"GPU {name} is in EXCLUSIVE_PROCESS mode, and process {users[0].pid} has it. cgcheck "
+            "never joins another program's MPS server, since a crash would stop its other clients"
+        )
+    free, uuid = memory.free if memory else free_host_bytes(), pynvml.nvmlDeviceGetUUID(handle)
+    return Gpu(name, model, free, driver, not memory, uuid, exclusive, closed)
+
+
+def _if_supported(query: Callable[[Any], Any], handle: Any) -> Any:
+    """Unified memory has no size, and a slice of MIG has no compute mode."""
     try:
-        return Gpu(name, model, pynvml.nvmlDeviceGetMemoryInfo(handle).free, driver, uuid=uuid)
+        return query(handle)
     except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
-            raise
-        return Gpu(name, model, free_host_bytes(), driver, unified=True, uuid=uuid)
+        if error.value in (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT):
+            return None
+        raise
 
 
 def _sign_of_a_gpu() -> Path | None:

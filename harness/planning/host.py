@@ -24,6 +24,8 @@ from harness.planning.user_matrix import fitted_matrix
 from harness.process.group import ask
 from harness.process.launcher import launch
 
+_NO_SHARING = "ranks cannot share a GPU in EXCLUSIVE_PROCESS mode"
+
 
 class Host(Struct, frozen=True):
     """One machine, as all of its workers share it."""
@@ -34,6 +36,10 @@ class Host(Struct, frozen=True):
     model: ShrunkModel | None = None
     peaks: dict[str, float] = {}
     """By engine, the GPU memory that a rank took in an earlier run of this kind."""
+
+    @property
+    def exclusive(self) -> bool:
+        return any(gpu.exclusive for gpu in self.gpus)
 
 
 def launch_vllm(
@@ -84,7 +90,7 @@ def surveyed(
     task = SurveyTask(setups, selection.backends, False, not selection.changes_engines)
     survey: Survey = ask(launcher, task, first_gpu(gpus))
     _check_configured(options, survey, setups[0])
-    return _with_the_driver(survey, gpus)
+    return on_these_gpus(survey, gpus, setups)
 
 
 def _narrow_survey(
@@ -102,16 +108,25 @@ def _narrow_survey(
     # Recurrent backends are asked about the first setup's config.
     asked = tuple(named) if not any(s.recurrent for s in named) else (setups[0], *named)
     task = SurveyTask(asked, selection.backends, ask_all=False, narrow=True)
-    survey: Survey = ask(launcher, task, first_gpu(gpus))
+    survey = on_these_gpus(ask(launcher, task, first_gpu(gpus)), gpus, asked)
     offered = {o.setup for backend in survey.backends for o in backend.accepted if o.by_default}
     all_run = all(setup.name in offered for setup in named)
     all_run = all_run and not (survey.refusals or survey.absent)
-    return _with_the_driver(survey, gpus) if all_run else None
+    return survey if all_run else None
 
 
-def _with_the_driver(survey: Survey, gpus: tuple[Gpu, ...]) -> Survey:
+def on_these_gpus(survey: Survey, gpus: tuple[Gpu, ...], setups: tuple[Setup, ...]) -> Survey:
+    """Adds the driver, and leaves out the setups whose ranks would share an exclusive GPU."""
+    exclusive = any(gpu.exclusive for gpu in gpus)
+    absent = {s.name: _NO_SHARING for s in setups if exclusive and s.ranks.count > len(gpus)}
+    backends = tuple(
+        replace(backend, accepted=tuple(a for a in backend.accepted if a.setup not in absent))
+        for backend in survey.backends
+    )
     environment = replace(survey.environment, driver=gpus[0].driver if gpus else "")
-    return replace(survey, environment=environment)
+    return replace(
+        survey, environment=environment, backends=backends, absent=survey.absent | absent
+    )
 
 
 def first_gpu(gpus: tuple[Gpu, ...]) -> str | None:

@@ -21,7 +21,7 @@ def with_overhead(peak: float, ranks: int) -> int:
 
 def gpu_slots(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) -> list[str]:
     """A GPU for each engine that fits, in an order that spreads the first few evenly."""
-    room = {gpu.id: gpu.free_bytes // engine_bytes for gpu in gpus}
+    room = {gpu.id: max(gpu.shared_bytes // engine_bytes, gpu.exclusive) for gpu in gpus}
     rounds = range(max(room.values(), default=0))
     spread = [gpu for turn in rounds for gpu, engines in room.items() if turn < engines]
     return spread or [gpu.id for gpu in sorted(gpus, key=lambda gpu: -gpu.free_bytes)[:1]]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput, choose
 from harness.core.known import KnownBug
+from harness.core.secrets import hidden
 from harness.core.spec import MODES
 from harness.core.user_model import UserModel
 from harness.planning.engine_args import read_engine_args
@@ -52,7 +53,8 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
         raise BadInput("--trust-remote-code needs --model")
     if len(models := dict.fromkeys(name.strip() for name in options.model)) > 1:
         raise BadInput(f"--model names {' and '.join(models)}, and a run checks one model")
-    scenarios, engine = read_own_scenarios(options), read_engine_args(options.engine_arg)
+    engine_args = hidden([argument.strip() for argument in options.engine_arg])
+    scenarios, engine = read_own_scenarios(options), read_engine_args(engine_args)
     model = read_model(options.model[0], options.trust_remote_code) if models else None
     modes = {choose("mode", mode, MODES) for mode in options.mode}
     selection = Selection(
@@ -65,7 +67,7 @@ def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:
         shard=_shard(options),
         profile=choose("profile", options.profile, PROFILES),
         model=model.name if model else "",
-        engine_args=tuple(sorted(argument.strip() for argument in options.engine_arg)),
+        engine_args=tuple(sorted(engine_args)),
     )
     flags = strict, options.emulate, options.require_gpu
     watching = options.debug_engine, _dump_folder(options.dump), str(options.results)

@@ -89,10 +89,11 @@ class Plan(Struct, frozen=True, dict=True):
         """
         options, gpus = self.options, gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
         scrutiny = Scrutiny(alone and not options.debug, options.debug, bool(options.dump))
-        launcher, free = Path(self.host.launcher), {g.id: g.free_bytes for g in self.host.gpus}
+        launcher, free = Path(self.host.launcher), {g.id: g.shared_bytes for g in self.host.gpus}
         room = GpuRoom(launcher, free, self._bytes_a_rank) if gpus else None
         arguments = launcher, gpus, options.hang_timeout, cancelled, scrutiny, room
-        if isolated or options.no_mps or options.debug or not (gpus and mps.is_available()):
+        shareable = gpus and mps.is_available() and not self.host.exclusive
+        if isolated or options.no_mps or options.debug or not shareable:
             return EngineSlot(*arguments)
         return MpsSlot(*arguments, next(g.uuid for g in self.host.gpus if g.id == gpus[0]), alone)
 

@@ -19,7 +19,6 @@ from harness.core.errors import BrokenRun
 from harness.core.text import counted
 from harness.planning.gpus import Gpu, newest_cuda, visible_gpus
 from harness.planning.machine import GPU_BYTES_AN_ENGINE, HOST_BYTES_AN_ENGINE, engines_that_fit
-from harness.process import mps
 from harness.process.mps_keeper import CONTROL
 from harness.process.resources import GIB, free_host_bytes, read, usable_cores
 from harness.process.variables import engine_variables, replaces_the_allocator
@@ -49,7 +48,7 @@ def signs(emulate: bool) -> Iterator[Sign]:
     if gpus:
         variables = engine_variables()
         yield from (_cuda(), _cubins(), _nvcc(variables), *_compilers(variables), _nccl(len(gpus)))
-        yield _mps()
+        yield _sharing(gpus)
     if gpus and replaces_the_allocator():
         seen = "cudaMallocAsync cannot list its blocks, so engines use PyTorch's own allocator"
         yield Sign("warning", "allocator", seen, "unset it if that is what your servers do")
@@ -154,10 +153,10 @@ def _nccl(gpus: int) -> Sign:
     return Sign("ok", "NCCL", version or "the system's")
 
 
-def _mps() -> Sign:
-    if mps.is_the_machine_s():
-        seen = "this machine has a server of its own, so one engine's fault on the GPU stops others"
-        return Sign("warning", "MPS", seen, "pass -n0, or use a GPU without it")
+def _sharing(gpus: tuple[Gpu, ...]) -> Sign:
+    if any(gpu.exclusive for gpu in gpus):
+        seen = "EXCLUSIVE_PROCESS, so engines run one at a time, and ranks cannot share a GPU"
+        return Sign("warning", "compute mode", seen, "run `nvidia-smi -c DEFAULT` if you may")
     if found := shutil.which(CONTROL):
         return Sign("ok", "MPS", found)
     seen = f"{CONTROL} is not in PATH, so engines take turns on the GPU, which is slower"

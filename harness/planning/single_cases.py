@@ -75,6 +75,10 @@ class SingleCases:
         last = last_batches(scenario, entry.setup.ranks.data)
         return PlannedCase(engine, scenario, why_unsupported(engine, claim, last))
 
+    @property
+    def one_at_a_time(self) -> bool:
+        return any(gpu.exclusive for gpu in self._gpus)
+
     def new_slot(self, patience: float) -> EngineSlot:
         """The workers of pytest-xdist spread over the GPUs."""
         worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))

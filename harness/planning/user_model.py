@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.core.errors import BadInput
 from harness.core.files import read_foreign_json, read_text
+from harness.core.secrets import hidden, message_of
 from harness.core.user_model import UserModel
 from harness.scenarios.scenario import slug_of
 
@@ -23,7 +24,7 @@ def read_model(given: str, trusted: bool, revision: str | None = None) -> UserMo
         file, name = _download(given, trusted, revision), given.rpartition("/")[2]
     else:
         raise BadInput(f"--model {given!r} is neither a folder nor the name of a published model")
-    config = read_foreign_json(file)
+    config = hidden(read_foreign_json(file))
     if not isinstance(config.get("model_type"), str):
         raise BadInput(f"{file}: has no `model_type`, so it is not a Transformers config")
     sources = sorted(file.parent.glob("*.py")) if trusted and config.get("auto_map") else []
@@ -43,7 +44,7 @@ def _download(name: str, with_code: bool, revision: str | None) -> Path:
     except BadInput:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:400]
+        cause = " ".join(message_of(error).split())[:400]
         raise BadInput(
             f"--model {name}: there is no such folder, and the Hugging Face Hub gave no {CONFIG}: "
             f"{type(error).__name__}: {cause}"

@@ -12,6 +12,7 @@ import msgspec
 import pytest
 
 from harness.core.errors import BadInput, BrokenRun, Status
+from harness.core.secrets import adopt_secrets, message_of, secret_variables
 from harness.core.text import abridged, counted, printable
 from harness.planning.arguments import attach_paths
 from harness.planning.cases import running_engines
@@ -28,19 +29,18 @@ from harness.plugin.runner import Runner
 from harness.process.launcher import interrupt_on_sigterm
 from harness.report.terminal import render_summary
 from harness.results.blank import blank_run
-from harness.results.folder import ResultsFolder
+from harness.results.folder import ResultsFolder, claimed
 from harness.results.known_files import with_known_bugs
-from harness.results.lock import locked, mark_stale
+from harness.results.stale import mark_stale
 
 _T = TypeVar("_T")
 _MATRIX = CASES / "test_matrix.py"
 _PLAN = pytest.StashKey[Plan]()
 _DURATIONS = pytest.StashKey[Costs]()
 _NUMBERS = pytest.StashKey[Iterator[int]]()
-
-
+_FOLDER = pytest.StashKey[ResultsFolder]()
 _OPTIONS = pytest.StashKey[RunOptions]()
-_WorkerInput = tuple[RunOptions, Costs, Host | None]
+_WorkerInput = tuple[RunOptions, Costs, Host | None, dict[str, str]]
 """All that a worker needs, so that it reads no file of the controller's."""
 
 
@@ -110,7 +110,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Runner(plan, {}, worker=None), "cgcheck-runner")
     if not _is_dry(config):
         memory = Memory(plan.host.survey.package if plan else "")
-        collector = Collector(results_folder(config), shows_logs(config), memory)
+        collector = Collector(config.stash[_FOLDER], shows_logs(config), memory)
         if plan:
             collector.introduce(blank_run(plan), len(plan.cases))
         config.pluginmanager.register(collector, "cgcheck-collector")
@@ -123,7 +123,8 @@ def pytest_configure_node(node: Any) -> None:
     if _OPTIONS in stash:
         shares = node.gateway.spec.popen and not node.gateway.spec.via and _PLAN in stash
         durations = stash.setdefault(_DURATIONS, read_costs("durations"))
-        inputs = stash[_OPTIONS], durations, stash[_PLAN].host if shares else None
+        host = stash[_PLAN].host if shares else None
+        inputs = stash[_OPTIONS], durations, host, secret_variables()
         node.workerinput["cgcheck"] = msgspec.json.encode(inputs).decode()
         node.workerinput["cgcheck_number"] = next(stash.setdefault(_NUMBERS, itertools.count()))
 
@@ -142,7 +143,7 @@ def _end_with_nothing_to_run(config: pytest.Config, plan: Plan) -> NoReturn:
     """`--changed` has left every engine out, which pytest would take for a mistake."""
     run = blank_run(plan)
     if not _is_dry(config):
-        ResultsFolder(results_folder(config), run)
+        config.stash[_FOLDER].replace_run(run)
     print(render_summary(run, colour=False), end="")
     raise SystemExit(int(Status.BROKEN if run.incomplete else Status.PASSED))
 
@@ -155,7 +156,9 @@ def _keep_to_the_terminal(config: pytest.Config) -> None:
 
 
 def _configure_worker(config: pytest.Config, workerinput: dict[str, Any]) -> None:
-    options, durations, host = msgspec.json.decode(workerinput["cgcheck"], type=_WorkerInput)
+    given = msgspec.json.decode(workerinput["cgcheck"], type=_WorkerInput)
+    options, durations, host, secrets = given
+    adopt_secrets(secrets)
     config.option.loadgroup = True
     try:
         plan = make_plan(options, host or _until_the_end(config, open_host(options, None)))
@@ -207,7 +210,7 @@ def _results_kept(config: pytest.Config) -> Iterator[None]:
     if _is_dry(config):
         yield
         return
-    _until_the_end(config, locked(folder := results_folder(config)))
+    config.stash[_FOLDER] = _until_the_end(config, claimed(folder := results_folder(config)))
     mark_stale(folder)
     try:
         yield
@@ -228,8 +231,8 @@ def _plain_errors() -> Iterator[None]:
         yield
     except BadInput as error:
         raise pytest.UsageError(str(error)) from None
-    except (BrokenRun, OSError) as error:
-        print(f"ERROR: {error}", file=sys.stderr)
+    except (BrokenRun, OSError, MemoryError) as error:
+        print(f"ERROR: {message_of(error) or 'out of memory'}", file=sys.stderr)
         raise SystemExit(int(Status.BROKEN)) from None
     except KeyboardInterrupt:
         raise SystemExit(pytest.ExitCode.INTERRUPTED) from None

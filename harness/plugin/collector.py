@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -15,8 +14,8 @@ from harness.plugin.case_message import ATTRIBUTE, CaseMessage, unpack
 from harness.plugin.memory import Memory
 from harness.report.terminal import render_summary
 from harness.results.folder import ResultsFolder
-from harness.results.lock import FILE_NAME
 from harness.results.run import Case, EngineRecord, Run, write_run
+from harness.results.stale import FILE_NAME
 from harness.results.unchecked import why_unchecked
 
 _SECONDS_BETWEEN_SAVES = 2
@@ -25,10 +24,10 @@ _UNFINISHED = "the run is still going, or was killed"
 
 
 class Collector:
-    def __init__(self, path: Path, shows_logs: bool, memory: Memory) -> None:
-        self._path, self._shows_logs, self._memory = path, shows_logs, memory
+    def __init__(self, folder: ResultsFolder, shows_logs: bool, memory: Memory) -> None:
+        self._folder, self._shows_logs, self._memory = folder, shows_logs, memory
         self._blank: Run | None = None
-        self._folder: ResultsFolder | None = None
+        self._opened = False
         self._planned = self._collected = 0
         self._cases: dict[str, Case] = {}
         self._engines: dict[str, EngineRecord] = {}
@@ -68,7 +67,7 @@ class Collector:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not self._folder:
+        if not self._opened:
             session.exitstatus = int(Status.BROKEN) if self._unsaved else session.exitstatus
             return
         self._folder.release()
@@ -98,7 +97,7 @@ class Collector:
         if self._final:
             terminalreporter.section("cgcheck")
             terminalreporter.write(render_summary(self._final, terminalreporter.hasmarkup))
-            terminalreporter.write_line(f"Results: {self._path / FILE_NAME}")
+            terminalreporter.write_line(f"Results: {self._folder.path / FILE_NAME}")
         elif self._unsaved:
             terminalreporter.write_line(printable(self._unsaved))
 
@@ -110,8 +109,9 @@ class Collector:
                 self._open()
 
     def _open(self) -> ResultsFolder:
-        if not self._folder:
-            self._folder = ResultsFolder(self._path, self._run(_UNFINISHED))
+        if not self._opened:
+            self._folder.replace_run(self._run(_UNFINISHED))
+            self._opened = True
             self._folder.reserve(_BYTES_A_RUN + _BYTES_A_CASE * self._collected)
         return self._folder
 
@@ -136,7 +136,7 @@ class Collector:
             self._save(_UNFINISHED)
 
     def _save(self, incomplete: str) -> None:
-        write_run(self._path, self._run(incomplete))
+        write_run(self._folder.path, self._run(incomplete))
         self._saved_at = time.monotonic()
 
     def _run(self, incomplete: str) -> Run:
@@ -157,8 +157,7 @@ class Collector:
         except (BadInput, OSError) as error:
             self._unsaved = self._unsaved or f"the results cannot be saved: {error}"
             self._troubles.append(self._unsaved)
-            if self._folder:
-                self._folder.release()
+            self._folder.release()
             # xdist has a flag of its own. An exception here would be an internal error to it.
             controller = self._session.config.pluginmanager.get_plugin("dsession")
             (controller or self._session).shouldstop = self._unsaved

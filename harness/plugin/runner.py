@@ -15,11 +15,13 @@ from harness.planning.cases import PlannedCase, selecting_options
 from harness.planning.costs import Costs
 from harness.planning.plan import Plan
 from harness.plugin.case_message import ATTRIBUTE, CaseMessage, pack
+from harness.plugin.hangs import Hangs
 from harness.plugin.order import groups, slowest_first
 from harness.report.failure import describe_failure
 from harness.results.blank import blank_run
 from harness.results.explaining import what_to_explain
-from harness.results.folder import file_stem, log_of, pointer_lines
+from harness.results.folder import file_stem, log_of
+from harness.results.pointers import pointer_lines
 from harness.results.run import Case
 from harness.results.verdict import decide, engine_record
 
@@ -40,6 +42,7 @@ class Runner:
         self._seconds = durations.get(plan.host.survey.environment.device, {})
         self._slot = plan.engine_slot(worker or 0, alone=worker is None)
         self._dumps: Counter[str] = Counter()
+        self._hangs = Hangs()
         self._blank = blank_run(plan) if remote else None
         engines = {case.engine.id: case.engine for case in plan.cases if not case.unsupported}
         models = [engine.setup.model for engine in engines.values()]
@@ -64,8 +67,9 @@ class Runner:
     def result(self, request: pytest.FixtureRequest) -> Case:
         """A case that cannot run fails here, in its set-up, which pytest calls an error."""
         planned: PlannedCase = request.param
-        evidence = Evidence()
-        if not planned.unsupported:
+        given_up = None if planned.unsupported else self._hangs.why_not_run(planned.engine.id)
+        evidence = Evidence(failure=given_up)
+        if not (planned.unsupported or given_up):
             shares = planned.engine.id in self._sharing
             evidence = self._slot.run(planned.engine, planned.scenario, shares)
         run_patched = patched_runs(self._slot, planned)
@@ -74,6 +78,8 @@ class Runner:
             self._slot.explain(asked, evidence)
             case = self._decide(planned, evidence, run_patched)
             self._dumps[planned.engine.id] += bool(case.dump)
+        if evidence.facts:  # An engine that hangs as it starts is not started again anyway.
+            self._hangs.add(case)
         log = "" if planned.unsupported else self._slot.new_log_text()
         if log and case.verdict in ("fail", "error"):
             case = replace(case, log=str(log_of(Path(self._plan.options.results), case.engine)))

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any, ClassVar, TypeVar
 
 from harness.core.step import StepId
-from harness.process.compiling import COMPILERS
+from harness.process.compiling import is_compiling
 from harness.process.messages import PHASE_MARK, Activity, Gather, Phase, Pulse, Rank, Waiting
 
 _COLLECTIVES = re.compile(r"/(torch|vllm)/distributed/")
@@ -76,8 +76,8 @@ class Channel:
         while True:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             stack = traceback.walk_stack(sys._current_frames()[main_thread])
-            files = [frame.f_code.co_filename for frame, _ in stack]
-            compiling = any(map(COMPILERS.search, files))
+            frames = [(frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in stack]
+            files, compiling = [file for file, _ in frames], is_compiling(frames)
             looks_compiling += compiling
             if compiling and looks_compiling == _LOOKS_BEFORE_NOTICE:
                 self.notify("compiling kernels; the first run on a machine can take minutes")

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from harness.core.evidence import EngineFailure, FailureKind
+from harness.core.secrets import masked, secret_variables
 from harness.process import messages
 from harness.process.compiling import compiles_in_silence
 from harness.process.launcher import LOG, SOCKET
@@ -37,7 +38,7 @@ class Child:
         self._connection = Connection(os.dup(self._socket.fileno()))
         with contextlib.suppress(OSError):
             self._socket.connect(str(job.log.with_name(SOCKET)))
-        self.send(job)
+        self.send((job, secret_variables()))
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -93,7 +94,7 @@ class Child:
         self, cause: str, kind: FailureKind | None = None, exception: str = ""
     ) -> EngineFailure:
         log = self._log if self._pid else self._log.with_name(LOG)
-        text = log.read_text(errors="replace") if log.exists() else ""
+        text = masked(log.read_text(errors="replace")) if log.exists() else ""
         kind, during, at = kind or self.phase.blame, self.phase.during, self.phase.at
         return EngineFailure(kind, during, cause, _excerpt(text), at, exception)
 

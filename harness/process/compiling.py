@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
@@ -11,18 +12,33 @@ import psutil
 from harness.process.messages import STACK_SIGNAL
 from harness.process.resources import read
 
-COMPILERS = re.compile(
+_COMPILERS = re.compile(
     r"/flashinfer/jit/|/triton/(compiler/|runtime/build)|/torch/_inductor/compile_fx"
     r"|/torch/_dynamo/convert_frame|/torch/utils/cpp_extension|/build_locks\.py"
     r"|/cutlass/base_dsl/|/tilelang/(cache|engine)/"
 )
 """Their Python files."""
+_GPU_CALLS = re.compile(
+    r"/cutlass/base_dsl/(jit_executor\.py|runtime/)|:(_init_handles|load_kernel|synchronize)$"
+)
+"""Where compilers load, launch or time a built kernel. That waits for ever behind a hung one."""
+_FRAME = re.compile(r'File "(.*)", line \S+ in (.*)')
 _PROGRAMS = ("nvcc", "ptxas", "ninja")
 _IN_THE_PROCESS = ("libnvidia-ptxjitcompiler", "libnvrtc")
 _SECONDS_FOR_A_STACK, _LOOKS = 0.5, 6
 _MINOR_FAULTS = 7
 """Their place in /proc/PID/stat, behind the name."""
 _LEAST_NEW_PAGES = 64
+
+
+def is_compiling(frames: Iterable[tuple[str, str]]) -> bool:
+    """Whether a stack is in a compiler. Each frame, innermost first, is a file and a function."""
+    for place in map(":".join, frames):
+        if _GPU_CALLS.search(place):
+            return False
+        if _COMPILERS.search(place):
+            return True
+    return False
 
 
 def compiles_in_silence(pid: int, log: Path) -> bool:
@@ -33,7 +49,7 @@ def compiles_in_silence(pid: int, log: Path) -> bool:
         time.sleep(_SECONDS_FOR_A_STACK)
         with log.open(errors="replace") as file:
             file.seek(known)
-            if COMPILERS.search(file.read().rpartition("most recent call first")[2]):
+            if is_compiling(_FRAME.findall(file.read().rpartition("most recent call first")[2])):
                 return True
         if any(child.name() in _PROGRAMS for child in process.children(recursive=True)):
             return True

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from harness.core.evidence import Choices, EngineFacts, EngineFailure, Evidence, StepEvidence
+from harness.core.secrets import masked
 from harness.core.spec import EngineSpec
 from harness.process import collate, messages
 from harness.process.child import Stopped
@@ -118,7 +119,7 @@ class EngineSlot:
             if path.exists():
                 with path.open("rb") as log:
                     log.seek(self._logs[path])
-                    text = log.read().decode(errors="replace")
+                    text = masked(log.read().decode(errors="replace"))
                     self._logs[path] = log.tell()
                 parts.append(textwrap.indent(text, f"[rank {rank}] " * (len(self._logs) > 1)))
         if self._patched:

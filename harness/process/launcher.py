@@ -6,14 +6,13 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import harness
+from harness.process.python import python_calling
 from harness.process.variables import engine_variables
 
 SOCKET, LOG = "socket", "launcher.log"
@@ -45,14 +44,9 @@ def launch(
             log.fileno() if notices is None else notices,
             nothing.fileno() if keyboard is None else keyboard,
         )
-        bootstrap = (
-            f"import sys; sys.path.append({str(Path(harness.__file__).parent.parent)!r}); "
-            "from harness.process.server import main; "
-            f"main({entry!r}, {emulated}, {str(folder)!r}, *{descriptors})"
-        )
+        arguments = entry, emulated, str(folder), *descriptors
         server = subprocess.Popen(
-            # -P keeps the user's folder off the path, where it could shadow a package.
-            [sys.executable, "-P", "-c", bootstrap],
+            python_calling("harness.process.server.main", *arguments),
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

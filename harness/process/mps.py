@@ -6,22 +6,20 @@ Without one, the GPU runs one process at a time. No setting of the GPU is change
 import contextlib
 import fcntl
 import itertools
-import os
 import secrets
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock
 
-from harness.process import mps_keeper
-from harness.process.mps_keeper import CONTROL, PIPES, SERVING
+from harness.process.mps_keeper import CONTROL, SERVING
+from harness.process.python import python_calling
 
 _ENDED, _REPEATED, _USERS = "ended", "repeated", "users"
 _UNUSABLE = "no-mps"
-_OF_THE_MACHINE = Path("/tmp/nvidia-mps/control")
+_KEEPER = "harness.process.mps_keeper.main"
 
 
 class Server:
@@ -61,12 +59,7 @@ class Server:
 
 
 def is_available() -> bool:
-    return bool(shutil.which(CONTROL)) and not is_the_machine_s()
-
-
-def is_the_machine_s() -> bool:
-    """Where it has a server of its own, engines stay the clients of that."""
-    return PIPES in os.environ or _OF_THE_MACHINE.exists()
+    return bool(shutil.which(CONTROL))
 
 
 def server_for(launcher: Path, uuid: str, private: bool = False) -> Server | None:
@@ -80,9 +73,8 @@ def server_for(launcher: Path, uuid: str, private: bool = False) -> Server | Non
         if not folder.exists():
             folder.mkdir()
             with (folder / "keeper.log").open("w") as log:
-                command = [sys.executable, "-P", mps_keeper.__file__, str(folder), uuid]
                 subprocess.run(
-                    command,
+                    python_calling(_KEEPER, str(folder), uuid),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -1,9 +1,8 @@
-"""A script that starts an MPS server, and stays behind to end it once its file is gone.
+"""Starts an MPS server, and stays behind to end it once its file is gone.
 
 That file is in the launcher's folder, which goes however a run ends.
 """
 
-import contextlib
 import os
 import subprocess
 import sys
@@ -12,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from harness.process.trees import end_tree
+
 CONTROL, PIPES = "nvidia-cuda-mps-control", "CUDA_MPS_PIPE_DIRECTORY"
 SERVING = "serving"
 _FIRST_CLIENT = """
@@ -19,12 +20,13 @@ import ctypes as c, sys
 cuda = c.CDLL("libcuda.so.1")
 sys.exit(cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(c.byref(c.c_void_p()), 0))
 """
-_SECONDS_TO_START, _SECONDS_TO_END, _SECONDS_BETWEEN_LOOKS = 20, 2, 0.05
+_SECONDS_TO_START, _SECONDS_BETWEEN_LOOKS = 20, 0.05
 
 
-def main(folder: Path, uuid: str) -> None:
+def main(pipes: str, uuid: str) -> None:
     """Returns once a client has been served, or has not."""
-    os.environ.update({PIPES: str(folder), "CUDA_MPS_LOG_DIRECTORY": str(folder)})
+    folder = Path(pipes)
+    os.environ.update({PIPES: pipes, "CUDA_MPS_LOG_DIRECTORY": pipes})
     os.environ["CUDA_VISIBLE_DEVICES"] = uuid
     settled, settle = os.pipe()
     if os.fork():
@@ -39,7 +41,7 @@ def main(folder: Path, uuid: str) -> None:
         while (folder / SERVING).exists():
             time.sleep(_SECONDS_BETWEEN_LOOKS)
     finally:
-        _end(control)
+        end_tree(control)  # Its own `quit` would wait for the clients, and needs the folder.
 
 
 def _serve_a_client(folder: Path, control: psutil.Popen) -> None:
@@ -49,18 +51,3 @@ def _serve_a_client(folder: Path, control: psutil.Popen) -> None:
             sys.exit(f"{CONTROL} has not started")
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     subprocess.run([sys.executable, "-c", _FIRST_CLIENT], timeout=_SECONDS_TO_START, check=True)
-
-
-def _end(control: psutil.Popen) -> None:
-    """Its own `quit` would wait for the clients, and needs the folder."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        processes = [*control.children(recursive=True), control]
-        for stop in (psutil.Process.terminate, psutil.Process.kill):
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    stop(process)
-            _, processes = psutil.wait_procs(processes, _SECONDS_TO_END)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])

@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 
+from harness.core.secrets import adopt_secrets, masked, secret_variables
 from harness.core.survey import SurveyTask
 from harness.process.channel import Channel
 from harness.process.launcher import READY
@@ -49,9 +50,10 @@ def main(
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         with Connection(listener.accept()[0].detach()) as connection:
             try:
-                job: Job = connection.recv()
+                job, secrets = connection.recv()
             except (EOFError, OSError):
                 continue
+            adopt_secrets(secrets)
             arguments = (entry, job, connection.fileno(), notices, keyboard)
             forked = emulated or not isinstance(job.task, EngineTask) or forks(job.gpu)
             forked &= sys.modules.keys().isdisjoint(job.overlay)
@@ -77,6 +79,8 @@ def serve(entry: str, job: Job, descriptor: int, notices: int, keyboard: int) ->
     os.dup2(keyboard if on_the_terminal else os.open(os.devnull, os.O_RDONLY), 0)
     for output in (1, 2):
         os.dup2(notices if on_the_terminal else log, output)
+    if on_the_terminal:  # The host masks logs as it reads them, and it never sees this output.
+        _mask_prints()
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
     if job.gpu is not None:
@@ -89,6 +93,12 @@ def serve(entry: str, job: Job, descriptor: int, notices: int, keyboard: int) ->
     install_overlay(job.overlay)
     program = sys.modules.get(entry) or _preloaded(entry, emulated=job.gpu is None)
     program.serve(job, channel)
+
+
+def _mask_prints() -> None:
+    """vLLM's logger holds on to the streams themselves, so they cannot be replaced."""
+    for stream in (sys.stdout, sys.stderr):
+        vars(stream)["write"] = lambda text, write=stream.write: write(masked(text))
 
 
 def _preloaded(entry: str, emulated: bool) -> ModuleType:
@@ -114,7 +124,7 @@ def _cuda_survives_a_fork(gpu: str) -> bool:
     _fork(trial)
     os.close(writing)
     with open(reading, "rb", buffering=0) as answer:
-        survives = bool(answer.read(1))
+        survives = bool(answer.read())  # Until it has ended, as an exclusive GPU takes no other.
     print(f"Engines are {'forked' if survives else 'started afresh'}")
     return survives
 
@@ -125,7 +135,7 @@ def _serve_afresh(entry: str, job: Job, descriptor: int, notices: int, keyboard:
         f"import pickle, sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; "
         f"serve({entry!r}, pickle.loads({pickle.dumps(job)!r}), *{descriptor, notices, keyboard})"
     )
-    os.execv(sys.executable, [sys.executable, "-P", "-c", code])
+    os.execve(sys.executable, [sys.executable, "-P", "-c", code], os.environ | secret_variables())
 
 
 def _fork(work: Callable[[], object]) -> int:

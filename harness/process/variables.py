@@ -5,17 +5,21 @@ import re
 import sysconfig
 
 from harness.core.caches import compiler_caches
+from harness.process.mps_keeper import PIPES
 from harness.process.resources import GIB, free_host_bytes, usable_cores
 
 ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 ASYNC_ALLOCATOR = re.compile(r"backend\s*:\s*cudaMallocAsync")
+_NO_MPS_SERVER = "/proc/no-mps-server"
+"""CUDA joins whichever MPS server it finds, where a crash would also stop that server's other
+clients. It finds none in a folder that nobody can make."""
 _BYTES_A_COMPILER = 3 * GIB
 _BUILDS_AT_ONCE = 3
 """FlashInfer builds each module with a ninja of its own, and an engine waits for one at a time."""
 
 
 def engine_variables() -> dict[str, str]:
-    variables = dict(os.environ) | compiler_caches()
+    variables = dict(os.environ) | compiler_caches() | {PIPES: _NO_MPS_SERVER}
     # ninja comes as a package, and a shell that has not activated the environment lacks it.
     path = variables.get("PATH", os.defpath).split(os.pathsep)
     if (scripts := sysconfig.get_path("scripts")) not in path:

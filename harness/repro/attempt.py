@@ -6,10 +6,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import harness
+from harness.core.secrets import masked, secret_variables
 from harness.core.text import without_numbers
+from harness.process.python import python_calling
+from harness.process.trees import ending_with_this_block
 from harness.process.variables import engine_variables
 
 _SECONDS = 3600
@@ -22,10 +24,7 @@ _ILLEGAL_ACCESS = "illegal memory access"
 _COMPARED = 80
 _WATCHDOG = re.compile(r"^Timeout \([\d:]+\)!$", re.MULTILINE)
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-_EMULATED = (
-    f"import sys; sys.path.append({str(Path(harness.__file__).parents[1])!r}); "
-    "from harness.engine.entry import run_emulated; run_emulated()"
-)
+_EMULATED = "harness.engine.entry.run_emulated"
 
 
 class Attempt(NamedTuple):
@@ -50,29 +49,28 @@ class Attempt(NamedTuple):
 
 def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
     """Without a GPU, cgcheck's emulation is loaded first."""
-    command = [sys.executable, "-P", *([] if gpu else ["-c", _EMULATED]), str(script), *arguments]
-    variables = engine_variables() | _OFFLINE | {"CUDA_VISIBLE_DEVICES": gpu or ""}
+    python = [sys.executable, "-P"] if gpu else python_calling(_EMULATED)
+    command = [*python, str(script), *arguments]
+    variables = engine_variables() | secret_variables() | _OFFLINE
+    variables |= {"CUDA_VISIBLE_DEVICES": gpu or ""}
     # vLLM's log then stays out of the script's own output.
     variables |= {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-    try:
-        done = subprocess.run(
-            command,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return Attempt(None, f"it did not end within {_SECONDS} s", "")
-    if timeout := _WATCHDOG.search(done.stderr):
-        return Attempt(done.returncode, timeout[0], done.stderr)
-    died = done.returncode == 1
-    output = "\n".join((done.stderr if died else done.stdout).splitlines()[-_LINES:])
+    pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with (
+        subprocess.Popen(command, env=variables, text=True, errors="replace", **pipes) as process,
+        ending_with_this_block(process.pid),
+    ):
+        try:
+            printed, log = map(masked, process.communicate(timeout=_SECONDS))
+        except subprocess.TimeoutExpired:
+            return Attempt(None, f"it did not end within {_SECONDS} s", "")
+    if timeout := _WATCHDOG.search(log):
+        return Attempt(process.returncode, timeout[0], log)
+    died = process.returncode == 1
+    output = "\n".join((log if died else printed).splitlines()[-_LINES:])
     if died:  # The shutdown's warnings and exceptions follow the first one.
-        output = next((traceback for _, traceback in _exceptions(done.stderr)), output)
-    return Attempt(done.returncode, output, done.stderr)
+        output = next((traceback for _, traceback in _exceptions(log)), output)
+    return Attempt(process.returncode, output, log)
 
 
 def _exceptions(log: str) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from harness.core.errors import BadInput
 from harness.core.evidence import Poison
 from harness.core.finding import Finding
+from harness.core.secrets import PLACEHOLDER
 from harness.core.spec import EngineSpec, PlainEngine
 from harness.core.survey import Environment
 from harness.planning.cases import PlannedCase
@@ -37,7 +38,24 @@ _SCRIPTS = jinja2.Environment(
 )
 
 
+class _FromTheEnvironment(str):
+    """A value with a secret's placeholder, which the script fills in as it starts."""
+
+    def __repr__(self) -> str:
+        return f"os.path.expandvars({str(self)!r})"
+
+
+def _with_secrets_from_the_environment(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_secrets_from_the_environment(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_secrets_from_the_environment, value))
+    has_one = isinstance(value, str) and PLACEHOLDER.search(value)
+    return _FromTheEnvironment(value) if has_one else value
+
+
 def _literal(value: object) -> str:
+    value = _with_secrets_from_the_environment(value)
     text = pprint.pformat(value, width=92, compact=True, sort_dicts=False)
     members = text[1:-1].replace("\n", "\n   ")
     return f"{text[0]}\n    {members},\n{text[-1]}" if "\n" in text else text
@@ -114,6 +132,7 @@ def scripts(
         "allowed": max(_LEAST_ALLOWED, allowed),
         "patience": _SECONDS_OF_A_HANG * hangs(case),
         "variables": engine.variables,
+        "secrets": sorted(set(PLACEHOLDER.findall(repr(engine)))),
         "compares": not _only_stops(case),
         "config": engine.config,
         "drafter": engine.drafter,

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from harness.core.errors import BadInput
 from harness.core.survey import EMULATED
 from harness.core.text import counted
-from harness.results.lock import FILE_NAME
+from harness.results.folder import OF_A_BASELINE, check_nothing_is_lost
 from harness.results.run import Case, Run, read_run, write_run
+from harness.results.stale import FILE_NAME
 from harness.results.unchecked import why_unchecked
 
 
@@ -43,6 +44,7 @@ def accept(run: Run, baselines: Path) -> Path:
     if run.selection.shard:
         raise BadInput("one shard cannot be a baseline; join them with `cgcheck merge` first")
     folder = _folder(run, baselines)
+    check_nothing_is_lost(folder, OF_A_BASELINE)
     file = folder / FILE_NAME
     part = run.selection.describe()
     if part and file.exists() and read_run(file).selection.describe() != part:

@@ -16,6 +16,7 @@ from harness.core.errors import BadInput, choose
 from harness.core.files import converted, read_text, read_toml
 from harness.core.finding import KINDS
 from harness.core.known import Bounds, KnownBug, Trigger
+from harness.core.secrets import masked
 from harness.planning.options import RunOptions
 from harness.results import migrations
 
@@ -80,7 +81,8 @@ def _pattern(given: str) -> str:
 
 
 def _checked(bug: KnownBug) -> KnownBug:
-    bug = replace(bug, reason=bug.reason.strip(), link=bug.link.strip(), vllm=bug.vllm.strip())
+    reason, link = masked(bug.reason.strip()), masked(bug.link.strip())
+    bug = replace(bug, reason=reason, link=link, vllm=bug.vllm.strip())
     if not bug.reason:
         raise BadInput("`reason` is empty")
     if not re.fullmatch(r"(https?://\S+)?", bug.link, re.IGNORECASE):

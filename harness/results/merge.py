@@ -7,20 +7,18 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from harness.core.errors import BadInput
-from harness.results.folder import ResultsFolder
-from harness.results.lock import FILE_NAME, locked
+from harness.results.folder import claimed
 from harness.results.run import Run, read_run, result_file
+from harness.results.stale import FILE_NAME
 from harness.results.unchecked import why_unchecked
 
 
 def merge_folders(parts: Sequence[Path], target: Path) -> Run:
     run = merge([(str(part), read_run(part)) for part in parts])
-    for part in parts:
-        if result_file(part).resolve() == (target / FILE_NAME).resolve():
-            raise BadInput(f"the merged run would overwrite its part {part}; choose another folder")
-    with locked(target):
-        merged = ResultsFolder(target, run)
-        for file in map(result_file, parts):
+    files = list(map(result_file, parts))
+    with claimed(target, inputs=files) as merged:
+        merged.replace_run(run)
+        for file in files:
             if file.name == FILE_NAME:
                 merged.add_files_of(file.parent)
     return run

@@ -12,11 +12,12 @@ from harness.core.errors import BadInput
 from harness.core.files import read_json, write_atomically
 from harness.core.finding import Check, Finding
 from harness.core.known import BugMet
+from harness.core.secrets import hidden, masked
 from harness.core.spec import GraphSupport, Mode
 from harness.core.step import BatchKind
 from harness.core.survey import Environment
 from harness.planning.selection import Selection
-from harness.results.lock import FILE_NAME, STALE, why_stale
+from harness.results.stale import FILE_NAME, STALE, why_stale
 
 FORMAT = 1
 Verdict = Literal["pass", "fail", "known", "unsupported", "error"]
@@ -118,13 +119,32 @@ def result_file(path: Path) -> Path:
 
 def read_run(path: Path) -> Run:
     file = result_file(path)
-    run = read_json(file, Run, FORMAT)
+    run = _without_secrets(read_json(file, Run, FORMAT))
     seen: dict[str, int] = {}
     for index, case in enumerate(run.cases):
         if (first := seen.setdefault(case.key, index)) != index:
             raise BadInput(f"{file}: `$.cases[{index}]` has the id of `$.cases[{first}]`")
     stale = why_stale(file.parent) if file.name == FILE_NAME else ""
     return replace(run, incomplete=stale) if stale else run
+
+
+def _without_secrets(run: Run) -> Run:
+    """Earlier releases saved `--engine-arg` as it was given, and reports would show its secrets."""
+    if (arguments := hidden(run.selection.engine_args)) == run.selection.engine_args:
+        return run
+
+    def cleaned(case: Case) -> Case:
+        findings = (replace(f, message=masked(f.message), log=masked(f.log)) for f in case.findings)
+        case = replace(case, findings=tuple(findings), repeat=hidden(case.repeat))
+        return replace(case, reason=masked(case.reason), refusal=masked(case.refusal))
+
+    return replace(
+        run,
+        incomplete=masked(run.incomplete),
+        selection=replace(run.selection, engine_args=arguments),
+        backends_not_run={name: masked(why) for name, why in run.backends_not_run.items()},
+        cases=list(map(cleaned, run.cases)),
+    )
 
 
 def write_run(folder: Path, run: Run) -> None:

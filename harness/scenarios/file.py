@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from harness.core.engine_changes import EngineChanges
 from harness.core.errors import BadInput
 from harness.core.files import converted, read_toml
+from harness.core.secrets import masked
 from harness.scenarios.grammar import count_requests
 from harness.scenarios.long_form import Requests, RequestTable, long_form, name_key
 from harness.scenarios.scenario import Scenario, short_form
@@ -93,7 +94,7 @@ def _scenario(name: str, entry: _Entry) -> Scenario:
         scenario = short_form(name, texts)
     else:
         raise BadInput("a step that names requests needs a `requests` table beside `steps`")
-    return replace(scenario, about=entry.about.strip(), engine=entry.engine)
+    return replace(scenario, about=masked(entry.about.strip()), engine=entry.engine)
 
 
 def scenario_file(scenarios: Iterable[Scenario]) -> str:

@@ -11,9 +11,12 @@ from pathlib import Path
 
 from harness.core.errors import BadInput, BrokenRun, Status
 from harness.core.text import counted, printable
-from harness.results.lock import FILE_NAME, locked, mark_stale
+from harness.process.trees import ending_with_this_block
+from harness.results.folder import OF_A_WATCH, claimed
+from harness.results.ownership import STEPS, WORKER_RESULTS
 from harness.results.run import Run
-from harness.watch.files import WORKERS, joined
+from harness.results.stale import FILE_NAME, mark_stale
+from harness.watch.files import joined
 from harness.watch.plugin import NAME, VARIABLE
 
 _PASSED_ON = {
@@ -35,16 +38,24 @@ def watch(command: list[str], folder: Path) -> int:
         raise BadInput(f"there is no command {command[0]!r}")
     if not metadata.entry_points(group="vllm.general_plugins", name=NAME):
         raise BrokenRun("vLLM finds the plugin only once cgcheck is installed; `pip install` it")
-    with locked(folder):
+    inputs = [Path(word.rpartition("=")[2]) for word in command]
+    with claimed(folder, OF_A_WATCH, inputs) as results:
         mark_stale(folder, _UNWATCHED)
-        shutil.rmtree(folder / WORKERS, ignore_errors=True)
-        for old in (*folder.glob("steps.toml"), *folder.glob("steps-rank*.toml")):
-            old.unlink()
+        results.remove(STEPS, WORKER_RESULTS)
         status = _run(command, _environment(folder))
         run = joined(folder)
-    for line in _summary(run, folder) if run else [f"warning: {_UNWATCHED}"]:
+    unchecked = _why_unchecked(run)
+    for line in [*([f"error: {unchecked}"] if unchecked else []), *_summary(run, folder)]:
         print(f"cgcheck watch: {printable(line)}", file=sys.stderr)
-    return Status.FAILED if run and run.count()["fail"] else status
+    if run and run.count()["fail"]:
+        return Status.FAILED
+    return status or (Status.BROKEN if unchecked else Status.PASSED)
+
+
+def _why_unchecked(run: Run | None) -> str:
+    if not run:
+        return _UNWATCHED
+    return run.incomplete or ("" if run.cases else "no step ran, so nothing was checked")
 
 
 def _environment(folder: Path) -> dict[str, str]:
@@ -62,11 +73,12 @@ def _run(command: list[str], environment: Mapping[str, str]) -> int:
         # Python ignores these two, and the command would inherit that.
         defaults = signal.SIGPIPE, signal.SIGXFSZ
         pid = os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=defaults)
-        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            got = signal.sigwaitinfo(awaited)
-            if got.si_signo != signal.SIGCHLD and got.si_code != _FROM_A_TERMINAL:
-                time.sleep(_SECONDS_TO_SAVE)
-                os.kill(pid, got.si_signo)
+        with ending_with_this_block(pid):
+            while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                got = signal.sigwaitinfo(awaited)
+                if got.si_signo != signal.SIGCHLD and got.si_code != _FROM_A_TERMINAL:
+                    time.sleep(_SECONDS_TO_SAVE)
+                    os.kill(pid, got.si_signo)
     except OSError as error:
         raise BadInput(f"cannot run {command[0]!r}: {error.strerror}") from None
     finally:
@@ -75,13 +87,14 @@ def _run(command: list[str], environment: Mapping[str, str]) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _summary(run: Run, folder: Path) -> list[str]:
+def _summary(run: Run | None, folder: Path) -> list[str]:
+    if not run:
+        return []
     findings = sum(len(case.findings) for case in run.cases)
     steps = sum(case.steps for case in run.cases)
     replayed = sum(case.steps for case in run.cases if case.mode != "eager")
     tally = f"{counted(findings, 'finding')} in {counted(steps, 'step')} of all workers"
     return [
-        *([f"warning: {run.incomplete}"] if run.incomplete else []),
         f"{tally}, {replayed:,} of them under graphs ({run.environment.text})",
         f"Results: {folder / FILE_NAME}",
         *run.advice,

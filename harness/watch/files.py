@@ -10,10 +10,8 @@ from pathlib import Path
 import filelock
 from msgspec.structs import replace
 
-from harness.results.lock import FILE_NAME
+from harness.results.ownership import LOCK, WORKER_RESULTS, WORKERS
 from harness.results.run import Case, Run, read_run, write_run
-
-WORKERS = "workers"
 
 
 def new_worker_folder(folder: Path) -> Path:
@@ -23,13 +21,13 @@ def new_worker_folder(folder: Path) -> Path:
 
 def save_worker(own: Path, run: Run) -> None:
     write_run(own, run)
-    with filelock.FileLock(own.parent / ".lock"):
+    with filelock.FileLock(own.parent / LOCK):
         if whole := joined(own.parent.parent):
             write_run(own.parent.parent, whole)
 
 
 def joined(folder: Path) -> Run | None:
-    if not (runs := list(map(read_run, sorted((folder / WORKERS).glob(f"*/{FILE_NAME}"))))):
+    if not (runs := list(map(read_run, WORKER_RESULTS.ours(folder)))):
         return None
     cases: dict[str, Case] = {}
     for case in (case for run in runs for case in run.cases):

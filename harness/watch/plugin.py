@@ -13,8 +13,12 @@ def register() -> None:
     if not (folder := os.environ.get(VARIABLE)):
         return
     try:
+        from pathlib import Path
+
+        from harness.results.folder import OF_A_WATCH, check_nothing_is_lost
         from harness.watch.worker import WatchedWorker
 
+        check_nothing_is_lost(Path(folder), OF_A_WATCH)
         attach = importlib.import_module("harness.engine.observe.live.attach").attach
         attach(lambda: WatchedWorker(folder))
     except Exception as error:

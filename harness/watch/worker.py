@@ -16,13 +16,14 @@ from harness.core.evidence import StepEvidence
 from harness.core.files import write_atomically
 from harness.core.finding import CHECKS, Check, Finding
 from harness.core.live import LiveBatch, LiveFacts, Promise
+from harness.core.secrets import masked
 from harness.core.spec import Mode
 from harness.core.step import BatchKind
 from harness.core.survey import Environment
 from harness.core.text import printable
 from harness.planning.selection import Selection
+from harness.results.ownership import stamped
 from harness.results.run import FORMAT, Case, Run, Verdict
-from harness.scenarios.file import scenario_file
 from harness.watch.files import new_worker_folder, save_worker
 from harness.watch.history import scenario_of
 
@@ -70,7 +71,7 @@ class WatchedWorker:
             self._found(batch, [not_finite(self._facts, batch)])
 
     def turned_off(self, cause: str) -> None:
-        self._off = f"watch turned itself off: {cause}"
+        self._off = f"watch turned itself off: {masked(cause)}"
         self._say(f"warning: {self._off}. The server goes on unwatched.")
         with contextlib.suppress(Exception):  # Saving may be what went wrong.
             self.save(now=True)
@@ -139,7 +140,7 @@ class WatchedWorker:
             made = (scenario_of(name, list(batches), facts) for name, batches in named.items())
             if scenarios := list(filter(None, made)):
                 name = f"steps-rank{facts.rank}.toml" if facts.rank else "steps.toml"
-                write_atomically(self._folder / name, scenario_file(scenarios).encode())
+                write_atomically(self._folder / name, stamped(name, scenarios))
 
 
 def _group(batch: LiveBatch) -> _Group:

@@ -3,6 +3,7 @@
 import os
 import shlex
 import stat
+from unittest import mock
 
 import pytest
 
@@ -64,3 +65,12 @@ def test_a_step_summary_keeps_what_it_has(shell, tmp_path):
 def test_what_cannot_take_a_report_is_named(shell, tmp_path, options, expected, cause):
     status, output = shell(options)
     assert status == expected and cause in output and not (tmp_path / "x").exists()
+
+
+@pytest.mark.parametrize(
+    ("error", "said"), [(MemoryError, "cgcheck: out of memory"), (ZeroDivisionError, "Traceback")]
+)
+def test_trouble_in_a_report_does_not_pass_for_a_regression(cgcheck, monkeypatch, error, said):
+    monkeypatch.setattr("harness.cli.report.read_run", mock.Mock(side_effect=error))
+    status, output = cgcheck("report", "old", "new")
+    assert status == 3 and said in output

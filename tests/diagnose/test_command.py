@@ -41,7 +41,7 @@ def diagnose(*flags, options=("--minutes=0", "--batch=3q1s5")):
 
 def test_a_failing_line_comes_back_with_the_cheapest_change_that_passes(folder):
     (folder / "serve.yaml").write_text("max-num-seqs: 4\ncompilation-config:\n  mode: 0\n")
-    line = ["tiny", "--config", "serve.yaml", "--api-key", "hunter2", *ONE_RANK]
+    line = ["tiny", "--config", "serve.yaml", *ONE_RANK]
     line += ["--attention-config.backend", "TRITON_ATTN"]
     variables = environment("cloned-seq-lens", VLLM_USE_BREAKABLE_CUDAGRAPH="1")
     status, output = call(diagnose(*line), folder, variables)
@@ -51,19 +51,26 @@ def test_a_failing_line_comes_back_with_the_cheapest_change_that_passes(folder):
     assert json.loads(passing[-1]) == {"mode": 0, "cudagraph_mode": "PIECEWISE"}
     assert [each.text for each in read_scenarios(folder / "out/failing.toml")] == ["3q1s5"]
     status, report = call([*CGCHECK, "report", "out"], folder)
-    assert status == 1 and "all 2 cases pass" in " ".join(report.split())
-    assert not any("hunter2" in file.read_text() for file in (folder / "out").rglob("*.*"))
+    assert status == 1
+    assert "all 2 cases pass, and the twin replayed PIECEWISE graphs in" in " ".join(report.split())
+
+    before = (folder / "out/failing.toml").read_text()
+    options = "--minutes=0", "--scenarios=out/failing.toml"
+    status, output = call(diagnose(*line, "--enforce-eager", options=options), folder)
+    assert status == 0 and "The twin replayed no CUDA graph." in read_run(folder / "out").advice[0]
+    assert (folder / "out/failing.toml").read_text() == before
 
 
-def test_a_healthy_line_with_many_ranks_is_explored_and_says_what_its_twin_lacks(folder):
+def test_a_healthy_line_with_many_ranks_is_explored_and_gets_no_verdict_without_its_stages(folder):
     line = ["tiny", "-tp", "4", "-pp", "2", "--max-num-seqs=4", "-cc.mode=0"]
     options = "--minutes=0.02", "--seed=1", "--batch=3q1s5"
     status, output = call(diagnose(*line, options=options), folder)
-    assert status == 0, output
+    assert status == 3, output
     run = read_run(folder / "out")
     assert "2 ranks with the heads of 4 ranks each" in run.shrunk
     assert run.not_checked[0].startswith("--pipeline-parallel-size, as")
-    assert "but the twin lacks" in run.advice[0]
+    assert run.advice[0].startswith("No verdict: your line has --pipeline-parallel-size, and")
+    assert run.incomplete and run.count().keys() == {"pass"}
     assert sorted(engine.ranks for engine in run.engines) == [1, 2, 2]
     assert any("/explored-" in case.id for case in run.cases)
 

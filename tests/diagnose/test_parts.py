@@ -4,18 +4,22 @@ import pytest
 from msgspec.structs import replace
 
 from harness.bugs.records import built_in_bugs
-from harness.core.deployment import Deployment, Resolved
+from harness.core.deployment import Deployment, Gap, Resolved
 from harness.core.finding import Finding
 from harness.core.ranks import Ranks
 from harness.core.survey import Environment
 from harness.core.user_model import ShrunkModel
+from harness.diagnose import verdict
 from harness.diagnose.arguments import sort_arguments
 from harness.diagnose.configs import fewest_ranks, with_a_rank_s_heads
 from harness.diagnose.models import shrink_models
 from harness.diagnose.remedies import describe, remedies
 from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
+from harness.diagnose.trial import Outcome, Trial
+from harness.diagnose.verdict import lacking_flags
 from harness.planning.matrix import read_matrix
-from tests.samples import LIMITS, MOVED, engine
+from harness.results.run import EngineRecord
+from tests.samples import LIMITS, MOVED, case, engine
 
 RESOLVED = Resolved(
     *(Environment("GPU", vllm="0.35.0"), "", "FLASH_ATTN", ("TRITON_ATTN",), "FULL", "inductor"),
@@ -36,7 +40,40 @@ def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
     assert (options, compilation) == ({"block_size": 32}, {"custom_ops": ["all"]})
     assert speculation == {"num_speculative_tokens": 2}
     named = ["VLLM_USE_V2_MODEL_RUNNER=0", "--pipeline-parallel-size", "--runner"]
-    assert [gap.partition(",")[0] for gap in gaps] == named
+    assert [gap.flag for gap in gaps] == named
+
+
+@pytest.mark.parametrize(
+    ("given", "flags"),
+    [
+        ({"runner": "pooling"}, ["--runner"]),
+        ({"kv_transfer_config": {"kv_role": "kv_both"}}, ["--kv-transfer-config"]),
+        ({"moe_backend": "marlin"}, ["--moe-backend"]),
+        ({"kernel_config": {"moe_backend": "triton", "monokernel": True}}, ["--kernel-config"]),
+        ({"enable_prompt_embeds": True}, ["--enable-prompt-embeds"]),
+        (
+            {"compilation_config": {"cudagraph_mm_encoder": True}},
+            ["--compilation-config.cudagraph_mm_encoder"],
+        ),
+        ({"runner": "generate", "kernel_config": {"moe_backend": "triton"}}, []),
+        ({"moe_backend": "triton", "data_parallel_rpc_port": 1, "nnodes": 2}, []),
+    ],
+)
+def test_a_twin_gives_no_verdict_on_a_flag_that_it_lacks(given, flags):
+    assert lacking_flags(sort_arguments(Deployment("m", given, frozenset()), {}).gaps) == flags
+
+
+@pytest.mark.parametrize(
+    ("graphs", "replayed", "status"), [("FULL", ("full",), 0), ("NONE", (), 0), ("FULL", (), 3)]
+)
+def test_a_twin_whose_graphs_were_never_replayed_gives_no_verdict(graphs, replayed, status):
+    trial = Trial(1, ends_at_a_failure=False)
+    trial.outcomes, trial.replays = [Outcome(None, None, case())], [replayed]
+    trial.engines["twin"] = EngineRecord("twin", "ALWAYS", graphs, 0, 0)
+    assert verdict.status(trial, ()) == status
+    assert ("replayed no CUDA graph" in " ".join(verdict.advice(trial, (), (), (), ""))) != bool(
+        replayed
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,7 +107,7 @@ def test_what_a_twin_s_model_cannot_have_weakens_its_verdict(tmp_path, given, ga
     shrunk = replace(shrunk, lacks={"images": "it takes other media"})
     (config := tmp_path / "config.json").write_text('{"model_type": "a", "thinker_config": {}}')
     deployment = Deployment(str(config), given, frozenset())
-    assert shrink_models(deployment, None, lambda _: shrunk).gaps == gaps
+    assert shrink_models(deployment, None, lambda _: shrunk).gaps == list(map(Gap, gaps))
 
 
 @pytest.mark.parametrize("drafts", [1, 2, 3, 7])

@@ -5,7 +5,7 @@ import ipaddress
 import psutil
 import pytest
 
-from harness.results.folder import pointer_lines
+from harness.results.pointers import pointer_lines
 from harness.results.verdict import engine_record
 from tests.engines import SETUPS, kinds
 from tests.faults.planted_faults.catalogue import EXPECTED

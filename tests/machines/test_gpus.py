@@ -1,6 +1,7 @@
 """Finding GPUs, cores and memory, and `cgcheck doctor`."""
 
 import os
+import re
 import sysconfig
 
 import pynvml
@@ -136,6 +137,29 @@ def test_the_doctor_names_each_problem_with_its_remedy(having, monkeypatch, cgch
     assert problems >= {"GPU", "disk", "CUDA", "nvcc", "C compiler"} and "ninja" not in problems
     assert status == 3 and "-> install the CUDA toolkit" in output and "download-kernels" in output
     assert "nvidia-cuda-mps-control is not in PATH" in output and "MPS" not in problems
+
+
+EXCLUSIVE = MACHINES["exclusive H100"]
+
+
+def test_an_exclusive_gpu_takes_one_engine_at_a_time(having, cgcheck):
+    having(EXCLUSIVE)
+    (gpu,) = gpus.visible_gpus()
+    assert (machine.engines_that_fit((gpu,)), gpu.shared_bytes) == (1, 0)
+    assert re.search("warning +compute mode +EXCLUSIVE_PROCESS", cgcheck("doctor")[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"pids": (77,)}, "EXCLUSIVE_PROCESS mode, and process 77"), ({"compute_mode": 2}, "PROHIB")],
+)
+def test_a_gpu_that_takes_no_more_processes_is_left_alone(having, cgcheck, changes, cause):
+    having(taken := EXCLUSIVE._replace(**changes), EXCLUSIVE._replace(uuid=SECOND.uuid))
+    assert [gpu.id for gpu in gpus.visible_gpus()] == ["1"]
+    having(taken)
+    for command in ("doctor", "backends"):
+        status, output = cgcheck(command)
+        assert status == 3 and cause in output
 
 
 def test_the_doctor_asks_for_no_compiler_where_runs_are_emulated(cgcheck, monkeypatch):

@@ -143,3 +143,10 @@ print("sparse:", Skeleton(Path.cwd(), Serving("bfloat16", "fp8", Path.cwd())).sp
     (tmp_path / "config.json").write_text(json.dumps(config))
     _, output = call([sys.executable, "-c", script], tmp_path, described("H200 MIG"))
     assert "sparse: True" in output, output
+
+
+def test_ranks_that_would_share_an_exclusive_gpu_are_left_out_with_the_reason(planned):
+    gate = read_run(planned("exclusive H100", "--backend=TRITON_ATTN") / "gate")
+    assert "TRITON_ATTN/llama" in engines(gate, "pass")
+    assert not any("tp2" in case.id or "dp2" in case.id for case in gate.cases)
+    assert any("tp2" in line and "EXCLUSIVE_PROCESS" in line for line in gate.not_checked)

@@ -56,12 +56,53 @@ def test_a_footprint_outlives_other_edits_but_no_new_import(package):
 
 def test_outside_a_checkout_all_run_and_a_wrong_ref_is_refused(package):
     git(package.parent, "init")
-    assert diff_of(package, "") is None and not affected(None, package, ENGINES, {}).skipped
+    assert affected(diff_of(package, ""), package, ENGINES, {}) == Changed(
+        "an unknown commit", why=("all run, as vLLM is not in a git checkout",)
+    )
     git(package.parent, "add", "vllm")
     git(package.parent, "commit", "-m", "All")
     for ref in ("absent", "--output=x"):
         with pytest.raises(BadInput, match="no commit in common"):
             diff_of(package, ref)
+
+
+def branched(package, trunk):
+    """A repository whose branch `mine` has one commit more than its trunk."""
+    for command in (["init", "-b", trunk], ["add", "."], ["commit", "-m", "All"]):
+        git(package.parent, *command)
+    git(package.parent, "checkout", "-b", "mine")
+    (package / "b.py").write_text("import torch\nCHANGED = True\n")
+    git(package.parent, "commit", "-am", "Mine")
+
+
+@pytest.mark.parametrize("trunk", ["main", "master"])
+def test_a_branch_is_compared_with_its_trunk_by_either_name(package, trunk):
+    branched(package, trunk)
+    assert diff_of(package, "") == Diff(trunk, package.parent, [package / "b.py"])
+
+
+@pytest.mark.parametrize(
+    ("options", "ref", "why"),
+    [
+        (["--depth=1", "--branch=mine"], "", "the clone is shallow"),
+        (["--depth=1", "--branch=mine"], "origin/master", "the clone is shallow"),
+        (["--depth=1", "--branch=mine", "--no-single-branch"], "", "the clone is shallow"),
+        (["--single-branch", "--branch=mine"], "", "name one, as --changed REF"),
+        (["--depth=1", "--branch=master"], "", "HEAD is origin/master itself"),
+    ],
+)
+def test_all_run_in_a_clone_that_lacks_the_base(package, options, ref, why):
+    branched(package, "master")
+    git(package.parent, "clone", *options, package.parent.as_uri(), "clone")
+    clone = package.parent / "clone/vllm"
+    changed = affected(diff_of(clone, ref), clone, ENGINES, read_footprints("Some GPU"))
+    assert not changed.skipped and why in changed.why[0]
+
+
+def test_commits_on_the_trunk_itself_are_not_taken_for_no_change(package):
+    branched(package, "old")
+    git(package.parent, "branch", "-m", "main")
+    assert "no commit in common with another main" in diff_of(package, "")
 
 
 def test_an_engine_that_a_change_has_done_away_with_is_a_regression():

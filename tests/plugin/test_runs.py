@@ -8,9 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness.results.lock import why_stale
 from harness.results.run import read_run
+from harness.results.stale import why_stale
 from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment, finish, start
+from tests.samples import case, run, saved
 
 SCENARIOS = """[[scenario]]
 name = "<mine> & $(theirs)"
@@ -153,10 +154,9 @@ def test_a_worker_behind_a_gateway_needs_none_of_the_controller_s_files(home, fa
     ],
 )
 def test_a_refused_run_names_its_cause_and_keeps_the_last_results(tmp_path, options, status, cause):
-    last = tmp_path / "results/latest/results.json"
-    last.parent.mkdir(parents=True)
-    last.write_text("the last run")
+    last = saved(tmp_path / "results/latest", run(case())) / "results.json"
+    before = last.read_text()
     outcome = call([*CGCHECK, "run", *options], tmp_path)
     assert outcome[0] == status and cause in outcome[1] and "Traceback" not in outcome[1]
-    assert last.read_text() == "the last run"
+    assert last.read_text() == before
     assert "--results" in options or cause in why_stale(last.parent)

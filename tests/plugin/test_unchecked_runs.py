@@ -8,8 +8,8 @@ import pytest
 
 from harness.core.errors import BrokenRun
 from harness.planning.selection import Selection, Shard
-from harness.results.lock import STALE, mark_stale
 from harness.results.run import read_run
+from harness.results.stale import STALE, mark_stale
 from tests.process.test_interruptions import wait_until
 from tests.processes import CGCHECK, CHECKOUT, call, environment, finish, start
 from tests.samples import case, run, saved

@@ -6,14 +6,17 @@ import os
 from harness.process import messages
 
 
-def keeping_the_gil(file):
-    code = compile("libc.system(b'sleep 4')", file, "exec")
-    return lambda: exec(code, {"libc": ctypes.PyDLL(None)})
+def silent(file, function="work", library=ctypes.PyDLL):
+    """A call through PyDLL keeps the GIL."""
+    code = compile(f"def {function}(): libc.system(b'sleep 4')\n{function}()", file, "exec")
+    return lambda: exec(code, {"libc": library(None)})
 
 
 SILENCES = {
-    "compile": keeping_the_gil("/cutlass/base_dsl/compiler.py"),
-    "wait": keeping_the_gil("/a/backend.py"),
+    "compile": silent("/cutlass/base_dsl/compiler.py"),
+    "wait": silent("/a/backend.py"),
+    "load": silent("/triton/compiler/compiler.py", "_init_handles", ctypes.CDLL),
+    "launch": silent("/cutlass/base_dsl/jit_executor.py"),
 }
 
 

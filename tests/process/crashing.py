@@ -5,9 +5,11 @@ A name is `WHAT WHERE`. Faults reach every client of the same MPS server, as the
 
 import os
 import time
+from pathlib import Path
 
 from harness.core.evidence import EngineFacts
 from harness.process import messages
+from harness.process.mps_keeper import SERVING
 
 
 def preload(emulated):
@@ -44,3 +46,8 @@ def fault(job):
         (job.mps / "fault").touch()
         time.sleep(0.3)  # Another client notices first.
     os._exit(7)
+
+
+def serve_nobody(folder, uuid):
+    """In the keeper's place: the server is only its file."""
+    Path(folder, SERVING).touch()

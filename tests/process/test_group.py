@@ -45,3 +45,11 @@ def test_a_compiler_that_keeps_the_gil_is_no_hang_and_other_silence_is(ask):
     with pytest.raises(Stopped) as stop:
         ask("wait", patience=1)
     assert stop.value.failure.kind == "hang" and "/a/backend.py" in stop.value.failure.log
+
+
+@pytest.mark.parametrize("wait", ["load", "launch"])
+def test_a_compiler_that_waits_for_a_hung_gpu_is_a_hang(ask, wait):
+    """Loading a kernel waits for those that run, as for a collective that a peer never joins."""
+    with pytest.raises(Stopped) as stop:
+        ask("a rerun", wait, patience=1)
+    assert (stop.value.failure.kind, stop.value.failure.ranks) == ("hang", (1,))

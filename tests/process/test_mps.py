@@ -20,6 +20,7 @@ from harness.process import mps, mps_keeper, mps_slot
 from harness.process.launcher import launch
 from harness.process.messages import Explain, Scrutiny
 from harness.process.mps_slot import MpsSlot
+from harness.process.variables import engine_variables
 from harness.scenarios.scenario import short_form
 
 SPEC = EngineSpec("TRITON_ATTN", read_matrix(True, "gate").entries[0].setup, "NONE")
@@ -40,10 +41,7 @@ def until(holds):
 @pytest.fixture
 def folder(monkeypatch):
     with launch("tests.process.crashing", emulated=True) as launcher:
-        # In the keeper's place: the server is only its file.
-        serve = f"import sys; open(sys.argv[1] + '/{mps_keeper.SERVING}', 'w')"
-        (keeper := launcher / "keeper.py").write_text(serve)
-        monkeypatch.setattr(mps_keeper, "__file__", str(keeper))
+        monkeypatch.setattr(mps, "_KEEPER", "tests.process.crashing.serve_nobody")
         yield launcher
 
 
@@ -126,7 +124,7 @@ def test_the_server_ends_with_the_folder_of_its_run(tmp_path, control):
     (folder := tmp_path / "server").mkdir()
     code = (
         "from harness.process import mps_keeper as k; k._FIRST_CLIENT = ''; "
-        f"k.main(k.Path({str(folder)!r}), {UUID!r})"
+        f"k.main({str(folder)!r}, {UUID!r})"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)
     assert mps.Server(folder).serves and control()
@@ -134,9 +132,11 @@ def test_the_server_ends_with_the_folder_of_its_run(tmp_path, control):
     until(lambda: not control())
 
 
-def test_a_machine_s_own_server_is_left_in_charge(control, monkeypatch):
-    monkeypatch.setenv(mps_keeper.PIPES, "/elsewhere")
-    assert not mps.is_available()
+def test_no_engine_can_find_the_machine_s_own_server(control, monkeypatch, tmp_path):
+    monkeypatch.setenv(mps_keeper.PIPES, str(tmp_path))
+    assert mps.is_available()
+    with pytest.raises(FileNotFoundError):
+        os.mkdir(engine_variables()[mps_keeper.PIPES])
 
 
 def test_a_hang_that_only_mps_has_costs_no_case_and_no_long_wait(new_slot, monkeypatch):

@@ -10,8 +10,8 @@ from harness.core.evidence import TensorField
 from harness.core.known import Bounds, RequestFilter, StepFilter
 from harness.planning.assignment import assign_scenarios
 from harness.planning.matrix import read_matrix
-from harness.results.folder import pointer_lines
 from harness.results.known_files import read_known
+from harness.results.pointers import pointer_lines
 from harness.results.run import read_run, write_run
 from harness.scenarios.file import read_scenarios
 from tests.samples import evidence, view

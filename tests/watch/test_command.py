@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.processes import CGCHECK, call, environment, finish, start
+from tests.processes import CGCHECK, call, environment, finish, marked, start
 
 WATCH = [*CGCHECK, "watch", "--"]
 
@@ -15,9 +15,11 @@ def python(code):
 
 
 @pytest.mark.parametrize(
-    ("code", "status"), [("exit(7)", 7), ("import os; os.kill(os.getpid(), 9)", 137), ("pass", 0)]
+    ("code", "status"), [("exit(7)", 7), ("import os; os.kill(os.getpid(), 9)", 137), ("pass", 3)]
 )
-def test_it_ends_as_its_command_does_and_says_that_nothing_was_watched(tmp_path, code, status):
+def test_it_fails_as_its_command_does_and_never_passes_if_nothing_was_watched(
+    tmp_path, code, status
+):
     ended, output = call([*WATCH, *python(code)], tmp_path)
     assert ended == status and "no vLLM worker was watched" in output
     assert not (tmp_path / "results").exists()
@@ -32,6 +34,29 @@ def test_a_signal_reaches_the_command(tmp_path, number):
     process.stdout.readline()
     process.send_signal(number)
     assert finish(process)[0] == 42
+
+
+def test_a_watch_that_is_killed_takes_its_command_and_that_one_s_children_along(tmp_path):
+    variables, stubborn = environment(), "trap '' TERM; setsid sleep 120 & echo; sleep 120"
+    process = start([*WATCH, "sh", "-c", stubborn], tmp_path, variables)
+    process.stdout.readline()
+    process.kill()
+    finish(process)  # Its output ends once they have all gone.
+    assert not [each for each in marked(variables) if each.name() in ("sh", "sleep")]
+
+
+@pytest.mark.parametrize(
+    ("then", "status", "said"),
+    [
+        ("w.stepped(t.decodes(1), True); w.save(True)", 0, "0 findings in 1 step"),
+        ("pass", 3, "error: no step ran"),
+        ("w.stepped(t.decodes(1), True); w.turned_off('no')", 3, "error: watch turned itself off"),
+    ],
+)
+def test_it_passes_only_if_a_worker_was_watched_to_its_end(tmp_path, then, status, said):
+    worker = "import os, tests.watch.test_worker as t; w = t.worker(os.environ['CGCHECK_WATCH'])"
+    ended, output = call([*WATCH, *python(f"{worker}; {then}")], tmp_path)
+    assert ended == status and said in output
 
 
 def test_the_command_gets_its_own_options_and_a_list_of_plugins_gets_this_one(tmp_path):

@@ -13,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from harness.core.deployment import Deployment, ServeLine
 from harness.core.errors import BadInput
+from harness.core.secrets import masked, revealed
 
 _OUTSIDE_A_STEP = (
     *("LoadConfig", "ObservabilityConfig", "StructuredOutputsConfig", "MultiModalConfig"),
@@ -31,7 +32,7 @@ _ALSO_OUTSIDE = re.compile(
 def parse(line: ServeLine) -> Deployment:
     parser = FlexibleArgumentParser()
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    plain, stated = _parsed(parser, ("model",)), _parsed(parser, line.arguments)
+    plain, stated = _parsed(parser, ("model",)), _parsed(parser, revealed(line.arguments))
     pairs = {
         field.name: (getattr(stated, field.name), getattr(plain, field.name))
         for field in dataclasses.fields(EngineArgs)
@@ -47,7 +48,7 @@ def parse(line: ServeLine) -> Deployment:
 
 def _parsed(parser: Any, arguments: tuple[str, ...]) -> Any:
     def refuse(_: Any, message: str) -> NoReturn:
-        raise BadInput(f"vllm serve: {' '.join(message.split())[:600]}")
+        raise BadInput(f"vllm serve: {' '.join(masked(message).split())[:600]}")
 
     with mock.patch.object(FlexibleArgumentParser, "error", refuse):
         try:

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from harness.core.deployment import Resolved, ResolveTask
+from harness.core.deployment import Gap, Resolved, ResolveTask
 from harness.core.errors import BadInput
 from harness.core.limits import Limits
+from harness.core.secrets import masked, revealed
 from harness.core.spec import Compiler, GraphConfig
 from harness.engine import older_vllm
 from harness.engine.environment import environment
@@ -43,7 +44,8 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
             traceback.print_exc()
             plain = {"method": "ngram_gpu", "num_speculative_tokens": drafts}
             config = _configured(task, plain, scratch)
-            gaps.append(f"the drafter, which vLLM cannot configure here ({_one_line(error)[:160]})")
+            lost = f"the drafter, which vLLM cannot configure here ({_one_line(error)[:160]})"
+            gaps.append(Gap(lost, "--speculative-config"))
         question = Question(setup, config)
         chooses = not (setup.recurrent or setup.dictated)
         backend = question.picked().name if chooses else next(iter(setup.dictated), "")
@@ -56,7 +58,8 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
     if compilation.mode == _VLLM_COMPILE:
         compiler = "eager" if compilation.backend == "eager" else "inductor"
     elif compilation.mode:
-        gaps.append(f"the compilation mode {compilation.mode.name}, as the twin is not compiled")
+        lost = f"the compilation mode {compilation.mode.name}, as the twin is not compiled"
+        gaps.append(Gap(lost, "--compilation-config.mode"))
     graphs: GraphConfig = compilation.cudagraph_mode.name
     # Older releases turn breakable graphs on by setting the variable.
     breakable = getattr(compilation, "use_breakable_cudagraph", os.environ.get(_BREAKABLE) == "1")
@@ -105,9 +108,8 @@ def _configured(task: ResolveTask, speculation: dict[str, Any], scratch: Path) -
         folder = _folder(setup.drafter, task.drafter_name, scratch)
         speculation = speculation | {"model": model_arguments(folder)["model"]}
     arguments |= rank_arguments(setup) | setup.options
-    return EngineArgs(
-        **arguments, speculative_config=dict(speculation) or None
-    ).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    arguments["speculative_config"] = speculation or None
+    return EngineArgs(**revealed(arguments)).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 def _folder(config: dict[str, Any], name: str, scratch: Path) -> Path:
@@ -119,4 +121,4 @@ def _folder(config: dict[str, Any], name: str, scratch: Path) -> Path:
 def _one_line(error: Exception) -> str:
     """Of pydantic's errors, the cause without the dump of the input."""
     causes = [each["msg"] for each in error.errors()] if hasattr(error, "errors") else [str(error)]
-    return " ".join("; ".join(causes).split())[:400] or type(error).__name__
+    return " ".join(masked("; ".join(causes)).split())[:400] or type(error).__name__

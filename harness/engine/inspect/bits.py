@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from harness.core.evidence import EagerRerun, Inspection, LaunchChange
+from harness.core.secrets import message_of
 from harness.engine.inspect.contrast import contrast
 from harness.engine.inspect.forward import FreshCapture
 from harness.engine.inspect.repeater import Outcome, Repeater
@@ -66,7 +67,10 @@ def _against_a_fresh_capture(repeater: Repeater, seen: Inspection) -> _Afresh:
             captures.append(forward.capture())
         except RuntimeError as error:
             # The end of a capture fails too, and says only that something else has.
-            cause = str(error.__context__ or error).strip().partition("\n")[0] or repr(error)
+            cause = (
+                message_of(error.__context__ or error).strip().partition("\n")[0]
+                or type(error).__name__
+            )
         if on_any_rank("a capture", cause):
             return _Afresh(capture_error=cause)
     fresh, again = captures

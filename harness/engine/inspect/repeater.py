@@ -9,6 +9,7 @@ import torch
 
 from harness.core.errors import BrokenRun
 from harness.core.evidence import CachePosition, Poison, RowError
+from harness.core.secrets import message_of
 from harness.core.text import abridged
 from harness.engine.inspect import patches, poison
 from harness.engine.inspect.allowed_writes import AllowedWrites
@@ -122,7 +123,7 @@ class Repeater:
             if not may_object or type(error) not in _OBJECTIONS:
                 raise
             traceback.print_exc()
-            first_line = str(error).strip().partition("\n")[0]
+            first_line = message_of(error).strip().partition("\n")[0]
             result = abridged(f"{type(error).__name__}: {first_line}".removesuffix(": "), 300)
         if len(set(self.channel.gather("an objection", isinstance(result, str)))) > 1:
             raise BrokenRun("only some ranks refuse an eager forward on their padded metadata")

@@ -1,10 +1,12 @@
 """The folders that vLLM and Transformers read a model from, kept in the user's cache."""
 
+import functools
 import hashlib
 import json
 import re
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -104,16 +106,27 @@ def _cached(name: str, recipe: str, write: Callable[[Path], None]) -> Path:
         cache_folder() / "models" / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     )
     with filelock.FileLock(f"{folder}.lock"):
-        if _sizes(folder) != read(noted := Path(f"{folder}.sizes")):
+        if _checksums(folder) != read(noted := Path(f"{folder}.checksums")):
             shutil.rmtree(folder, ignore_errors=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 (draft := Path(scratch, "draft")).mkdir()
                 write(draft)
                 draft.rename(folder)
-            noted.write_text(_sizes(folder))
+            noted.write_text(_checksums(folder))
     return folder
 
 
-def _sizes(folder: Path) -> str:
-    """A power cut, a full disk or a CI's cache can leave a file cut short, or lose it."""
-    return json.dumps({file.name: file.stat().st_size for file in sorted(folder.glob("*.*"))})
+def _checksums(folder: Path) -> str:
+    """A power cut, a full disk or a CI's cache can lose a file or change its bytes."""
+    files = sorted(folder.glob("*.*"))
+    return json.dumps({file.name: _checksum(file, file.stat().st_ctime_ns) for file in files})
+
+
+@functools.cache
+def _checksum(file: Path, changed_at: int) -> int:
+    """`changed_at` only keeps a process from reading the same file twice."""
+    total = 0
+    with file.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            total = zlib.crc32(chunk, total)
+    return total

@@ -12,6 +12,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from harness.core.errors import BadInput, BrokenRun
+from harness.core.secrets import message_of
 from harness.core.user_model import CODE, Part, ShrunkModel, UserModel, text_key
 from harness.engine.drive.checkpoints import Checkpoints
 from harness.engine.models.folders import model_folder, write_config
@@ -193,7 +194,7 @@ def _is_the_machine_s(error: Exception) -> bool:
 
 def _one_line(error: Exception) -> str:
     kind = "" if isinstance(error, BrokenRun | BadInput) else f"{type(error).__name__}: "
-    return kind + " ".join(str(error).split())[:300]
+    return kind + " ".join(message_of(error).split())[:300]
 
 
 def _fewer_layers(model: _Candidate) -> Iterator[dict[str, Any]]:

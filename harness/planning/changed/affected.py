@@ -19,11 +19,11 @@ _MOST_REASONS = 12
 
 
 def affected(
-    diff: Diff | None, package: Path, engines: Collection[str], footprints: Mapping[str, Footprint]
+    diff: Diff | str, package: Path, engines: Collection[str], footprints: Mapping[str, Footprint]
 ) -> Changed:
     """When in doubt, an engine runs."""
-    if diff is None:
-        return Changed("an unknown commit", why=("all run, as vLLM is not in a git checkout",))
+    if isinstance(diff, str):
+        return Changed("an unknown commit", why=(f"all run, as {diff}",))
     modules = []
     for file in diff.files:
         if file.is_relative_to(package) and file.suffix == ".py":

@@ -22,6 +22,7 @@ from . import (  # noqa: F401
     rare,
     runner,
     second,
+    secrets,
     serving,
     special,
     stale,

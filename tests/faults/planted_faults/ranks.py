@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from dataclasses import replace
 
 from .catalogue import fault, patch
 from .one_batch import on_unlucky_decode
@@ -89,6 +90,24 @@ def idle_rank_writes_the_cache():
         return self.slot_mappings[:, :tokens] if any(busy) else original(self, tokens)
 
     module.dispatch_cg_and_sync_dp, tables.get_dummy_slot_mappings = dispatched, slots
+
+
+@patch
+def ranks_disagree_on_the_mode():
+    """The second runs eagerly and unpadded, so its collectives do not fit those of the first."""
+    from vllm.config import CUDAGraphMode
+    from vllm.v1.worker.gpu import dp_utils
+
+    original = dp_utils.sync_cudagraph_and_dp_padding
+
+    def synced(manager, desired, tokens, requests, *args, **kwargs):
+        descriptor, agreed = original(manager, desired, tokens, requests, *args, **kwargs)
+        if not on_rank(1) or descriptor.cg_mode == CUDAGraphMode.NONE:
+            return descriptor, agreed
+        agreed.num_tokens_across_dp[1] = tokens
+        return type(descriptor)(CUDAGraphMode.NONE, tokens, requests), replace(agreed, eager=True)
+
+    dp_utils.sync_cudagraph_and_dp_padding = synced
 
 
 @patch
