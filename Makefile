@@ -1,6 +1,8 @@
 # ARGS goes to pytest or to the report: make check ARGS="--backend TRITON_ATTN"
 PYTHON ?= python3
 ARGS ?=
+# The checkout's own code runs, whether or not it is installed.
+export PYTHONPATH := $(CURDIR)/harness$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 RUN_NEEDS := vllm torch triton transformers pytest xdist msgspec pynvml psutil packaging jinja2 \
 	filelock tomli_w
@@ -27,11 +29,11 @@ test: $(call setup_for,$(TEST_NEEDS))
 	$(call python_for,$(TEST_NEEDS)) -m pytest -n 2 --dist loadfile tests $(ARGS)
 
 report: $(call setup_for,$(REPORT_NEEDS))
-	@$(call python_for,$(REPORT_NEEDS)) -m harness report \
+	@$(call python_for,$(REPORT_NEEDS)) -m cgcheck report \
 		--markdown results/latest/report.md --html results/latest/report.html $(ARGS)
 
 baseline: $(call setup_for,$(REPORT_NEEDS))
-	@$(call python_for,$(REPORT_NEEDS)) -m harness baseline $(ARGS)
+	@$(call python_for,$(REPORT_NEEDS)) -m cgcheck baseline $(ARGS)
 
 faults: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m tests.fault_table $(FAULTS) -- $(ARGS)

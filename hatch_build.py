@@ -10,11 +10,11 @@ class CheckoutPlugin(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
             self.metadata.core.entry_points["pytest11"] = {
-                "cgcheck_checkout": "harness.checkout_plugin"
+                "cgcheck_checkout": "cgcheck.checkout_plugin"
             }
         else:
-            build_data["force_include"]["cases"] = "harness/_cases"
+            build_data["force_include"]["cases"] = "cgcheck/_cases"
             for name in ("bug.toml", "fix.patch", "README.md"):
                 for file in Path(self.root).glob(f"bugs/*/{name}"):
-                    target = f"harness/_bugs/{file.parent.name}/{name}"
+                    target = f"cgcheck/_bugs/{file.parent.name}/{name}"
                     build_data["force_include"][str(file)] = target

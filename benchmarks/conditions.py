@@ -12,14 +12,14 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from harness.core.caches import VARIABLES
-from harness.planning.assignment import fits
-from harness.planning.gpus import visible_gpus
-from harness.planning.matrix import Matrix
-from harness.results.run import read_run
-from harness.scenarios.file import scenario_file
-from harness.scenarios.scenario import Scenario
-from harness.scenarios.script import script_of
+from cgcheck.core.caches import VARIABLES
+from cgcheck.planning.assignment import fits
+from cgcheck.planning.gpus import visible_gpus
+from cgcheck.planning.matrix import Matrix
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import scenario_file
+from cgcheck.scenarios.scenario import Scenario
+from cgcheck.scenarios.script import script_of
 
 CASES_OF = "CGCHECK_CASES_OF"
 _HOG = """

@@ -17,10 +17,10 @@ import psutil
 
 from benchmarks import conditions, stopwatch
 from benchmarks.stopwatch import IMPORT, SURVEY, Lap
-from harness.planning.gpus import visible_gpus
-from harness.planning.matrix import read_matrix
-from harness.report.summary import headline
-from harness.results.run import Run, read_run
+from cgcheck.planning.gpus import visible_gpus
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.report.summary import headline
+from cgcheck.results.run import Run, read_run
 
 FOLDER = Path("results/bench")
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -48,7 +48,7 @@ def timed_run(name: str, options: list[str]) -> Timed:
     """Memory is what the machine has less of while the run lasts, so it should be idle."""
     results = FOLDER / name
     results.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "harness", "run", "-q", "-p", stopwatch.__name__, *options]
+    command = [sys.executable, "-m", "cgcheck", "run", "-q", "-p", stopwatch.__name__, *options]
     free = least = _free_bytes()
     shutil.rmtree(laps := results / "laps", ignore_errors=True)
     laps.mkdir()

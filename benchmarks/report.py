@@ -8,10 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.core.finding import Finding
-from harness.core.spec import MODES
-from harness.core.survey import Environment
-from harness.results.run import FORMAT, Case, EngineRecord, Run, StepErrors, write_run
+from cgcheck.core.finding import Finding
+from cgcheck.core.spec import MODES
+from cgcheck.core.survey import Environment
+from cgcheck.results.run import FORMAT, Case, EngineRecord, Run, StepErrors, write_run
 
 CASES, CASES_AN_ENGINE = 20_000, 100
 MOST_SECONDS, MOST_MEGABYTES = 5, 500
@@ -50,7 +50,7 @@ def _case(number: int, fails: bool, seeded: random.Random) -> Case:
 
 def measure(folder: Path) -> tuple[float, float]:
     """Seconds and peak megabytes of the command, from its start to its end."""
-    command = [sys.executable, "-m", "harness", "report", f"{folder}/old", f"{folder}/new"]
+    command = [sys.executable, "-m", "cgcheck", "report", f"{folder}/old", f"{folder}/new"]
     command += ["--markdown", f"{folder}/report.md", "--html", f"{folder}/report.html"]
     began = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)

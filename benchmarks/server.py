@@ -12,8 +12,8 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from harness.core.ranks import ON_LOOPBACK, SHARING_A_GPU
-from harness.watch.plugin import VARIABLE
+from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
+from cgcheck.watch.plugin import VARIABLE
 
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -55,7 +55,7 @@ def serving(
 ) -> Iterator[Server]:
     """`folder` gets its log, and the results of `cgcheck watch`. It ends by SIGTERM."""
     port = _free_port()
-    watch = [sys.executable, "-m", "harness", "watch", f"--results={folder}", "--"] * watched
+    watch = [sys.executable, "-m", "cgcheck", "watch", f"--results={folder}", "--"] * watched
     where = ["--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init"]
     folder.mkdir(parents=True, exist_ok=True)
     with (log := folder / "server.log").open("wb") as output:

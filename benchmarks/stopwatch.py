@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from harness.core.evidence import EngineFacts
-from harness.process import child, messages
+from cgcheck.core.evidence import EngineFacts
+from cgcheck.process import child, messages
 
 FOLDER = "CGCHECK_STOPWATCH"
 IMPORT, SURVEY, START, COMPILATION = "import", "survey", "engine start", "compilation"

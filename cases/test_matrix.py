@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.report.failure import describe_failure
-from harness.results.run import Case
+from cgcheck.report.failure import describe_failure
+from cgcheck.results.run import Case
 
 
 def test_case(result: Case) -> None:

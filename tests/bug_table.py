@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from harness.bugs.records import PATCH, read_records
+from cgcheck.bugs.records import PATCH, read_records
 
 PAGE = Path(__file__).parents[1] / "docs/bugs.md"
 HEADINGS = (

@@ -22,7 +22,7 @@ def site(tmp_path_factory):
 @pytest.fixture
 def cgcheck(capsys):
     """Runs a subcommand in this process, and gives its status and all that it printed."""
-    from harness.cli import main
+    from cgcheck.cli import main
 
     def call(*arguments):
         status = main([str(argument) for argument in arguments])

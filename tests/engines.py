@@ -8,20 +8,20 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.bugs.excuses import KnownBugs
-from harness.bugs.installed import InstalledVllm
-from harness.bugs.proofs import patched_runs
-from harness.bugs.records import built_in_bugs
-from harness.core.limits import Limits
-from harness.core.spec import EngineSpec
-from harness.core.survey import EMULATED, Environment
-from harness.planning.cases import PlannedCase
-from harness.planning.host import launch_vllm
-from harness.planning.matrix import read_matrix
-from harness.process.engine_slot import EngineSlot
-from harness.results.explaining import what_to_explain
-from harness.results.verdict import decide
-from harness.scenarios.scenario import short_form
+from cgcheck.bugs.excuses import KnownBugs
+from cgcheck.bugs.installed import InstalledVllm
+from cgcheck.bugs.proofs import patched_runs
+from cgcheck.bugs.records import built_in_bugs
+from cgcheck.core.limits import Limits
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.survey import EMULATED, Environment
+from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.host import launch_vllm
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.process.engine_slot import EngineSlot
+from cgcheck.results.explaining import what_to_explain
+from cgcheck.results.verdict import decide
+from cgcheck.scenarios.scenario import short_form
 
 VLLM, PACKAGE = metadata.version("vllm"), metadata.distribution("vllm").locate_file("vllm")
 MATRIX = read_matrix(emulated=True, profile="nightly")

@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.checks.launches import EQUAL_BITS
-from harness.core.errors import BadInput, choose
-from harness.core.finding import KINDS
-from harness.core.spec import EngineSpec
-from harness.planning.assignment import assign_scenarios
-from harness.planning.cases import cases_of
-from harness.planning.gpus import visible_gpus
-from harness.planning.machine import engines_that_fit
-from harness.planning.matrix import read_matrix
-from harness.results.run import read_run
+from cgcheck.checks.launches import EQUAL_BITS
+from cgcheck.core.errors import BadInput, choose
+from cgcheck.core.finding import KINDS
+from cgcheck.core.spec import EngineSpec
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.cases import cases_of
+from cgcheck.planning.gpus import visible_gpus
+from cgcheck.planning.machine import engines_that_fit
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.results.run import read_run
 from tests.faults.planted_faults.catalogue import EXPECTED
 
 FOLDER = Path("results/faults")
@@ -121,7 +121,7 @@ def run_with_fault(name, options):
     backend, folder = EXPECTED[name].backend, FOLDER / name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.json").unlink(missing_ok=True)
-    command = [sys.executable, "-m", "harness", "run", "--backend", backend, f"--results={folder}"]
+    command = [sys.executable, "-m", "cgcheck", "run", "--backend", backend, f"--results={folder}"]
     done = subprocess.run(
         [*command, *options],
         env=planted(name),

@@ -10,14 +10,16 @@ from pathlib import Path
 import psutil
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-CGCHECK = [sys.executable, "-m", "harness"]
+SOURCE = CHECKOUT / "harness"
+CGCHECK = [sys.executable, "-m", "cgcheck"]
 PYTEST = [sys.executable, "-m", "pytest"]
 
 
 def environment(fault="", **more):
     """Hides any GPU, and marks every process that the run starts."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-    paths = [CHECKOUT, CHECKOUT / "tests/faults", *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [SOURCE, CHECKOUT, CHECKOUT / "tests/faults"]
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
     return inherited | {
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": os.pathsep.join(map(str, paths)),

@@ -11,19 +11,19 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from harness.core.errors import BadInput, choose
-from harness.core.text import counted
-from harness.explore.minimize import size_of
-from harness.planning.gpus import visible_gpus
-from harness.planning.machine import engines_that_fit
-from harness.planning.matrix import CASES
-from harness.results.run import read_run
-from harness.scenarios.file import read_scenarios
+from cgcheck.core.errors import BadInput, choose
+from cgcheck.core.text import counted
+from cgcheck.explore.minimize import size_of
+from cgcheck.planning.gpus import visible_gpus
+from cgcheck.planning.machine import engines_that_fit
+from cgcheck.planning.matrix import CASES
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import read_scenarios
 from tests.fault_table import WORKERS_ON_A_GPU, planted
 from tests.faults.planted_faults.catalogue import RARE
 
 FOLDER = Path("results/faults")
-CGCHECK = [sys.executable, "-m", "harness"]
+CGCHECK = [sys.executable, "-m", "cgcheck"]
 LESSONS = ("scenarios/lessons.toml", "scenarios/odd-limits.toml")
 HEADINGS = "Fault", "Finding", "Found after", "Shrunk after", "To", "Without lessons", "Lessons"
 

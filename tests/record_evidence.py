@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from harness.core.spec import EngineSpec
-from harness.planning.gpus import visible_gpus
-from harness.planning.host import launch_vllm
-from harness.planning.matrix import read_matrix
-from harness.process.engine_slot import EngineSlot
-from harness.scenarios.scenario import short_form
+from cgcheck.core.spec import EngineSpec
+from cgcheck.planning.gpus import visible_gpus
+from cgcheck.planning.host import launch_vllm
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.process.engine_slot import EngineSlot
+from cgcheck.scenarios.scenario import short_form
 
 HERE = Path(__file__).parent
 STEPS = ["q1s30_q1s700_q1s300", "q1s31_q1s701_q1s301"]

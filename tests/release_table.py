@@ -12,8 +12,8 @@ from pathlib import Path
 
 import uv
 
-from harness.planning.plan import LEFT_OUT
-from harness.results.run import read_run
+from cgcheck.planning.plan import LEFT_OUT
+from cgcheck.results.run import read_run
 
 RELEASES = "0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0", "0.36.0"
 ENVIRONMENTS, FOLDER = Path(".releases"), Path("results/releases")
@@ -44,7 +44,7 @@ def python_with(release):
 
 def outcome(release, number, options):
     (folder := FOLDER / f"{release}-{number}").mkdir(parents=True, exist_ok=True)
-    command = [python_with(release), "-m", "harness", "run", "-n0", "--emulate", *options]
+    command = [python_with(release), "-m", "cgcheck", "run", "-n0", "--emulate", *options]
     command += ["--profile=nightly", "--backend=TRITON_ATTN", f"--results={folder}"]
     # Without bytecode, each run would compile vLLM and PyTorch anew.
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}

@@ -1,10 +1,10 @@
-"""Small made-up inputs for the parts of the harness that are pure functions."""
+"""Small made-up inputs for the parts of cgcheck that are pure functions."""
 
 from msgspec.structs import replace
 
-from harness.bugs.excuses import KnownBugs
-from harness.bugs.installed import InstalledVllm
-from harness.core.evidence import (
+from cgcheck.bugs.excuses import KnownBugs
+from cgcheck.bugs.installed import InstalledVllm
+from cgcheck.core.evidence import (
     EngineFacts,
     Evidence,
     Inspection,
@@ -13,15 +13,15 @@ from harness.core.evidence import (
     TensorField,
     View,
 )
-from harness.core.finding import Finding
-from harness.core.known import KnownBug, Trigger
-from harness.core.limits import Limits
-from harness.core.spec import EngineSpec, Setup
-from harness.core.step import StepId
-from harness.core.survey import Environment
-from harness.planning.cases import PlannedCase
-from harness.results.run import Case, Run, write_run
-from harness.scenarios.scenario import short_form
+from cgcheck.core.finding import Finding
+from cgcheck.core.known import KnownBug, Trigger
+from cgcheck.core.limits import Limits
+from cgcheck.core.spec import EngineSpec, Setup
+from cgcheck.core.step import StepId
+from cgcheck.core.survey import Environment
+from cgcheck.planning.cases import PlannedCase
+from cgcheck.results.run import Case, Run, write_run
+from cgcheck.scenarios.scenario import short_form
 
 LIMITS = Limits(8, 64, 128, 512, (1, 2, 4, 8, 16))
 FACTS = EngineFacts("ALWAYS", "FULL", noise=0.01, eager_noise=0.015, backends={"layer 0": "ANY"})

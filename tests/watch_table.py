@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from benchmarks.server import serving, serving_on_two_nodes
-from harness.core.errors import BadInput, choose
-from harness.engine.models.folders import model_folder
-from harness.planning.matrix import read_matrix
-from harness.results.run import read_run
+from cgcheck.core.errors import BadInput, choose
+from cgcheck.engine.models.folders import model_folder
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.results.run import read_run
 from tests.fault_table import planted
 from tests.faults.planted_faults.catalogue import EXPECTED
 

@@ -2,9 +2,9 @@
 
 from benchmarks import conditions, gate
 from benchmarks.stopwatch import IMPORT, START, STEPS, SURVEY, Lap
-from harness.planning.assignment import assign_scenarios
-from harness.planning.matrix import read_matrix
-from harness.scenarios.file import read_scenarios
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.file import read_scenarios
 from tests.samples import case, run
 
 

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from harness.bugs.records import BUGS, PATCH
-from harness.results.run import read_run
+from cgcheck.bugs.records import BUGS, PATCH
+from cgcheck.results.run import read_run
 from tests.engines import PACKAGE, VLLM, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
-from tests.processes import CGCHECK, CHECKOUT, call, environment
+from tests.processes import CGCHECK, SOURCE, call, environment
 
 PROVED = "recurrent-drafts-beside-a-prompt"
 BY_SIGNATURE = "recurrent-placeholder-drafts"
@@ -57,7 +57,7 @@ def copy_of_vllm(folder, version=VLLM):
     info = shutil.copytree(f"{PACKAGE}-{VLLM}.dist-info", folder / f"vllm-{version}.dist-info")
     text = (info / "METADATA").read_text()
     (info / "METADATA").write_text(text.replace(f"Version: {VLLM}", f"Version: {version}", 1))
-    return environment(PYTHONPATH=f"{folder}:{CHECKOUT}")
+    return environment(PYTHONPATH=f"{folder}:{SOURCE}")
 
 
 def test_a_later_release_is_green_and_still_proves_the_bug(tmp_path):

@@ -5,8 +5,8 @@ import difflib
 import pytest
 from hypothesis import strategies as st
 
-from harness.bugs.patches import is_applied, parse_patch, patched_sources
-from harness.core.errors import BadInput
+from cgcheck.bugs.patches import is_applied, parse_patch, patched_sources
+from cgcheck.core.errors import BadInput
 from tests.seeded import given
 
 FILE = "vllm/a/b.py"

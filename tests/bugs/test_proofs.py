@@ -5,10 +5,10 @@ import hashlib
 
 import pytest
 
-from harness.core.evidence import EngineFailure, Evidence, RowError
-from harness.core.known import RequestFilter
-from harness.report.summary import notes
-from harness.results.verdict import decide
+from cgcheck.core.evidence import EngineFailure, Evidence, RowError
+from cgcheck.core.known import RequestFilter
+from cgcheck.report.summary import notes
+from cgcheck.results.verdict import decide
 from tests.bugs.test_patches import FILE, diff, installed
 from tests.samples import bug, evidence, known, planned, run
 

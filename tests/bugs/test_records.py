@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 from packaging.version import Version
 
-from harness.bugs.matcher import kinds_of
-from harness.bugs.patches import patched_sources
-from harness.bugs.records import BUGS, built_in_bugs, read_records
-from harness.core.evidence import (
+from cgcheck.bugs.matcher import kinds_of
+from cgcheck.bugs.patches import patched_sources
+from cgcheck.bugs.records import BUGS, built_in_bugs, read_records
+from cgcheck.core.evidence import (
     CachePosition,
     Choices,
     EngineFailure,
@@ -17,9 +17,9 @@ from harness.core.evidence import (
     StrayWrite,
     TensorField,
 )
-from harness.core.finding import KINDS
-from harness.core.step import Step, StepId
-from harness.results.verdict import decide
+from cgcheck.core.finding import KINDS
+from cgcheck.core.step import Step, StepId
+from cgcheck.results.verdict import decide
 from tests.bug_table import PAGE, renewed
 from tests.engines import PACKAGE, VLLM
 from tests.samples import FACTS, engine, inspection, known, planned, step, view

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.bugs.filters import glob_matches
-from harness.bugs.installed import InstalledVllm
-from harness.bugs.unused import Elsewhere, unused
-from harness.core.evidence import (
+from cgcheck.bugs.filters import glob_matches
+from cgcheck.bugs.installed import InstalledVllm
+from cgcheck.bugs.unused import Elsewhere, unused
+from cgcheck.core.evidence import (
     CachePosition,
     Choices,
     EagerRerun,
@@ -20,10 +20,10 @@ from harness.core.evidence import (
     StrayWrite,
     TensorField,
 )
-from harness.core.known import Bounds, EngineFilter, RequestFilter, StepFilter
-from harness.core.step import StepId
-from harness.core.survey import Environment
-from harness.results.verdict import decide
+from cgcheck.core.known import Bounds, EngineFilter, RequestFilter, StepFilter
+from cgcheck.core.step import StepId
+from cgcheck.core.survey import Environment
+from cgcheck.results.verdict import decide
 from tests.samples import FACTS, bug, evidence, inspection, known, planned, step, view
 from tests.seeded import given
 

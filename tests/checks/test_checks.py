@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.checks import judge
-from harness.checks.modes import wrong_mode
-from harness.core.evidence import (
+from cgcheck.checks import judge
+from cgcheck.checks.modes import wrong_mode
+from cgcheck.core.evidence import (
     NOT_FINITE,
     CachePosition,
     EagerRerun,
@@ -16,7 +16,7 @@ from harness.core.evidence import (
     RowError,
     TensorField,
 )
-from harness.core.step import StepId
+from cgcheck.core.step import StepId
 from tests.samples import FACTS, engine, evidence, step, view
 
 GRID = LaunchChange("value", "attend", "the grid", "1", "2")

@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.evidence import EagerRerun, Evidence, LaunchChange, RowError
-from harness.core.finding import CHECKS
-from harness.core.step import StepId
-from harness.results.verdict import decide
+from cgcheck.core.evidence import EagerRerun, Evidence, LaunchChange, RowError
+from cgcheck.core.finding import CHECKS
+from cgcheck.core.step import StepId
+from cgcheck.results.verdict import decide
 from tests.samples import FACTS, bug, evidence, inspection, known, planned, step
 
 CLOSE, WRONG = RowError(0, 8, 0.001), RowError(0, 8, 1)

@@ -6,12 +6,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from harness.checks.outputs import eager_tolerance, tolerance
-from harness.core.evidence import Evidence
-from harness.core.spec import EngineSpec
-from harness.planning.cases import PlannedCase
-from harness.results.verdict import decide, engine_record
-from harness.scenarios.scenario import Scenario
+from cgcheck.checks.outputs import eager_tolerance, tolerance
+from cgcheck.core.evidence import Evidence
+from cgcheck.core.spec import EngineSpec
+from cgcheck.planning.cases import PlannedCase
+from cgcheck.results.verdict import decide, engine_record
+from cgcheck.scenarios.scenario import Scenario
 
 FOLDER = Path(__file__).parents[1] / "evidence"
 

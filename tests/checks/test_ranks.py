@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.checks import judge
-from harness.core.evidence import RUNNER, Evidence, RowError, TensorField
-from harness.core.step import Step, StepId
-from harness.planning.promised_mode import promised_mode
-from harness.scenarios.placement import last_batches
-from harness.scenarios.scenario import short_form
+from cgcheck.checks import judge
+from cgcheck.core.evidence import RUNNER, Evidence, RowError, TensorField
+from cgcheck.core.step import Step, StepId
+from cgcheck.planning.promised_mode import promised_mode
+from cgcheck.scenarios.placement import last_batches
+from cgcheck.scenarios.scenario import short_form
 from tests.samples import FACTS, engine, inspection, step, view
 
 WRONG = (RowError(0, 8, 0.9),)

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.survey import Environment
-from harness.planning.selection import Selection, Shard
-from harness.results.run import read_run
+from cgcheck.core.survey import Environment
+from cgcheck.planning.selection import Selection, Shard
+from cgcheck.results.run import read_run
 from tests.samples import MOVED, case, run, saved
 
 

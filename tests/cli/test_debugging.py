@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from harness.results.run import read_run
+from cgcheck.results.run import read_run
 from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment, marked
 
 ENGINE = ["--backend", "TRITON_ATTN", "--engine", "llama/FULL_AND_PIECEWISE"]

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.evidence import (
+from cgcheck.core.evidence import (
     CachePosition,
     EngineFailure,
     Evidence,
@@ -11,9 +11,9 @@ from harness.core.evidence import (
     StrayWrite,
     TensorField,
 )
-from harness.results.known_files import read_known
-from harness.results.run import write_run
-from harness.results.verdict import decide
+from cgcheck.results.known_files import read_known
+from cgcheck.results.run import write_run
+from cgcheck.results.verdict import decide
 from tests.samples import bug, case, evidence, inspection, known, planned, run, view
 
 

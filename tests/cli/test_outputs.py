@@ -71,6 +71,6 @@ def test_what_cannot_take_a_report_is_named(shell, tmp_path, options, expected, 
     ("error", "said"), [(MemoryError, "cgcheck: out of memory"), (ZeroDivisionError, "Traceback")]
 )
 def test_trouble_in_a_report_does_not_pass_for_a_regression(cgcheck, monkeypatch, error, said):
-    monkeypatch.setattr("harness.cli.report.read_run", mock.Mock(side_effect=error))
+    monkeypatch.setattr("cgcheck.cli.report.read_run", mock.Mock(side_effect=error))
     status, output = cgcheck("report", "old", "new")
     assert status == 3 and said in output

@@ -5,30 +5,32 @@ import sys
 
 import pytest
 
-from harness import __version__
-from harness.bugs.records import built_in_bugs
-from harness.core.engine_changes import RESERVED, in_its_place
-from harness.planning.arguments import add_run_options
+from cgcheck import __version__
+from cgcheck.bugs.records import built_in_bugs
+from cgcheck.core.engine_changes import RESERVED, in_its_place
+from cgcheck.planning.arguments import add_run_options
 from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment
 
 
 def test_the_wheel_adds_no_plugin_to_other_pytest_runs(site):
     assert "pytest11" not in next(site.glob("*/entry_points.txt")).read_text()
-    assert sorted(path.name.split("-")[0] for path in site.iterdir()) == [
-        "cgcheck",
-        "cgcheck",
-        "harness",
-    ]
+
+
+def test_the_wheel_holds_one_package_and_its_licence(site):
+    assert {path.name for path in site.iterdir()} == {"cgcheck", f"cgcheck-{__version__}.dist-info"}
+    assert "Apache License" in next(site.glob("*.dist-info/licenses/LICENSE")).read_text()
 
 
 def test_the_wheel_has_the_records_of_known_bugs_and_their_patches(site, tmp_path):
-    code = "from harness.bugs.records import *; print(BUGS, built_in_bugs())"
+    code = "from cgcheck.bugs.records import *; print(BUGS, built_in_bugs())"
     status, output = call([sys.executable, "-c", code], tmp_path, environment(PYTHONPATH=str(site)))
     assert status == 0 and output.startswith(str(site)) and repr(built_in_bugs()) in output
 
 
-def test_the_wheel_runs_and_reports_in_an_empty_folder(site, tmp_path):
-    env = environment(PYTHONPATH=str(site))
+def test_the_wheel_runs_and_reports_beside_a_user_s_own_harness_package(site, tmp_path):
+    (tmp_path / "harness").mkdir()
+    (tmp_path / "harness/__init__.py").write_text("raise ImportError('not cgcheck')")
+    env = environment(PYTHONPATH=f"{tmp_path}:{site}")
     status, output = call([*CGCHECK, "run", "--mode", "EAGER", "--only", "Mixed 8"], tmp_path, env)
     assert status == 0 and "1 pass" in output and str(site) in output
     assert call([*CGCHECK, "report", "--html", "page.html"], tmp_path, env)[0] == 0
@@ -85,6 +87,6 @@ def test_backends_says_which_can_run_and_what_each_declares(tmp_path):
         assert re.search(rf"^{backend} .*{reason}", output, re.MULTILINE)
 
 
-def test_the_plugin_leaves_the_harness_s_own_tests_alone():
+def test_the_plugin_leaves_cgcheck_s_own_tests_alone():
     status, output = call([*PYTEST, "tests/checks/test_checks.py"], CHECKOUT)
     assert status == 0 and "importing vLLM" not in output

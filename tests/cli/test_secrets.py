@@ -10,8 +10,8 @@ import sys
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from harness.planning.selection import Selection, Shard
-from harness.results.run import read_run
+from cgcheck.planning.selection import Selection, Shard
+from cgcheck.results.run import read_run
 from tests.core.test_secrets import IN_A_URL, MARK, forgotten  # noqa: F401
 from tests.diagnose.test_command import MODEL, ONE_RANK
 from tests.processes import CGCHECK, call, environment

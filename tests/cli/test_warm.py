@@ -1,7 +1,7 @@
 """`cgcheck warm`, and the one folder of all caches."""
 
-from harness.core.caches import VARIABLES, cache_folder
-from harness.process.variables import engine_variables
+from cgcheck.core.caches import VARIABLES, cache_folder
+from cgcheck.process.variables import engine_variables
 from tests.processes import CGCHECK, call, environment
 
 

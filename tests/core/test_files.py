@@ -6,11 +6,11 @@ import msgspec
 import pytest
 from hypothesis import strategies as st
 
-from harness.core.errors import BadInput
-from harness.core.files import MAX_JSON_BYTES, write_atomically
-from harness.results.known_files import read_known
-from harness.results.run import read_run
-from harness.scenarios.file import read_scenarios
+from cgcheck.core.errors import BadInput
+from cgcheck.core.files import MAX_JSON_BYTES, write_atomically
+from cgcheck.results.known_files import read_known
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import read_scenarios
 from tests.samples import case, run, saved
 from tests.seeded import given
 

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 from hypothesis import strategies as st
 
-from harness.core import secrets
-from harness.core.secrets import hidden, hidden_words, masked, revealed, shell_word
-from harness.diagnose.line import read_line
-from harness.planning.engine_args import read_engine_args
+from cgcheck.core import secrets
+from cgcheck.core.secrets import hidden, hidden_words, masked, revealed, shell_word
+from cgcheck.diagnose.line import read_line
+from cgcheck.planning.engine_args import read_engine_args
 from tests.seeded import given
 
 MARK = "M4RK"

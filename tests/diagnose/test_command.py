@@ -7,8 +7,8 @@ import signal
 
 import pytest
 
-from harness.results.run import read_run
-from harness.scenarios.file import read_scenarios
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import read_scenarios
 from tests.processes import CGCHECK, call, environment, finish, marked, start
 
 MODEL = {

@@ -3,8 +3,8 @@ import shlex
 import pytest
 from hypothesis import strategies as st
 
-from harness.core.errors import BadInput
-from harness.diagnose.line import read_line
+from cgcheck.core.errors import BadInput
+from cgcheck.diagnose.line import read_line
 from tests.seeded import given
 
 

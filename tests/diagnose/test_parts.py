@@ -3,22 +3,22 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.bugs.records import built_in_bugs
-from harness.core.deployment import Deployment, Gap, Resolved
-from harness.core.finding import Finding
-from harness.core.ranks import Ranks
-from harness.core.survey import Environment
-from harness.core.user_model import ShrunkModel
-from harness.diagnose import verdict
-from harness.diagnose.arguments import sort_arguments
-from harness.diagnose.configs import fewest_ranks, with_a_rank_s_heads
-from harness.diagnose.models import shrink_models
-from harness.diagnose.remedies import describe, remedies
-from harness.diagnose.scenarios import fitting, of_the_gate, without_drafts
-from harness.diagnose.trial import Outcome, Trial
-from harness.diagnose.verdict import lacking_flags
-from harness.planning.matrix import read_matrix
-from harness.results.run import EngineRecord
+from cgcheck.bugs.records import built_in_bugs
+from cgcheck.core.deployment import Deployment, Gap, Resolved
+from cgcheck.core.finding import Finding
+from cgcheck.core.ranks import Ranks
+from cgcheck.core.survey import Environment
+from cgcheck.core.user_model import ShrunkModel
+from cgcheck.diagnose import verdict
+from cgcheck.diagnose.arguments import sort_arguments
+from cgcheck.diagnose.configs import fewest_ranks, with_a_rank_s_heads
+from cgcheck.diagnose.models import shrink_models
+from cgcheck.diagnose.remedies import describe, remedies
+from cgcheck.diagnose.scenarios import fitting, of_the_gate, without_drafts
+from cgcheck.diagnose.trial import Outcome, Trial
+from cgcheck.diagnose.verdict import lacking_flags
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.results.run import EngineRecord
 from tests.samples import LIMITS, MOVED, case, engine
 
 RESOLVED = Resolved(

@@ -5,10 +5,10 @@ import time
 
 from msgspec.structs import replace
 
-from harness.core.limits import Limits
-from harness.core.spec import EngineSpec
-from harness.diagnose.workers import Workers
-from harness.scenarios.scenario import Scenario, Share, short_form
+from cgcheck.core.limits import Limits
+from cgcheck.core.spec import EngineSpec
+from cgcheck.diagnose.workers import Workers
+from cgcheck.scenarios.scenario import Scenario, Share, short_form
 from tests.engines import SETUPS
 
 SMALL = replace(SETUPS["llama"], limits=Limits(4, 64, 64, 256, (4,)))

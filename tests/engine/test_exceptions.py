@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from harness.engine.exceptions import raised
-from harness.engine.models.weights.sharpen import _mirror
+from cgcheck.engine.exceptions import raised
+from cgcheck.engine.models.weights.sharpen import _mirror
 
 
 def caught(error):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.core.features import with_features
+from cgcheck.core.features import with_features
 from tests.engines import SETUPS, kinds, with_known_failures
 from tests.processes import CGCHECK, call, environment
 

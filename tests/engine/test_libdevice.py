@@ -5,12 +5,12 @@ import sys
 from tests.processes import call
 
 KERNELS = """
-from harness.engine.entry import preload
+from cgcheck.engine.entry import preload
 preload(emulated=True)
 import torch, triton, triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.extra.cuda.libdevice import fast_expf
-from harness.engine.exceptions import raised
+from cgcheck.engine.exceptions import raised
 
 @triton.jit
 def capped(rows):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.core.finding import CHECKS
-from harness.results.verdict import engine_record
+from cgcheck.core.finding import CHECKS
+from cgcheck.results.verdict import engine_record
 from tests.engines import kinds
 
 DECODES = "q1s5_q1s20_q1s9"

@@ -7,11 +7,11 @@ import sys
 import numpy
 import pytest
 
-from harness.core.spec import EngineSpec
-from harness.planning.cases import PlannedCase, running_engines
-from harness.planning.costs import read_costs, remember_costs
-from harness.plugin.order import groups, slowest_first
-from harness.scenarios.scenario import short_form
+from cgcheck.core.spec import EngineSpec
+from cgcheck.planning.cases import PlannedCase, running_engines
+from cgcheck.planning.costs import read_costs, remember_costs
+from cgcheck.plugin.order import groups, slowest_first
+from cgcheck.scenarios.scenario import short_form
 from tests.engines import kinds
 from tests.processes import environment, finish
 from tests.processes import start as start_process
@@ -20,7 +20,7 @@ from tests.samples import engine
 BUILD = """
 import os, sys, time, pathlib, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
-from harness.engine.build_locks import lock_builds
+from cgcheck.engine.build_locks import lock_builds
 
 @triton.jit
 def fill(pointer):

@@ -6,13 +6,13 @@ import tomllib
 import pytest
 from msgspec.structs import replace
 
-from harness.core.spec import ReleaseRules
-from harness.core.step import Query, Step
-from harness.engine.assumptions import unmet
-from harness.planning.promised_mode import why_unsupported
-from harness.scenarios.scenario import short_form
+from cgcheck.core.spec import ReleaseRules
+from cgcheck.core.step import Query, Step
+from cgcheck.engine.assumptions import unmet
+from cgcheck.planning.promised_mode import why_unsupported
+from cgcheck.scenarios.scenario import short_form
 from tests.engines import VLLM
-from tests.processes import CGCHECK, CHECKOUT, call, environment
+from tests.processes import CGCHECK, CHECKOUT, SOURCE, call, environment
 from tests.release_table import RELEASES
 from tests.samples import engine
 
@@ -35,8 +35,8 @@ importlib.machinery.SourceFileLoader.exec_module = load_and_change
 
 def test_the_installed_vllm_has_all_that_cgcheck_assumes():
     code = (
-        "from harness.engine.emulation.patches import install; install();"
-        "from harness.engine.assumptions import *; print((is_current(), missing_internals(True)))"
+        "from cgcheck.engine.emulation.patches import install; install();"
+        "from cgcheck.engine.assumptions import *; print((is_current(), missing_internals(True)))"
     )
     status, output = call([sys.executable, "-c", code], CHECKOUT, environment(TRITON_INTERPRET="1"))
     assert status == 0 and "(True, '')" in output
@@ -59,7 +59,7 @@ def test_modules_classes_attributes_and_parameters_are_each_missed_by_name():
 
 def test_a_run_on_a_vllm_whose_internals_moved_stops_and_names_them_all(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(MOVED_ON)
-    env = environment(PYTHONPATH=f"{CHECKOUT}:{tmp_path}")
+    env = environment(PYTHONPATH=f"{SOURCE}:{tmp_path}")
     status, output = call([*CGCHECK, "run"], tmp_path, env)
     assert status == 3 and not (tmp_path / "results").exists() and "from outside" not in output
     hooked = "GPUModelRunner.capture_model", "model_runner.build_slot_mappings_by_layer"

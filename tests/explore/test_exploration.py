@@ -10,18 +10,18 @@ from types import SimpleNamespace
 import pytest
 from markdown_it import MarkdownIt
 
-from harness.core.engine_changes import EngineChanges
-from harness.core.evidence import Evidence
-from harness.core.finding import Finding
-from harness.core.spec import EngineSpec
-from harness.core.survey import Environment
-from harness.explore.issue_text import issue_text
-from harness.explore.pairs import base_of, offered
-from harness.explore.trials import Trial
-from harness.explore.variant import Variant
-from harness.explore.vetting import refused_features
-from harness.scenarios.file import read_scenarios
-from harness.scenarios.scenario import short_form
+from cgcheck.core.engine_changes import EngineChanges
+from cgcheck.core.evidence import Evidence
+from cgcheck.core.finding import Finding
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.survey import Environment
+from cgcheck.explore.issue_text import issue_text
+from cgcheck.explore.pairs import base_of, offered
+from cgcheck.explore.trials import Trial
+from cgcheck.explore.variant import Variant
+from cgcheck.explore.vetting import refused_features
+from cgcheck.scenarios.file import read_scenarios
+from cgcheck.scenarios.scenario import short_form
 from tests.engines import MATRIX, SETUPS, kinds
 from tests.faults.planted_faults.catalogue import RARE
 from tests.processes import CGCHECK, call, environment, finish, marked

@@ -7,26 +7,26 @@ import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.engine_changes import EngineChanges
-from harness.core.evidence import EngineFacts, Evidence, StepEvidence
-from harness.core.finding import Finding
-from harness.core.spec import EngineSpec
-from harness.core.step import StepId
-from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
-from harness.explore.coverage import Coverage
-from harness.explore.edges import varied
-from harness.explore.generate import generate
-from harness.explore.trials import Trial
-from harness.explore.variant import Variant
-from harness.planning.assignment import assign_scenarios
-from harness.planning.cases import cross
-from harness.planning.matrix import read_matrix
-from harness.scenarios.drawing.story import draw_script
-from harness.scenarios.file import read_scenarios, scenario_file
-from harness.scenarios.placement import placement
-from harness.scenarios.scenario import short_form
-from harness.scenarios.schedule import beyond_limits, schedule
-from harness.scenarios.script import joined, script_of
+from cgcheck.core.engine_changes import EngineChanges
+from cgcheck.core.evidence import EngineFacts, Evidence, StepEvidence
+from cgcheck.core.finding import Finding
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.step import StepId
+from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Survey
+from cgcheck.explore.coverage import Coverage
+from cgcheck.explore.edges import varied
+from cgcheck.explore.generate import generate
+from cgcheck.explore.trials import Trial
+from cgcheck.explore.variant import Variant
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.cases import cross
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.file import read_scenarios, scenario_file
+from cgcheck.scenarios.placement import placement
+from cgcheck.scenarios.scenario import short_form
+from cgcheck.scenarios.schedule import beyond_limits, schedule
+from cgcheck.scenarios.script import joined, script_of
 from tests.samples import case
 from tests.seeded import given
 

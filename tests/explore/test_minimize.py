@@ -7,17 +7,17 @@ from random import Random
 
 import pytest
 
-from harness.core.engine_changes import EngineChanges
-from harness.core.evidence import EngineFailure, Evidence
-from harness.core.spec import EngineSpec
-from harness.explore.generate import generate
-from harness.explore.investigate import Investigation
-from harness.explore.minimize import size_of, smaller_scenarios
-from harness.explore.search import Search
-from harness.explore.trials import Symptom, Trial, TrialRunner
-from harness.explore.variant import Variant
-from harness.planning.matrix import read_matrix
-from harness.scenarios.scenario import short_form
+from cgcheck.core.engine_changes import EngineChanges
+from cgcheck.core.evidence import EngineFailure, Evidence
+from cgcheck.core.spec import EngineSpec
+from cgcheck.explore.generate import generate
+from cgcheck.explore.investigate import Investigation
+from cgcheck.explore.minimize import size_of, smaller_scenarios
+from cgcheck.explore.search import Search
+from cgcheck.explore.trials import Symptom, Trial, TrialRunner
+from cgcheck.explore.variant import Variant
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.scenario import short_form
 from tests.samples import case
 
 SETUPS = {row.setup.name: row.setup for row in read_matrix(emulated=False).entries}

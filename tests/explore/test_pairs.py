@@ -7,19 +7,19 @@ import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.engine_changes import EngineChanges, changed_setup
-from harness.core.errors import BadInput
-from harness.core.features import FEATURES, can_have, features_of
-from harness.core.spec import EngineSpec
-from harness.core.survey import Environment
-from harness.explore.minimize import simpler_engines
-from harness.explore.pairs import GRAPHS, base_of, combinations, offered, pairs_of
-from harness.explore.record import Record, Refusal, pairs_in, refusals_in
-from harness.explore.variant import Variant
-from harness.planning.assignment import assign_scenarios
-from harness.planning.matrix import read_matrix
-from harness.scenarios.file import read_scenarios, scenario_file
-from harness.scenarios.scenario import short_form
+from cgcheck.core.engine_changes import EngineChanges, changed_setup
+from cgcheck.core.errors import BadInput
+from cgcheck.core.features import FEATURES, can_have, features_of
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.survey import Environment
+from cgcheck.explore.minimize import simpler_engines
+from cgcheck.explore.pairs import GRAPHS, base_of, combinations, offered, pairs_of
+from cgcheck.explore.record import Record, Refusal, pairs_in, refusals_in
+from cgcheck.explore.variant import Variant
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.file import read_scenarios, scenario_file
+from cgcheck.scenarios.scenario import short_form
 from tests.engines import MATRIX, SETUPS
 from tests.seeded import given
 

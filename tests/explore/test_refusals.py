@@ -1,12 +1,12 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.evidence import SETTING_UP, TOO_NOISY, EngineFailure, Evidence
-from harness.core.features import FEATURES
-from harness.core.spec import EngineSpec
-from harness.explore.pairs import GRAPHS, base_of
-from harness.explore.record import Refusal
-from harness.explore.refusals import NOT_COMPILED, for_the_same_model, why_turned_down
+from cgcheck.core.evidence import SETTING_UP, TOO_NOISY, EngineFailure, Evidence
+from cgcheck.core.features import FEATURES
+from cgcheck.core.spec import EngineSpec
+from cgcheck.explore.pairs import GRAPHS, base_of
+from cgcheck.explore.record import Refusal
+from cgcheck.explore.refusals import NOT_COMPILED, for_the_same_model, why_turned_down
 from tests.engines import SETUPS
 from tests.samples import FACTS
 

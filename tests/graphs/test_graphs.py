@@ -8,11 +8,11 @@ import pytest
 import torch
 from cuda.bindings import driver
 
-from harness.checks.launches import describe_change
-from harness.engine.source_line import origin
-from harness.graphs import Block, Launch, Reader, cuda
-from harness.graphs.changes import VARIANT, launch_changes, old_values
-from harness.graphs.memory import Allocator, blocks_held, segment_blocks
+from cgcheck.checks.launches import describe_change
+from cgcheck.engine.source_line import origin
+from cgcheck.graphs import Block, Launch, Reader, cuda
+from cgcheck.graphs.changes import VARIANT, launch_changes, old_values
+from cgcheck.graphs.memory import Allocator, blocks_held, segment_blocks
 
 HEAP = range(0x7F0000000000, 0x7F0000100000)
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.planning.arguments import add_run_options
-from harness.planning.host import open_host
-from harness.planning.options import read_options
-from harness.planning.plan import make_plan
-from harness.results.blank import blank_run
-from harness.results.run import Case, write_run
+from cgcheck.planning.arguments import add_run_options
+from cgcheck.planning.host import open_host
+from cgcheck.planning.options import read_options
+from cgcheck.planning.plan import make_plan
+from cgcheck.results.blank import blank_run
+from cgcheck.results.run import Case, write_run
 
 
 def as_planned(planned):

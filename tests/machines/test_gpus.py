@@ -7,9 +7,9 @@ import sysconfig
 import pynvml
 import pytest
 
-from harness.core.errors import BrokenRun
-from harness.planning import gpus, machine, readiness
-from harness.process import resources, variables
+from cgcheck.core.errors import BrokenRun
+from cgcheck.planning import gpus, machine, readiness
+from cgcheck.process import resources, variables
 from tests.machines.nvml import GIB, MACHINES, answers
 
 FIRST, SECOND = MACHINES["L4"], MACHINES["L4"]._replace(uuid="GPU-89ffffff-0000-0000-0000-0")

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.planning.matrix import read_matrix
-from harness.results.run import read_run
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.results.run import read_run
 from tests.processes import CGCHECK, CHECKOUT, call, environment
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="it builds a driver's stand-in")
@@ -101,7 +101,7 @@ def test_a_hopper_without_cubins_says_how_to_get_its_xqa_setups(planned):
 
 def test_a_backend_that_turns_fp8_down_on_an_a100_is_unsupported(described, tmp_path):
     script = """
-from harness.engine.exceptions import raised
+from cgcheck.engine.exceptions import raised
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 try:
     TritonAttentionImpl(8, 128, 1.0, 2, None, None, "fp8")
@@ -135,7 +135,7 @@ from pathlib import Path
 from unittest import mock
 mock.patch("torch.accelerator.current_device_index", return_value=0).start()
 mock.patch("vllm.utils.platform_utils.num_compute_units", return_value=132).start()
-from harness.engine.models.skeleton import Serving, Skeleton
+from cgcheck.engine.models.skeleton import Serving, Skeleton
 print("sparse:", Skeleton(Path.cwd(), Serving("bfloat16", "fp8", Path.cwd())).sparse)
 """
     sparse = next(row.setup for row in read_matrix(False).entries if row.setup.name == "sparse")

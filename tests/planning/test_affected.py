@@ -2,12 +2,12 @@
 
 import pytest
 
-from harness.core.errors import BadInput
-from harness.planning.changed.affected import affected
-from harness.planning.changed.diff import Diff, diff_of
-from harness.planning.changed.footprints import imports_of, read_footprints, remember_footprints
-from harness.planning.selection import Changed, Selection
-from harness.report.content import make_report
+from cgcheck.core.errors import BadInput
+from cgcheck.planning.changed.affected import affected
+from cgcheck.planning.changed.diff import Diff, diff_of
+from cgcheck.planning.changed.footprints import imports_of, read_footprints, remember_footprints
+from cgcheck.planning.selection import Changed, Selection
+from cgcheck.report.content import make_report
 from tests.plugin.test_changed import git
 from tests.samples import case, run
 

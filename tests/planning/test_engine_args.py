@@ -4,14 +4,14 @@ import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.engine_changes import EngineChanges
-from harness.core.errors import BadInput
-from harness.planning.assignment import assign_scenarios
-from harness.planning.engine_args import read_engine_args
-from harness.planning.matrix import read_matrix
-from harness.planning.selection import Selection
-from harness.planning.user_matrix import fitted_matrix
-from harness.scenarios.scenario import short_form
+from cgcheck.core.engine_changes import EngineChanges
+from cgcheck.core.errors import BadInput
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.engine_args import read_engine_args
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.planning.selection import Selection
+from cgcheck.planning.user_matrix import fitted_matrix
+from cgcheck.scenarios.scenario import short_form
 from tests.seeded import given
 
 

@@ -4,26 +4,26 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput, BrokenRun
-from harness.core.limits import Limits
-from harness.core.spec import EngineSpec, Setup
-from harness.core.step import Step
-from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
-from harness.planning import machine
-from harness.planning.assignment import assign_scenarios
-from harness.planning.cases import backend_names, cases_of, cross, running_engines, select
-from harness.planning.costs import peaks_key, read_costs
-from harness.planning.gpus import Gpu
-from harness.planning.host import Host
-from harness.planning.matrix import MatrixEntry, read_matrix
-from harness.planning.options import RunOptions
-from harness.planning.plan import make_plan
-from harness.planning.promised_mode import promised_mode
-from harness.planning.selection import Selection, Shard
-from harness.plugin.memory import Memory
-from harness.process.resources import GIB
-from harness.results.blank import blank_run
-from harness.scenarios.scenario import short_form
+from cgcheck.core.errors import BadInput, BrokenRun
+from cgcheck.core.limits import Limits
+from cgcheck.core.spec import EngineSpec, Setup
+from cgcheck.core.step import Step
+from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Survey
+from cgcheck.planning import machine
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.cases import backend_names, cases_of, cross, running_engines, select
+from cgcheck.planning.costs import peaks_key, read_costs
+from cgcheck.planning.gpus import Gpu
+from cgcheck.planning.host import Host
+from cgcheck.planning.matrix import MatrixEntry, read_matrix
+from cgcheck.planning.options import RunOptions
+from cgcheck.planning.plan import make_plan
+from cgcheck.planning.promised_mode import promised_mode
+from cgcheck.planning.selection import Selection, Shard
+from cgcheck.plugin.memory import Memory
+from cgcheck.process.resources import GIB
+from cgcheck.results.blank import blank_run
+from cgcheck.scenarios.scenario import short_form
 from tests.samples import engine
 
 SURVEY = Survey(

@@ -11,17 +11,17 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput
-from harness.core.survey import AcceptedSetup, Backend, Environment, Survey
-from harness.core.text import command
-from harness.core.user_model import ShrunkModel
-from harness.planning import host
-from harness.planning.arguments import add_run_options
-from harness.planning.cases import selecting_options
-from harness.planning.host import Host, assigned_entries, host_matrix
-from harness.planning.options import read_options
-from harness.planning.plan import make_plan
-from harness.results.known_files import with_known_bugs
+from cgcheck.core.errors import BadInput
+from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Survey
+from cgcheck.core.text import command
+from cgcheck.core.user_model import ShrunkModel
+from cgcheck.planning import host
+from cgcheck.planning.arguments import add_run_options
+from cgcheck.planning.cases import selecting_options
+from cgcheck.planning.host import Host, assigned_entries, host_matrix
+from cgcheck.planning.options import read_options
+from cgcheck.planning.plan import make_plan
+from cgcheck.results.known_files import with_known_bugs
 
 LONG = "decode of thirteen tokens beside a second request which was preempted and comes back"
 WORDS = st.lists(

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.results.run import read_run
-from tests.processes import CGCHECK, CHECKOUT, call, environment
+from cgcheck.results.run import read_run
+from tests.processes import CGCHECK, SOURCE, call, environment
 
 TINY = ["--engine-arg=max_num_seqs=1", "--engine-arg=max_model_len=8"]
 RUN = [*CGCHECK, "run", "-n0", "--profile=nightly", *TINY]
@@ -41,7 +41,7 @@ def home(tmp_path_factory):
 
 
 def variables(home):
-    return environment(PYTHONPATH=f"{CHECKOUT}:{home}/checkout", XDG_CACHE_HOME=str(home / "cache"))
+    return environment(PYTHONPATH=f"{SOURCE}:{home}/checkout", XDG_CACHE_HOME=str(home / "cache"))
 
 
 @pytest.fixture

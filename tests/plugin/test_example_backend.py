@@ -6,8 +6,8 @@ import zipfile
 
 import pytest
 
-from harness.results.run import read_run
-from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment
+from cgcheck.results.run import read_run
+from tests.processes import CGCHECK, CHECKOUT, PYTEST, SOURCE, call, environment
 
 SMALL = ["--engine-arg=capture_sizes=[8]", "--engine-arg=max_num_batched_tokens=64"]
 RUN = [*CGCHECK, "run", "-n", "0", "--backend", "example_attn", *SMALL]
@@ -29,11 +29,11 @@ def edited(installed, folder, file, old, new):
     source = site / "example_attention" / file
     assert old in source.read_text()
     source.write_text(source.read_text().replace(old, new))
-    return environment(PYTHONPATH=f"{CHECKOUT}:{site}")
+    return environment(PYTHONPATH=f"{SOURCE}:{site}")
 
 
 def test_it_passes_with_the_support_that_it_declares(installed, tmp_path):
-    env = environment(PYTHONPATH=f"{CHECKOUT}:{installed}")
+    env = environment(PYTHONPATH=f"{SOURCE}:{installed}")
     status, output = call([*RUN, *BATCHES, "--engine", "llama"], tmp_path, env)
     assert status == 0 and "5 pass, 1 unsupported" in output
     assert "EXAMPLE_ATTN  UNIFORM_SINGLE_TOKEN_DECODE  UNIFORM_SINGLE_TOKEN_DECODE\n" in output

@@ -1,7 +1,7 @@
 import pytest
 
-from harness.core.finding import Finding
-from harness.plugin.hangs import Hangs
+from cgcheck.core.finding import Finding
+from cgcheck.plugin.hangs import Hangs
 from tests.samples import case
 
 CASES = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.results.run import read_run
+from cgcheck.results.run import read_run
 from tests.processes import CGCHECK, call, environment
 
 SMALL = ["--engine-arg=capture_sizes=[4]", "--engine-arg=max_num_seqs=4"]

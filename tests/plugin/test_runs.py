@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness.results.run import read_run
-from harness.results.stale import why_stale
+from cgcheck.results.run import read_run
+from cgcheck.results.stale import why_stale
 from tests.processes import CGCHECK, CHECKOUT, PYTEST, call, environment, finish, start
 from tests.samples import case, run, saved
 

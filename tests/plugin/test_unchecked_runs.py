@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.core.errors import BrokenRun
-from harness.planning.selection import Selection, Shard
-from harness.results.run import read_run
-from harness.results.stale import STALE, mark_stale
+from cgcheck.core.errors import BrokenRun
+from cgcheck.planning.selection import Selection, Shard
+from cgcheck.results.run import read_run
+from cgcheck.results.stale import STALE, mark_stale
 from tests.process.test_interruptions import wait_until
-from tests.processes import CGCHECK, CHECKOUT, call, environment, finish, start
+from tests.processes import CGCHECK, SOURCE, call, environment, finish, start
 from tests.samples import case, run, saved
 
 ONE_CASE = [*CGCHECK, "run", "-n0", "--mode", "eager", "--batch", "q1s13"]
@@ -124,7 +124,7 @@ def test_known_failures_add_up_and_cannot_excuse_a_backend_that_never_starts(tmp
 
 def test_a_backend_whose_import_is_broken_breaks_the_run(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NO_TRITON_ATTN)
-    status, output = call(ONE_CASE, tmp_path, environment(PYTHONPATH=f"{CHECKOUT}:{tmp_path}"))
+    status, output = call(ONE_CASE, tmp_path, environment(PYTHONPATH=f"{SOURCE}:{tmp_path}"))
     assert status == 3 and "TRITON_ATTN should run here, and cannot be loaded" in output
     assert "undefined symbol: attend" in output
 
@@ -134,7 +134,7 @@ def test_so_does_one_that_misses_its_kernels(tmp_path):
     (info := tmp_path / "no_kernels-0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: no-kernels\nVersion: 0\n")
     (info / "entry_points.txt").write_text("[vllm.general_plugins]\nnone = no_kernels:register\n")
-    status, output = call(ONE_CASE, tmp_path, environment(PYTHONPATH=f"{CHECKOUT}:{tmp_path}"))
+    status, output = call(ONE_CASE, tmp_path, environment(PYTHONPATH=f"{SOURCE}:{tmp_path}"))
     assert status == 3 and "cannot be loaded: _C is not available" in output
 
 

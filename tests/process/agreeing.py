@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from harness.process import messages
+from cgcheck.process import messages
 
 
 def silent(file, function="work", library=ctypes.PyDLL):

@@ -7,9 +7,9 @@ import os
 import time
 from pathlib import Path
 
-from harness.core.evidence import EngineFacts
-from harness.process import messages
-from harness.process.mps_keeper import SERVING
+from cgcheck.core.evidence import EngineFacts
+from cgcheck.process import messages
+from cgcheck.process.mps_keeper import SERVING
 
 
 def preload(emulated):

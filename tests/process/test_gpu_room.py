@@ -4,10 +4,10 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from harness.core.spec import EngineSpec
-from harness.planning.matrix import read_matrix
-from harness.process.gpu_room import GpuRoom
-from harness.process.group import Cancelled
+from cgcheck.core.spec import EngineSpec
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.process.gpu_room import GpuRoom
+from cgcheck.process.group import Cancelled
 
 SETUP = read_matrix(True, "gate").entries[0].setup
 

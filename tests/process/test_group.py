@@ -2,10 +2,10 @@ import contextlib
 
 import pytest
 
-from harness.process import messages
-from harness.process.child import Stopped
-from harness.process.group import Group
-from harness.process.launcher import launch, new_log
+from cgcheck.process import messages
+from cgcheck.process.child import Stopped
+from cgcheck.process.group import Group
+from cgcheck.process.launcher import launch, new_log
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import time
 import psutil
 import pytest
 
-from harness.core.errors import BadInput
-from harness.results.run import read_run
+from cgcheck.core.errors import BadInput
+from cgcheck.results.run import read_run
 from tests.processes import CGCHECK, environment, finish, marked, start
 
 # The second case never ends, so the run is certain to be in the middle of it.

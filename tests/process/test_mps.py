@@ -12,16 +12,16 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from harness.core.evidence import Evidence
-from harness.core.spec import EngineSpec
-from harness.core.step import StepId
-from harness.planning.matrix import read_matrix
-from harness.process import mps, mps_keeper, mps_slot
-from harness.process.launcher import launch
-from harness.process.messages import Explain, Scrutiny
-from harness.process.mps_slot import MpsSlot
-from harness.process.variables import engine_variables
-from harness.scenarios.scenario import short_form
+from cgcheck.core.evidence import Evidence
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.step import StepId
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.process import mps, mps_keeper, mps_slot
+from cgcheck.process.launcher import launch
+from cgcheck.process.messages import Explain, Scrutiny
+from cgcheck.process.mps_slot import MpsSlot
+from cgcheck.process.variables import engine_variables
+from cgcheck.scenarios.scenario import short_form
 
 SPEC = EngineSpec("TRITON_ATTN", read_matrix(True, "gate").entries[0].setup, "NONE")
 UUID = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6"
@@ -123,7 +123,7 @@ def test_a_server_that_serves_no_client_is_ended_and_not_tried_again(tmp_path, c
 def test_the_server_ends_with_the_folder_of_its_run(tmp_path, control):
     (folder := tmp_path / "server").mkdir()
     code = (
-        "from harness.process import mps_keeper as k; k._FIRST_CLIENT = ''; "
+        "from cgcheck.process import mps_keeper as k; k._FIRST_CLIENT = ''; "
         f"k.main({str(folder)!r}, {UUID!r})"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=30)

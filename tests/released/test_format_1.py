@@ -6,14 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from harness.core.evidence import TensorField
-from harness.core.known import Bounds, RequestFilter, StepFilter
-from harness.planning.assignment import assign_scenarios
-from harness.planning.matrix import read_matrix
-from harness.results.known_files import read_known
-from harness.results.pointers import pointer_lines
-from harness.results.run import read_run, write_run
-from harness.scenarios.file import read_scenarios
+from cgcheck.core.evidence import TensorField
+from cgcheck.core.known import Bounds, RequestFilter, StepFilter
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.results.known_files import read_known
+from cgcheck.results.pointers import pointer_lines
+from cgcheck.results.run import read_run, write_run
+from cgcheck.scenarios.file import read_scenarios
 from tests.samples import evidence, view
 
 FOLDER = Path(__file__).parent / "format-1"

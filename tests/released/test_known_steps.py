@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.bugs.matcher import Matcher
-from harness.core.evidence import CachePosition, Evidence, RowError, StrayWrite, TensorField
-from harness.core.step import Query, Step
-from harness.planning.cases import PlannedCase
-from harness.results.migrations import known_bug
-from harness.results.verdict import decide
-from harness.scenarios.scenario import Scenario
+from cgcheck.bugs.matcher import Matcher
+from cgcheck.core.evidence import CachePosition, Evidence, RowError, StrayWrite, TensorField
+from cgcheck.core.step import Query, Step
+from cgcheck.planning.cases import PlannedCase
+from cgcheck.results.migrations import known_bug
+from cgcheck.results.verdict import decide
+from cgcheck.scenarios.scenario import Scenario
 from tests.samples import engine, evidence, inspection, known, planned, view
 
 ACCEPTS = Query(0, 0, 3, decode=True, rejected=1)

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from harness.report.content import make_report
-from harness.report.html import render_html
-from harness.results.run import EngineRecord, StepErrors
+from cgcheck.report.content import make_report
+from cgcheck.report.html import render_html
+from cgcheck.results.run import EngineRecord, StepErrors
 from tests.samples import MOVED, case, run
 
 HOSTILE = "</script><img src=x onerror=document.title='owned'><!--{{ 7*7 }}\"'"

@@ -7,16 +7,16 @@ import pytest
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from harness.core.errors import Status
-from harness.core.finding import CHECKS, Finding
-from harness.core.survey import Environment
-from harness.planning.selection import Selection, Shard
-from harness.report.content import make_report
-from harness.report.failure import describe_failure
-from harness.report.html import render_html
-from harness.report.markdown import MAX_BYTES, render_markdown
-from harness.report.terminal import render_terminal
-from harness.results.run import EngineRecord
+from cgcheck.core.errors import Status
+from cgcheck.core.finding import CHECKS, Finding
+from cgcheck.core.survey import Environment
+from cgcheck.planning.selection import Selection, Shard
+from cgcheck.report.content import make_report
+from cgcheck.report.failure import describe_failure
+from cgcheck.report.html import render_html
+from cgcheck.report.markdown import MAX_BYTES, render_markdown
+from cgcheck.report.terminal import render_terminal
+from cgcheck.results.run import EngineRecord
 from tests.samples import MOVED, case, run, saved
 
 HOSTILE = "<img src=x> `$(id)` ``` | **b** _i_ [l](http://x.y) www.x.y &lt; \x1b[2J\n# h"
@@ -173,9 +173,9 @@ def test_markdown_fits_its_limit_and_keeps_the_summary():
 def test_reporting_imports_neither_torch_nor_vllm(tmp_path):
     folder = saved(tmp_path, run(case()))
     arguments = ["report", folder, folder, "--html", tmp_path / "page.html"]
-    command = [sys.executable, "-X", "importtime", "-m", "harness", *arguments]
+    command = [sys.executable, "-X", "importtime", "-m", "cgcheck", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "harness.report.html" in imports and not re.search(r"\| +(torch|vllm)\b", imports)
+    assert "cgcheck.report.html" in imports and not re.search(r"\| +(torch|vllm)\b", imports)
 
 
 def test_a_check_that_a_passing_case_has_lost_is_a_regression_and_an_older_result_loses_none():

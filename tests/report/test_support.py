@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.finding import Finding
-from harness.core.step import StepId
-from harness.report.content import make_report
-from harness.report.html import render_html
-from harness.report.markdown import render_markdown
-from harness.report.support import support_table
-from harness.report.terminal import render_terminal
+from cgcheck.core.finding import Finding
+from cgcheck.core.step import StepId
+from cgcheck.report.content import make_report
+from cgcheck.report.html import render_html
+from cgcheck.report.markdown import render_markdown
+from cgcheck.report.support import support_table
+from cgcheck.report.terminal import render_terminal
 from tests.samples import case, run
 
 SINGLE = "UNIFORM_SINGLE_TOKEN_DECODE"

@@ -8,19 +8,19 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput
-from harness.core.finding import Finding
-from harness.core.limits import Limits
-from harness.core.spec import EngineSpec
-from harness.core.survey import Environment
-from harness.planning.cases import PlannedCase
-from harness.process.group import ask
-from harness.repro.attempt import Attempt, attempt
-from harness.repro.command import _shown
-from harness.repro.issue import issue_text
-from harness.repro.script import Script, engines_to_try, require_scriptable, scripts
-from harness.results.run import write_run
-from harness.scenarios.file import scenario_of
+from cgcheck.core.errors import BadInput
+from cgcheck.core.finding import Finding
+from cgcheck.core.limits import Limits
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.survey import Environment
+from cgcheck.planning.cases import PlannedCase
+from cgcheck.process.group import ask
+from cgcheck.repro.attempt import Attempt, attempt
+from cgcheck.repro.command import _shown
+from cgcheck.repro.issue import issue_text
+from cgcheck.repro.script import Script, engines_to_try, require_scriptable, scripts
+from cgcheck.results.run import write_run
+from cgcheck.scenarios.file import scenario_of
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, CHECKOUT, call, environment
 from tests.samples import case, run

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from harness.bugs.records import built_in_bugs
-from harness.core.finding import CHECKS
-from harness.core.known import EXCUSED
-from harness.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey
-from harness.planning.assignment import assign_scenarios
-from harness.planning.cases import cross
-from harness.planning.matrix import read_matrix
-from harness.planning.selection import names_engine
-from harness.results.run import read_run
-from harness.scenarios.scenario import slug_meant_by
+from cgcheck.bugs.records import built_in_bugs
+from cgcheck.core.finding import CHECKS
+from cgcheck.core.known import EXCUSED
+from cgcheck.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.cases import cross
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.planning.selection import names_engine
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.scenario import slug_meant_by
 from tests.engines import VLLM
 from tests.faults.planted_faults.catalogue import EXPECTED
 

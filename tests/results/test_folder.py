@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput
-from harness.planning.selection import Selection, Shard
-from harness.results.folder import OF_A_WATCH, claimed
-from harness.results.ownership import FAILING, STEPS, stamped
-from harness.results.pointers import pointer_lines
-from harness.scenarios.file import scenario_file
-from harness.scenarios.scenario import short_form
+from cgcheck.core.errors import BadInput
+from cgcheck.planning.selection import Selection, Shard
+from cgcheck.results.folder import OF_A_WATCH, claimed
+from cgcheck.results.ownership import FAILING, STEPS, stamped
+from cgcheck.results.pointers import pointer_lines
+from cgcheck.scenarios.file import scenario_file
+from cgcheck.scenarios.scenario import short_form
 from tests.processes import CGCHECK, call
 from tests.samples import case, evidence, run, saved
 

@@ -1,13 +1,13 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.evidence import (
+from cgcheck.core.evidence import (
     EngineFailure,
     Evidence,
     RowError,
     TensorField,
 )
-from harness.results.verdict import decide
+from cgcheck.results.verdict import decide
 from tests.samples import FACTS, evidence, planned, step, view
 
 MOVED = (TensorField("layer 0", "seq_lens", view(1), view(2), ("kernel",)),)

@@ -3,10 +3,10 @@ from random import Random
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.planning.matrix import read_matrix
-from harness.scenarios.adapters import assign_adapters
-from harness.scenarios.drawing.story import draw_script
-from harness.scenarios.schedule import schedule
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.adapters import assign_adapters
+from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.schedule import schedule
 from tests.seeded import given
 
 MATRIX = read_matrix(emulated=False)

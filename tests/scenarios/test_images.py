@@ -6,12 +6,12 @@ from random import Random
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.limits import Limits
-from harness.scenarios.drawing.story import draw_script
-from harness.scenarios.images import ROWS
-from harness.scenarios.scenario import short_form
-from harness.scenarios.schedule import schedule
-from harness.scenarios.tokens import Tokens
+from cgcheck.core.limits import Limits
+from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.images import ROWS
+from cgcheck.scenarios.scenario import short_form
+from cgcheck.scenarios.schedule import schedule
+from cgcheck.scenarios.tokens import Tokens
 from tests.engines import SETUPS
 from tests.seeded import given
 

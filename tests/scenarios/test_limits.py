@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.core.errors import BadInput
-from harness.results.run import read_run
-from harness.scenarios.file import read_scenarios
+from cgcheck.core.errors import BadInput
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import read_scenarios
 from tests.processes import CGCHECK, call
 
 ONE = '[[scenario]]\nname = "s"\nsteps = ["q1s2"]\n'

@@ -2,16 +2,16 @@ import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.errors import BadInput
-from harness.core.step import Query
-from harness.planning.assignment import assign_scenarios
-from harness.planning.matrix import read_matrix
-from harness.planning.promised_mode import promised_mode
-from harness.planning.selection import names_engine
-from harness.scenarios.file import read_scenarios
-from harness.scenarios.long_form import RequestTable, long_form
-from harness.scenarios.scenario import Share
-from harness.scenarios.schedule import beyond_limits, schedule
+from cgcheck.core.errors import BadInput
+from cgcheck.core.step import Query
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.planning.promised_mode import promised_mode
+from cgcheck.planning.selection import names_engine
+from cgcheck.scenarios.file import read_scenarios
+from cgcheck.scenarios.long_form import RequestTable, long_form
+from cgcheck.scenarios.scenario import Share
+from cgcheck.scenarios.schedule import beyond_limits, schedule
 from tests.samples import LIMITS, engine
 from tests.seeded import given
 

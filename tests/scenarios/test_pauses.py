@@ -3,16 +3,16 @@ from typing import get_args
 import pytest
 from hypothesis import strategies as st
 
-from harness.core.errors import BadInput
-from harness.core.spec import Setup
-from harness.core.step import Pause
-from harness.planning.assignment import assign_scenarios
-from harness.planning.matrix import read_matrix
-from harness.scenarios.long_form import RequestTable, long_form
-from harness.scenarios.scenario import short_form
-from harness.scenarios.schedule import schedule
-from harness.scenarios.script import script_of
-from harness.scenarios.tokens import Tokens
+from cgcheck.core.errors import BadInput
+from cgcheck.core.spec import Setup
+from cgcheck.core.step import Pause
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.long_form import RequestTable, long_form
+from cgcheck.scenarios.scenario import short_form
+from cgcheck.scenarios.schedule import schedule
+from cgcheck.scenarios.script import script_of
+from cgcheck.scenarios.tokens import Tokens
 from tests.samples import LIMITS
 from tests.seeded import given
 

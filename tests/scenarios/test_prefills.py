@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from harness.scenarios.prefills import MOST_ALONE, prefills
+from cgcheck.scenarios.prefills import MOST_ALONE, prefills
 from tests.samples import LIMITS
 from tests.seeded import given
 

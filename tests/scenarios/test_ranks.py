@@ -3,13 +3,13 @@
 import pytest
 from hypothesis import strategies as st
 
-from harness.core.errors import BadInput
-from harness.planning.assignment import assign_scenarios
-from harness.planning.matrix import read_matrix
-from harness.scenarios.file import read_scenarios, scenario_file
-from harness.scenarios.long_form import RequestTable, long_form
-from harness.scenarios.placement import last_batches, placement
-from harness.scenarios.scenario import short_form
+from cgcheck.core.errors import BadInput
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.file import read_scenarios, scenario_file
+from cgcheck.scenarios.long_form import RequestTable, long_form
+from cgcheck.scenarios.placement import last_batches, placement
+from cgcheck.scenarios.scenario import short_form
 from tests.seeded import given
 
 BATCHES = st.sampled_from(["idle", "q3", "q1s4", "2q1s4", "q1s5_q3", "q2s5"])

@@ -1,13 +1,13 @@
 import pytest
 from hypothesis import strategies as st
 
-from harness.core.errors import BadInput
-from harness.core.step import Query, Step, StepId
-from harness.planning.assignment import assign_scenarios
-from harness.planning.matrix import read_matrix
-from harness.scenarios.grammar import parse_batch
-from harness.scenarios.scenario import short_form, slug_of
-from harness.scenarios.schedule import beyond_limits, schedule
+from cgcheck.core.errors import BadInput
+from cgcheck.core.step import Query, Step, StepId
+from cgcheck.planning.assignment import assign_scenarios
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.grammar import parse_batch
+from cgcheck.scenarios.scenario import short_form, slug_of
+from cgcheck.scenarios.schedule import beyond_limits, schedule
 from tests.samples import LIMITS
 from tests.seeded import given
 

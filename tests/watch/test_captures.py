@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.engine.observe.live.captures import Capture
-from harness.engine.observe.live.probes import Built
-from harness.engine.observe.live.recorder import LiveRecorder
-from harness.graphs import Block, Launch
-from harness.graphs.memory import Allocator
+from cgcheck.engine.observe.live.captures import Capture
+from cgcheck.engine.observe.live.probes import Built
+from cgcheck.engine.observe.live.recorder import LiveRecorder
+from cgcheck.graphs import Block, Launch
+from cgcheck.graphs.memory import Allocator
 from tests.watch.test_worker import decodes
 
 

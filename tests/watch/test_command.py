@@ -76,10 +76,10 @@ def test_a_missing_command_is_refused(tmp_path, words, cause):
 
 def test_the_plugin_imports_nothing_else_while_it_is_off(tmp_path):
     code = (
-        "import importlib, os, sys; before = set(sys.modules); "
-        "from harness.watch.plugin import register; register(); "
+        "import importlib, os, sys, typing; before = set(sys.modules); "
+        "from cgcheck.watch.plugin import register; register(); "
         "print(sorted(set(sys.modules) - before))"
     )
     assert (
-        call(python(code), tmp_path)[1] == "['harness', 'harness.watch', 'harness.watch.plugin']\n"
+        call(python(code), tmp_path)[1] == "['cgcheck', 'cgcheck.watch', 'cgcheck.watch.plugin']\n"
     )

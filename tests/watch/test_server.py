@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.server import serving
-from harness.engine.models.folders import model_folder
-from harness.results.run import read_run
-from harness.scenarios.file import read_scenarios
+from cgcheck.engine.models.folders import model_folder
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import read_scenarios
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment
 

@@ -4,15 +4,15 @@ import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.evidence import FreedMemory
-from harness.core.limits import Limits
-from harness.core.live import LiveBatch, LiveFacts, Promise
-from harness.core.survey import Environment
-from harness.results.run import read_run
-from harness.scenarios.file import read_scenarios, scenario_file
-from harness.scenarios.schedule import beyond_limits
-from harness.watch.history import scenario_of
-from harness.watch.worker import WatchedWorker
+from cgcheck.core.evidence import FreedMemory
+from cgcheck.core.limits import Limits
+from cgcheck.core.live import LiveBatch, LiveFacts, Promise
+from cgcheck.core.survey import Environment
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import read_scenarios, scenario_file
+from cgcheck.scenarios.schedule import beyond_limits
+from cgcheck.watch.history import scenario_of
+from cgcheck.watch.worker import WatchedWorker
 from tests.seeded import given
 
 LIMITS = Limits(256, 8192, 1 << 20, capture_sizes=(1, 8, 64))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.scenarios.long_form import long_form
+from cgcheck.scenarios.long_form import long_form
 from tests.engines import SETUPS, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 

@@ -1,6 +1,6 @@
 """Prompts with images, on multimodal models."""
 
-from harness.scenarios.file import scenario_of
+from cgcheck.scenarios.file import scenario_of
 from tests.engines import kinds, with_known_failures
 
 SHORT = {"sizes": (16,), "length": 32}

@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import torch
 
-from harness.engine.drive.checkpoints import Checkpoints, Pauses
-from harness.engine.drive.kv_scales import set_kv_scales
+from cgcheck.engine.drive.checkpoints import Checkpoints, Pauses
+from cgcheck.engine.drive.kv_scales import set_kv_scales
 
 
 def layer(cache_type):

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.core.step import Query, Step
-from harness.scenarios.scenario import Scenario, Share
+from cgcheck.core.step import Query, Step
+from cgcheck.scenarios.scenario import Scenario, Share
 from tests.engines import SCENARIOS, kinds
 
 DEFAULT = "FULL_AND_PIECEWISE"

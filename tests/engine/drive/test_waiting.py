@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.core.errors import BrokenRun
-from harness.engine.drive import waiting
+from cgcheck.core.errors import BrokenRun
+from cgcheck.engine.drive import waiting
 
 
 def test_a_stream_is_held_by_a_sleep_of_the_host_and_by_no_kernel(monkeypatch):

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, FullAttentionManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, MLAAttentionSpec
 
-from harness.core.evidence import Inspection
-from harness.core.step import Query
-from harness.engine.drive.page_layouts import fitting_layouts
-from harness.engine.inspect.allowed_writes import AllowedWrites
-from harness.engine.inspect.audit import Audit
-from harness.engine.inspect.cache_layers import Share, cache_layers
+from cgcheck.core.evidence import Inspection
+from cgcheck.core.step import Query
+from cgcheck.engine.drive.page_layouts import fitting_layouts
+from cgcheck.engine.inspect.allowed_writes import AllowedWrites
+from cgcheck.engine.inspect.audit import Audit
+from cgcheck.engine.inspect.cache_layers import Share, cache_layers
 from tests.seeded import given
 
 BLOCKS, SLOTS, KEY, SCALE = 4, 8, 128, 4

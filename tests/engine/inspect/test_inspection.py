@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.checks.launches import EQUAL_BITS
+from cgcheck.checks.launches import EQUAL_BITS
 from tests.engines import kinds
 
 GRAPHS = "FULL_DECODE_ONLY"

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-from harness.core.evidence import Inspection
-from harness.engine.inspect.repeater import Repeater
-from harness.engine.inspect.reruns import _run_eagerly
-from harness.graphs import Block
-from harness.graphs.memory import Allocator
+from cgcheck.core.evidence import Inspection
+from cgcheck.engine.inspect.repeater import Repeater
+from cgcheck.engine.inspect.reruns import _run_eagerly
+from cgcheck.graphs import Block
+from cgcheck.graphs.memory import Allocator
 
 
 def repeater(error, padded=True, a_rank_is_empty=False):
@@ -65,7 +65,7 @@ def leaking_step():
     return Repeater(forward, [layer], mock.Mock(), torch.zeros(1), torch.Generator(), channel)
 
 
-@mock.patch("harness.engine.inspect.poison.poison_cache", mock.Mock())
+@mock.patch("cgcheck.engine.inspect.poison.poison_cache", mock.Mock())
 @mock.patch.object(Repeater, "worst_slot", lambda *_: (0.0, None))
 def test_nan_that_a_poisoned_run_has_freed_is_blamed_on_that_poison_alone():
     _run_eagerly(leaking_step(), True, seen := Inspection())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 
-from harness.engine.models.cache_precision import cache_precision
+from cgcheck.engine.models.cache_precision import cache_precision
 
 E4M3 = torch.float8_e4m3fn
 

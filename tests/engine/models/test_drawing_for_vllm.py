@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from harness.core.errors import BadInput
-from harness.engine.models.weights.draw import draw_for_vllm
-from harness.engine.models.weights.quantized import check_quantization
-from harness.engine.tensors import row_errors
+from cgcheck.core.errors import BadInput
+from cgcheck.engine.models.weights.draw import draw_for_vllm
+from cgcheck.engine.models.weights.quantized import check_quantization
+from cgcheck.engine.tensors import row_errors
 
 HIDDEN, VOCABULARY = 256, 512
 

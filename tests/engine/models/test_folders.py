@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.engine.models.folders import model_folder
+from cgcheck.engine.models.folders import model_folder
 from tests.engines import SETUPS
 
 

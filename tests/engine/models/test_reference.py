@@ -7,13 +7,13 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.engine.drive.checkpoints import Checkpoints
-from harness.engine.models.folders import model_folder
-from harness.engine.models.patches import ignore_kernel_packages
-from harness.engine.models.reference import Reference
-from harness.engine.tensors import row_errors
-from harness.planning.matrix import read_matrix
-from harness.scenarios.tokens import Weights
+from cgcheck.engine.drive.checkpoints import Checkpoints
+from cgcheck.engine.models.folders import model_folder
+from cgcheck.engine.models.patches import ignore_kernel_packages
+from cgcheck.engine.models.reference import Reference
+from cgcheck.engine.tensors import row_errors
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.scenarios.tokens import Weights
 
 MODELS = {row.setup.name: row.setup.model for row in read_matrix(emulated=False).entries}
 

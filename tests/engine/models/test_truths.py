@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from harness.checks.outputs import solo_tolerance, tolerance
+from cgcheck.checks.outputs import solo_tolerance, tolerance
 from tests.engines import SETUPS, kinds
 
 SHORT = {"sizes": (4,), "length": 32}

@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from harness.core.engine_changes import EngineChanges
-from harness.core.errors import BadInput
-from harness.core.user_model import Quantized, UserModel
-from harness.planning.matrix import read_matrix
-from harness.planning.selection import Selection
-from harness.planning.user_matrix import fitted_matrix
-from harness.planning.user_model import read_model
-from harness.process.group import ask
-from harness.results.run import read_run
+from cgcheck.core.engine_changes import EngineChanges
+from cgcheck.core.errors import BadInput
+from cgcheck.core.user_model import Quantized, UserModel
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.planning.selection import Selection
+from cgcheck.planning.user_matrix import fitted_matrix
+from cgcheck.planning.user_model import read_model
+from cgcheck.process.group import ask
+from cgcheck.results.run import read_run
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment
 

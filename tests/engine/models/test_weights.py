@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from harness.engine.models.weights.draw import draw_for_transformers
-from harness.engine.models.weights.routing import pass_channels_on, reserve_channels
-from harness.engine.models.weights.sharpen import sharpen
-from harness.engine.tensors import row_errors
+from cgcheck.engine.models.weights.draw import draw_for_transformers
+from cgcheck.engine.models.weights.routing import pass_channels_on, reserve_channels
+from cgcheck.engine.models.weights.sharpen import sharpen
+from cgcheck.engine.tensors import row_errors
 
 SMALL = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 512}
 SMALL |= {"intermediate_size": 64, "pad_token_id": 0}

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import msgspec
 
-from harness.engine.entry import preload
+from cgcheck.engine.entry import preload
 
 preload(emulated=True)
 
 from vllm import LLM, SamplingParams  # noqa: E402
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner  # noqa: E402
 
-from harness.engine.observe.patches import observe  # noqa: E402
+from cgcheck.engine.observe.patches import observe  # noqa: E402
 
 model, observed = sys.argv[1], sys.argv[2] == "observed"
 GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None  # It crashes the interpreter.

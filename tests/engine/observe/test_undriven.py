@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from harness.checks.pointers import moved_pointers
-from harness.core.evidence import StepEvidence
-from harness.engine.models.folders import model_folder
+from cgcheck.checks.pointers import moved_pointers
+from cgcheck.core.evidence import StepEvidence
+from cgcheck.engine.models.folders import model_folder
 from tests.engines import SETUPS
 from tests.processes import call, environment
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from harness.engine.observe.snapshot import compare, readers, take_snapshot
-from harness.engine.observe.walk import reachable_tensors, route
-from harness.graphs import Launch, Reader
+from cgcheck.engine.observe.snapshot import compare, readers, take_snapshot
+from cgcheck.engine.observe.walk import reachable_tensors, route
+from cgcheck.graphs import Launch, Reader
 
 
 @dataclasses.dataclass(slots=True)

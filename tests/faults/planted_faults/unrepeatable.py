@@ -52,8 +52,8 @@ def silent_rerun_raises():
     """Interpreted programs are not counted here, as a GPU has none."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from harness.engine.inspect.forward import Forward
-    from harness.process.channel import Channel
+    from cgcheck.engine.inspect.forward import Forward
+    from cgcheck.process.channel import Channel
 
     InterpreterBuilder.set_grid_idx = InterpreterBuilder.set_grid_idx.__wrapped__
     seen = [Channel.progress]

@@ -1,0 +1,5 @@
+import sys
+
+from cgcheck.cli import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""Reads cgcheck's own records: bugs/NAME/bug.toml, and the fix.patch beside it."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from cgcheck.core.files import read_text, read_toml
+from cgcheck.core.known import KnownBug, Trigger
+from cgcheck.planning.matrix import shipped_folder
+
+BUGS = shipped_folder("bugs")
+RECORD, PATCH = "bug.toml", "fix.patch"
+
+
+class Record(Struct, frozen=True, forbid_unknown_fields=True):
+    title: str
+    effect: str
+    reason: str
+    first: str
+    """The oldest release in which it was seen."""
+    confirmed: str
+    """The newest."""
+    fixed: str = ""
+    seen_on: tuple[str, ...] = ()
+    link: str = ""
+    upstream: str = ""
+    """Reports of it or of its like, in Markdown."""
+    reached: str = ""
+    """Whether vLLM's own scheduler gets there."""
+    workaround: dict[str, Any] = {}
+    trigger: tuple[Trigger, ...] = ()
+
+
+def read_records() -> dict[Path, Record]:
+    """By folder."""
+    return {file.parent: read_toml(file, Record, 0) for file in sorted(BUGS.glob(f"*/{RECORD}"))}
+
+
+def built_in_bugs() -> tuple[KnownBug, ...]:
+    return tuple(_bug(folder, record) for folder, record in read_records().items())
+
+
+def _bug(folder: Path, record: Record) -> KnownBug:
+    shared = set(Record.__struct_fields__) & set(KnownBug.__struct_fields__)
+    patch = read_text(folder / PATCH) if (folder / PATCH).exists() else ""
+    keys = {key: getattr(record, key) for key in shared}
+    return KnownBug(name=folder.name, triggers=record.trigger, patch=patch, **keys)

@@ -1,0 +1,92 @@
+"""What vLLM says about this machine and its backends, before any engine starts."""
+
+from msgspec import Struct
+
+from cgcheck.core.spec import GraphSupport, Setup
+
+EMULATED = "emulated"
+
+
+class SurveyTask(Struct):
+    setups: tuple[Setup, ...]
+    named: tuple[str, ...]
+    """Backends to try even if vLLM would not pick them itself."""
+    ask_all: bool
+    own_setups: bool = True
+    """They are the matrix's, so no option of the user's is why a backend takes none."""
+    narrow: bool = False
+    """Only the named backends are asked."""
+
+
+class AcceptedSetup(Struct, frozen=True):
+    """A setup for which vLLM accepts a backend."""
+
+    setup: str
+    graph_support: GraphSupport
+    by_default: bool
+    """vLLM itself picks among these on this device, or a plugin registered it."""
+
+
+class Backend(Struct, frozen=True):
+    name: str
+    accepted: tuple[AcceptedSetup, ...] = ()
+    reason: str = ""
+    """Why the matrix leaves it out, unless it is named."""
+    declared: GraphSupport | None = None
+    broken: bool = False
+    """vLLM would pick it on this GPU, and its installation is at fault."""
+
+    @property
+    def complaint(self) -> str:
+        return f"the backend {self.name} should run here, and cannot be loaded: {self.reason}"
+
+
+class Environment(Struct, frozen=True, forbid_unknown_fields=True):
+    device: str
+    vllm: str = ""
+    torch: str = ""
+    triton: str = ""
+    flashinfer: str = ""
+    transformers: str = ""
+    python: str = ""
+    driver: str = ""
+    cgcheck: str = ""
+    vllm_commit: str = ""
+    plugins: str = ""
+    """The name and the commit of each."""
+    capability: str = ""
+
+    @property
+    def emulated(self) -> bool:
+        return self.device.strip().lower() == EMULATED
+
+    @property
+    def text(self) -> str:
+        versions = {"vLLM": self.vllm, "PyTorch": self.torch}
+        return ", ".join([self.device, *(f"{k} {v}" for k, v in versions.items() if v)])
+
+    def has_the_kernels_of(self, other: "Environment") -> bool:
+        """vLLM offers the same backends on GPUs of one compute capability."""
+        same = self.device.strip().lower() == other.device.strip().lower()
+        return same or (self.capability != "" and self.capability == other.capability)
+
+    def changes_to(self, other: "Environment") -> list[str]:
+        pairs = {key: (getattr(self, key), getattr(other, key)) for key in self.__struct_fields__}
+        return [
+            f"{key}: {old or 'unknown'} -> {new or 'unknown'}"
+            for key, (old, new) in pairs.items()
+            if old.strip().lower() != new.strip().lower()
+        ]
+
+
+class Survey(Struct, frozen=True):
+    environment: Environment
+    backends: tuple[Backend, ...]
+    refusals: dict[str, str] = {}
+    """The setups that vLLM or Transformers cannot configure, with the cause."""
+    absent: dict[str, str] = {}
+    """The setups of which this vLLM has nothing to check on this machine, with the reason."""
+    package: str = ""
+    """The folder that vLLM is imported from."""
+    narrow: bool = False
+    """It knows only what the selection needs."""

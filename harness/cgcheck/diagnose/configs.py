@@ -1,0 +1,71 @@
+"""Edits of published configs: for fewer ranks, and for a drafter to fit a shrunk target."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from cgcheck.core.ranks import OPTIONS, Ranks
+from cgcheck.core.user_model import text_key, text_of
+
+_FEWEST = 2
+_SPLIT_BY_RANK = re.compile(
+    r"(swa_)?num_(global_)?(attention|key_value)_(heads|groups)|linear_num_\w+_heads|o_groups"
+)
+_WIDTH = 256
+
+
+def stated_ranks(given: Mapping[str, Any]) -> Ranks:
+    return Ranks(**{kind: given.get(name, 1) for kind, name in OPTIONS.items()})
+
+
+def fewest_ranks(ranks: Ranks) -> Ranks:
+    """Two of each kind keep its collectives. cgcheck checks PCP only without DCP and DP."""
+    tensor, decode, prefill, data = (min(_FEWEST, getattr(ranks, kind)) for kind in OPTIONS)
+    return Ranks(tensor, min(decode, tensor), prefill if decode * data == 1 else 1, data)
+
+
+def rank_options(ranks: Ranks) -> dict[str, int]:
+    return {name: size for kind, name in OPTIONS.items() if (size := getattr(ranks, kind)) > 1}
+
+
+def with_a_rank_s_heads(config: dict[str, Any], before: int, after: int) -> dict[str, Any]:
+    """For `after` tensor-parallel ranks, each with the heads that one of `before` has."""
+    text = text_of(config)
+    scaled = [key for key, value in text.items() if _SPLIT_BY_RANK.fullmatch(key) and value]
+    if not (text.get("head_dim") or text.get("qk_nope_head_dim")):
+        scaled += {"hidden_size"} & set(text)  # The size of a head follows from it.
+    changes = {key: max(1, text[key] * after // before) for key in scaled if type(text[key]) is int}
+    return overridden(config, {key: changes} if (key := text_key(config)) else changes)
+
+
+def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(config)
+    for key, new in changes.items():
+        both = isinstance(old := config.get(key), dict) and isinstance(new, dict)
+        result[key] = overridden(old or {}, new) if both else new
+    return result
+
+
+def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
+    """It keeps its layers and heads, and takes the shrunk target's hidden states and tokens."""
+    text = text_of(target)
+    layers, vocabulary = text["num_hidden_layers"], text["vocab_size"]
+    head = drafter.get("head_dim") or drafter["hidden_size"] // drafter["num_attention_heads"]
+    fitted = {key: 0 if key.endswith("_token_id") else value for key, value in drafter.items()}
+    fitted.pop("quantization_config", None)
+    fitted.pop("auto_map", None)
+    fitted |= {"head_dim": head, "intermediate_size": _WIDTH, "vocab_size": vocabulary}
+    fitted["hidden_size"] = text["hidden_size"]
+    of_the_target = {
+        "draft_vocab_size": vocabulary,
+        "target_hidden_size": text["hidden_size"],
+        "num_target_layers": layers,
+    }
+    fitted |= {key: value for key, value in of_the_target.items() if key in drafter}
+    inputs = {"eagle_aux_hidden_state_layer_ids": [0, 1, layers]}
+    nested = {
+        "eagle_config": inputs,
+        "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0, 1]},
+    }
+    nested = {key: value for key, value in nested.items() if key in drafter}
+    return overridden(fitted, nested | ({} if "dflash_config" in drafter else inputs))

@@ -1,0 +1,220 @@
+"""One diagnosis: reads the line, checks its twin, and after a failure tries other lines."""
+
+import functools
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from cgcheck.bugs.excuses import KnownBugs
+from cgcheck.bugs.installed import InstalledVllm
+from cgcheck.bugs.proofs import patched_runs
+from cgcheck.bugs.records import built_in_bugs
+from cgcheck.core.deployment import Deployment, Gap, ServeLine
+from cgcheck.core.errors import BadInput, BrokenRun
+from cgcheck.core.known import KnownBug
+from cgcheck.core.secrets import hidden
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.text import counted
+from cgcheck.diagnose.arguments import sort_arguments
+from cgcheck.diagnose.line import Line
+from cgcheck.diagnose.models import shrink_models
+from cgcheck.diagnose.remedies import Remedy, describe, remedies
+from cgcheck.diagnose.scenarios import fitting, of_the_gate, without_drafts
+from cgcheck.diagnose.trial import Exploring, Trial
+from cgcheck.diagnose.twin import Twin, make_twin
+from cgcheck.diagnose.verdict import Attempt, describe_twin, graphs_replayed, lacking_flags
+from cgcheck.diagnose.workers import Workers
+from cgcheck.planning.gpus import Gpu
+from cgcheck.planning.host import first_gpu
+from cgcheck.planning.machine import engines_that_fit
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.planning.user_matrix import engine_bytes
+from cgcheck.process.group import ask
+from cgcheck.process.resources import GIB
+from cgcheck.scenarios.scenario import Scenario
+
+_SECONDS_BETWEEN_LINES = 10
+_WORKSPACE_BYTES = 4 * GIB
+"""vLLM sizes its workspaces for the limits, and a twin has a server's."""
+_Assigned = list[tuple[EngineSpec, Sequence[Scenario]]]
+
+
+class Request(NamedTuple):
+    line: Line
+    scenarios: tuple[Scenario, ...]
+    """The user's, in place of the gate's."""
+    seconds: float
+    seed: int
+    workers: int | None
+    hang_timeout: float
+
+
+class Diagnosis:
+    def __init__(
+        self, request: Request, launcher: Path, gpus: tuple[Gpu, ...], say: Callable[[str], None]
+    ) -> None:
+        self._request, self._say, self._matrix = request, say, read_matrix(emulated=not gpus)
+        self._ask = functools.partial(ask, launcher, gpu=first_gpu(gpus))
+        self._deployment = self._read(request.line)
+        say(f"shrinking {self._deployment.model}")
+        drafter = sort_arguments(self._deployment, os.environ).speculation.get("model")
+        self.models = shrink_models(self._deployment, drafter, self._ask)
+        self._lost_drafter: Gap | None = None
+        self.twin = self._twin_of(self._deployment)
+        self.trial = Trial(0, ends_at_a_failure=False)
+        self.bugs: list[list[KnownBug]] = []
+        """For each failure that has been looked up, the known bugs that account for all of it."""
+        setups = [engine.setup for engine in self.twin.engines]
+        size = engine_bytes(setups, self.models.shrunk) + _WORKSPACE_BYTES
+        fit = engines_that_fit(gpus, size, [setup.ranks.count for setup in setups])
+        self.workers = Workers(launcher, gpus, size, request.workers or fit, request.hang_timeout)
+        self._shares_a_gpu = 0 < len(gpus) < self.models.ranks.count
+
+    @property
+    def gaps(self) -> list[Gap]:
+        gaps = [*self.twin.gaps, *filter(None, [self._lost_drafter])]
+        kept, own = self.twin.engines[0].setup.limits, self.twin.resolved.limits
+        if kept.max_model_len < own.max_model_len:
+            gaps.append(Gap(f"contexts above {kept.max_model_len:,} tokens"))
+        widths = (len(s.queries) for o in self.trial.outcomes for s in o.planned.scenario.steps)
+        widest = 0 if self.trial.having("fail") else max(widths, default=0)
+        if 0 < widest < own.max_num_seqs:
+            gaps.append(Gap(f"batches of more than {counted(widest, 'request')}"))
+        if self._shares_a_gpu:
+            gaps.append(Gap("custom all-reduce and links between GPUs"))
+        return gaps
+
+    def check(self) -> None:
+        request = self._request
+        self._say(f"twin: {describe_twin(self.twin)}")
+        assigned = self._assigned(self.twin)
+        if unfit := [s for s in request.scenarios if not any(s in own for _, own in assigned)]:
+            limits = self.twin.engines[0].setup.limits
+            raise BadInput(
+                f"the scenario {unfit[0].name!r} does not fit the twin, which has "
+                f"{counted(self.twin.resolved.drafts, 'draft')} and takes {limits.max_num_seqs} "
+                f"requests, {limits.max_num_batched_tokens} tokens a step and contexts of "
+                f"{limits.max_model_len}"
+            )
+        exploring = Exploring(request.seconds, request.seed, self._matrix.explore)
+        self.trial, futures = self.workers.start(assigned, request.workers or 1, exploring)
+        self._await(futures, self.trial, "")
+        unstarted = [each for each in self.trial.having("error") if not each.evidence.facts]
+        # That cgcheck cannot build a drafter is no reason to leave its target unchecked.
+        if cause := next((e.case.reason for e in unstarted if e.planned.engine.setup.drafter), ""):
+            lost = f"the drafter, whose twin does not start ({cause[:160]})"
+            self._lost_drafter = Gap(lost, "--speculative-config")
+            self.twin = self._twin_of(self._deployment)
+            self.check()
+
+    def name_bugs(self) -> None:
+        """Finds the known bugs that account for each failure, by their patches where they can."""
+        records, resolved = {bug.name: bug for bug in built_in_bugs()}, self.twin.resolved
+        known = KnownBugs(records.values(), InstalledVllm(resolved.environment, resolved.package))
+        failures = sorted(self.trial.having("fail"), key=lambda each: each.planned.engine.id)
+        self._say("holding the failures against known bugs")
+        with self.workers.slot(bool, alone=False) as slot:
+            for planned, evidence, _ in failures:
+                excuse = known.excuse(planned, evidence, False, patched_runs(slot, planned))
+                self.bugs.append([] if excuse.left else [records[b.name] for b in excuse.bugs])
+
+    def attempts(self) -> Iterator[Attempt]:
+        """Ends with the first that passes. As many as fit run side by side."""
+        failures = self.trial.having("fail")
+        bugs = list({bug.name: bug for each in self.bugs for bug in each}.values())
+        faults = [f for each in failures for f in each.case.findings if not f.hazard]
+        failing = list(
+            {each.planned.scenario.slug: each.planned.scenario for each in failures}.values()
+        )
+        left = iter(remedies(self._deployment.given, self.twin.resolved, faults, bugs))
+        at_once = max(1, self.workers.count // len(self.twin.engines))
+        # A known workaround is likely to pass, and others beside it would only slow it down.
+        sizes = itertools.chain(
+            [1] * any(bug.workaround for bug in bugs), itertools.repeat(at_once)
+        )
+        while wave := list(itertools.islice(left, next(sizes))):
+            self._say(f"trying {'; '.join(map(describe, wave))}")
+            room = (self._request.workers or 1) // len(wave)
+            with ThreadPoolExecutor(len(wave)) as pool:
+                twins = list(pool.map(self._remedied, wave))
+            started = {
+                number: self.workers.start(self._assigned(twin, failing), room, None, True)
+                for number, twin in enumerate(twins)
+                if isinstance(twin, Twin)
+            }
+            for number, remedy in enumerate(wave):
+                if number not in started:
+                    yield Attempt(describe(remedy), str(twins[number]))
+                    continue
+                trial, futures = started[number]
+                self._await(futures, trial, f"with {describe(remedy)}: ")
+                if trial.passed:
+                    cases = counted(len(trial.outcomes), "case")
+                    result = f"all {cases} pass, and the twin {graphs_replayed(trial)}"
+                    yield Attempt(describe(remedy), result, self._request.line.changed(remedy))
+                    return
+                yield Attempt(describe(remedy), _what_went_wrong(trial))
+
+    def _remedied(self, remedy: Remedy) -> Twin | str:
+        """vLLM reads the changed line anew, so what is printed is what was checked."""
+        try:
+            twin = self._twin_of(self._read(self._request.line.changed(remedy)))
+        except (BadInput, BrokenRun) as error:
+            return str(error).partition("\n")[0][:200].rstrip(".")
+        if twin.engines == self.twin.engines:
+            return "vLLM would run the same"
+        # Without torch.compile, PIECEWISE is no graphs in disguise, and cheaper changes may pass.
+        mode = remedy.get("compilation_config", {}).get("cudagraph_mode", "NONE")
+        if twin.resolved.graphs == "NONE" != mode:
+            return "vLLM would capture no graph at all"
+        lost = [flag for flag in lacking_flags(twin.gaps) if flag not in lacking_flags(self.gaps)]
+        return f"the twin would lack {', '.join(lost)}" if lost else twin
+
+    def _read(self, line: Line) -> Deployment:
+        """vLLM also reads the file of `--config`, so more secrets may enter here."""
+        deployment: Deployment = self._ask(ServeLine(line.arguments))
+        return replace(deployment, model=hidden(deployment.model), given=hidden(deployment.given))
+
+    def _twin_of(self, deployment: Deployment) -> Twin:
+        most = self._matrix.diagnose
+        return make_twin(
+            deployment, self.models, os.environ, most, self._ask, not self._lost_drafter
+        )
+
+    def _assigned(self, twin: Twin, first: Sequence[Scenario] = ()) -> _Assigned:
+        own = self._request.scenarios
+        if self.twin.resolved.drafts and not twin.resolved.drafts:
+            own, first = tuple(map(without_drafts, own)), list(map(without_drafts, first))
+        return [
+            (engine, fitting(engine, [*first, *(own or of_the_gate(self._matrix, engine.setup))]))
+            for engine in twin.engines
+        ]
+
+    def _await(self, futures: list[Future[None]], trial: Trial, prefix: str) -> None:
+        while wait(futures, _SECONDS_BETWEEN_LINES).not_done:
+            self._say(prefix + _progress(trial))
+        for future in futures:
+            future.result()
+
+
+def _progress(trial: Trial) -> str:
+    done, starting = len(trial.outcomes), Counter(slot.starting for slot in trial.slots)
+    parts = [f"{min(done, trial.planned)} of {counted(trial.planned, 'case')}"]
+    parts += [f"{done - trial.planned} explored"] * (done > trial.planned)
+    parts += [f"{len(trial.having('fail'))} failed"] * bool(trial.having("fail"))
+    parts += [f"{len(trial.waiting)} waiting for memory"] * bool(trial.waiting)
+    parts += [f"{n} starting ({doing[:40]})" for doing, n in starting.items() if doing]
+    return ", ".join(parts)
+
+
+def _what_went_wrong(trial: Trial) -> str:
+    for outcome in trial.having("fail")[:1]:
+        return f"still {outcome.case.findings[0].kind}"
+    reasons = (outcome.case.reason[:160].rstrip(".") for outcome in trial.having("error"))
+    return f"it could not run ({next(reasons, 'no scenario fits')})"

@@ -1,0 +1,103 @@
+"""The models of a deployment, as published and as shrunk."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from cgcheck.core.deployment import Deployment, Gap
+from cgcheck.core.errors import BadInput
+from cgcheck.core.ranks import Ranks
+from cgcheck.core.user_model import CODE, ShrunkModel, UserModel, text_of
+from cgcheck.diagnose.configs import (
+    fewest_ranks,
+    overridden,
+    rank_options,
+    stated_ranks,
+    with_a_rank_s_heads,
+)
+from cgcheck.diagnose.line import flag
+from cgcheck.planning.user_model import read_model
+from cgcheck.process.messages import Task
+
+Ask = Callable[[Task], Any]
+_QUANTIZATION = "quantization_config"
+_FP8_ON_LOADING = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+
+
+class Models(NamedTuple):
+    published: UserModel
+    """With the overrides of the line, and the heads of the twin's ranks."""
+    shrunk: ShrunkModel
+    ranks: Ranks
+    drafter: UserModel | None
+    changes: list[str]
+    gaps: list[Gap]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The published one, less what this machine cannot configure."""
+        config, code = copy.deepcopy(self.published.config), self.published.code
+        if not self.shrunk.quantized:
+            config.pop(_QUANTIZATION, None)
+            text_of(config).pop(_QUANTIZATION, None)
+        config.setdefault("architectures", self.shrunk.config["architectures"])
+        return (
+            config | {CODE: code} if code else {k: v for k, v in config.items() if k != "auto_map"}
+        )
+
+
+def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Models:
+    given, changes, gaps = deployment.given, [], []
+    trusted = bool(given.get("trust_remote_code"))
+    model = read_model(
+        given.get("hf_config_path", deployment.model), trusted, given.get("revision")
+    )
+    config = overridden(model.config, given.get("hf_overrides", {}))
+    if (method := given.get("quantization")) and not _quantization_of(config):
+        if method == "fp8":
+            config[_QUANTIZATION] = _FP8_ON_LOADING
+        else:
+            lost = f"--quantization {method}, as only a checkpoint's and fp8 are drawn"
+            gaps.append(Gap(lost, "--quantization"))
+    model = replace(model, config=config, cache_dtype=given.get("kv_cache_dtype", "auto"))
+    stated = stated_ranks(given)
+    ranks, shrunk = fewest_ranks(stated), None
+    if ranks.tensor < stated.tensor:
+        narrow = replace(model, config=with_a_rank_s_heads(config, stated.tensor, ranks.tensor))
+        with contextlib.suppress(BadInput):
+            shrunk = ask(narrow) if narrow != model else None
+        if shrunk:
+            model = narrow
+            changes.append(f"{ranks.tensor} ranks with the heads of {stated.tensor} ranks each")
+        else:
+            gaps.append(Gap(f"the heads that each of {stated.tensor} ranks has"))
+    shrunk = shrunk or ask(model)
+    if replace(ranks, tensor=stated.tensor) != stated:
+        dropped = (flag(name) for name in rank_options(stated) if name not in rank_options(ranks))
+        lost = "data or context parallelism beyond two ranks of one kind"
+        gaps.append(Gap(lost, next(dropped, "")))
+    if _quantization_of(config) and not shrunk.quantized:
+        lost = f"the quantized weights ({shrunk.lacks.get('quantization', 'not drawn')})"
+        gaps.append(Gap(lost, "--quantization" if method else ""))
+    if "images" in shrunk.lacks and not given.get("language_model_only"):
+        gaps.append(Gap(f"images ({shrunk.lacks['images']})"))
+    return Models(model, shrunk, ranks, _drafter(deployment, drafter, trusted, gaps), changes, gaps)
+
+
+def _drafter(
+    deployment: Deployment, name: str | None, trusted: bool, gaps: list[Gap]
+) -> UserModel | None:
+    if not name or name in (deployment.model, "ngram", "[ngram]", "suffix"):
+        return None
+    try:
+        return read_model(name, trusted)
+    except BadInput as error:
+        gaps.append(Gap(f"the drafter's config ({str(error)[:160]})", "--speculative-config"))
+        return None
+
+
+def _quantization_of(config: dict[str, Any]) -> Any:
+    return config.get(_QUANTIZATION) or text_of(config).get(_QUANTIZATION)

@@ -1,0 +1,143 @@
+"""What a diagnosis says, on the terminal and in its results."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cgcheck.core.deployment import Gap
+from cgcheck.core.errors import Status
+from cgcheck.core.known import KnownBug
+from cgcheck.core.secrets import PLACEHOLDER
+from cgcheck.core.text import counted, printable
+from cgcheck.diagnose.line import Line
+from cgcheck.diagnose.trial import Outcome, Trial
+from cgcheck.diagnose.twin import Twin
+from cgcheck.report.failure import describe_failure
+from cgcheck.report.terminal import wrapped
+
+NONE_PASSED = "No single change passed."
+_ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
+_FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
+
+
+class Attempt(NamedTuple):
+    change: str
+    result: str
+    line: Line | None = None
+    """Only if it passed."""
+
+
+def status(trial: Trial, gaps: Sequence[Gap]) -> Status:
+    if trial.having("fail"):
+        return Status.FAILED
+    return Status.BROKEN if why_no_verdict(trial, gaps) else Status.PASSED
+
+
+def lacking_flags(gaps: Sequence[Gap]) -> list[str]:
+    return list(dict.fromkeys(gap.flag for gap in gaps if gap.flag))
+
+
+def graphs_replayed(trial: Trial) -> str:
+    steps = Counter(mode for modes in trial.replays for mode in set(modes))
+    kinds = (f"{mode.upper()} graphs in {counted(n, 'step')}" for mode, n in sorted(steps.items()))
+    return f"replayed {' and '.join(kinds) or 'no CUDA graph'}"
+
+
+def why_no_verdict(trial: Trial, gaps: Sequence[Gap]) -> str:
+    """Of a twin that has not failed."""
+    if errors := trial.having("error"):
+        return f"{counted(len(errors), 'case')} of the twin could not run"
+    if not trial.passed:
+        return "no scenario fits the twin"
+    if flags := lacking_flags(gaps):
+        return f"your line has {', '.join(flags)}, and the twin does not"
+    return "no scenario has a batch for the twin's graphs" if trial.missed_its_graphs else ""
+
+
+def describe_twin(twin: Twin) -> str:
+    engine, resolved = twin.engines[0], twin.resolved
+    setup, sizes = engine.setup, engine.setup.limits.capture_sizes
+    drafter = setup.speculation.get("method")
+    parts = [
+        " and ".join(dict.fromkeys([engine.backend, *setup.also_runs])),
+        f"{engine.graphs} graphs up to {max(sizes)} tokens"
+        if engine.graphs != "NONE"
+        else "no graphs",
+        {"none": "not compiled", "eager": "torch.compile", "inductor": "Inductor"}[setup.compiler],
+        f"{setup.dtype}, cache {setup.options.get('kv_cache_dtype', 'auto')}",
+        "quantized weights" * setup.quantized,
+        (counted(setup.drafts, "draft") + f" from {drafter}" * bool(drafter)) * bool(setup.drafts),
+        "LoRA" * any(each.setup.adapters for each in twin.engines),
+        counted(setup.ranks.count, "rank"),
+        "prefix caching" * resolved.prefix_caching,
+        "async scheduling" * resolved.async_scheduling,
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def advice(
+    trial: Trial,
+    gaps: Sequence[Gap],
+    bugs: Sequence[Sequence[KnownBug]],
+    attempts: Sequence[Attempt],
+    failing_file: str,
+) -> list[str]:
+    """`bugs` has those of each failure."""
+    failures, cases = trial.having("fail"), len(trial.outcomes)
+    watch = "If the server still goes wrong, run it under `cgcheck watch`."
+    if not failures and (why := why_no_verdict(trial, gaps)):
+        passed = f"The twin passed {counted(cases, 'case')}, and {graphs_replayed(trial)}."
+        return [f"No verdict: {why}.", *([passed, watch] if trial.passed else [])]
+    if not failures:
+        weaker = ", but the twin lacks parts of your deployment that could have one" if gaps else ""
+        found = f"No fault found in {counted(cases, 'case')}{weaker}."
+        return [f"{found} The twin {graphs_replayed(trial)}.", watch]
+    failing = f"{len(failures):,} of {counted(cases, 'case')}"
+    lines = [f"Your deployment is affected: its twin fails {failing}."]
+    lines.append(f"The twin {graphs_replayed(trial)}.")
+    titles = dict.fromkeys(bug.title for each in bugs for bug in each)
+    lines += [f'This is a known bug: "{title}", in docs/bugs.md.' for title in titles]
+    if not all(bugs):
+        unknown = counted(sum(not each for each in bugs), "failure")
+        lines.append(
+            f"No known bug fits {unknown}; {failing_file} beside the results repeats them."
+        )
+    lines += [f"With {attempt.change}: {attempt.result}." for attempt in attempts]
+    if attempts and not attempts[-1].line:
+        lines.append(NONE_PASSED)
+    return lines
+
+
+def not_checked(gaps: Sequence[Gap]) -> tuple[str, ...]:
+    return (*(gap.text for gap in gaps), *_ALWAYS_LACKING)
+
+
+def render(
+    twin: Twin, trial: Trial, gaps: Sequence[Gap], advised: Sequence[str], passing: Line | None
+) -> str:
+    notes = [
+        f"Twin: {describe_twin(twin)} ({twin.resolved.environment.text}).",
+        f"Shrunk: {'; '.join(twin.changes) or 'nothing'}.",
+        f"The verdict says nothing of: {'; '.join(not_checked(gaps))}.",
+    ]
+    blocks = ["\n".join(line for note in notes for line in wrapped(note))]
+    examples = _examples(trial.having("fail") or trial.having("error"))
+    blocks += [describe_failure(each.case, _FINDINGS_SHOWN) for each in examples]
+    blocks.append("\n".join(line for each in advised for line in wrapped(each)))
+    if passing:
+        blocks.append(f"This line passes:\n{printable(passing.text)}")
+        if flags := lacking_flags(gaps):
+            blocks.append(f"That was checked without {', '.join(flags)}, which the twin lacks.")
+        if PLACEHOLDER.search(passing.text):
+            blocks.append("Its secrets are masked. Set those variables, or put the values back.")
+    return "\n\n".join(blocks)
+
+
+def _examples(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The smallest of each cause."""
+    by_cause: dict[object, Outcome] = {}
+    for each in sorted(
+        outcomes, key=lambda each: sum(s.tokens for s in each.planned.scenario.steps)
+    ):
+        by_cause.setdefault(next((f.kind for f in each.case.findings), each.case.reason), each)
+    return list(by_cause.values())[:_CAUSES_SHOWN]

@@ -1,0 +1,120 @@
+"""Feeds a drafter the true tokens, and keeps the hidden states that it drafts from."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from msgspec.structs import replace
+from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
+
+from cgcheck.core.spec import DrafterShape
+from cgcheck.core.step import Query, Role, Step
+from cgcheck.engine.observe.patches import drafter_modules
+from cgcheck.engine.patching import after
+from cgcheck.scenarios.tokens import Tokens
+
+
+class DraftPass(NamedTuple):
+    role: Role
+    step: Step
+    spans: list[Query]
+    """The tokens whose hidden states were used."""
+    rows: torch.Tensor
+
+
+class Drafter:
+    def __init__(self, runner: Any) -> None:
+        """Must precede the capture, since the drafter's graphs include its sampling."""
+        self._speculator = speculator = runner.speculator
+        self._roles = tuple(dict.fromkeys(drafter_modules(speculator).values()))
+        self._breakable = not runner.compilation_config.mode
+        self._drafts, self._max_length = speculator.num_speculative_steps, speculator.max_model_len
+        self._parallel = speculator.num_query_per_req if "parallel drafts" in self._roles else 0
+        seats, device = speculator.max_num_reqs, speculator.device
+        self._tokens = torch.zeros(self._drafts, seats, dtype=torch.int64, device=device)
+        shape = self._parallel or self._drafts, seats, speculator.hidden_size
+        self._rows = torch.zeros(shape, device=device)
+        self._width = speculator.hidden_size
+        self._batch: Sequence[Query] = ()
+        self._slots: list[int] = []
+        self._asked = 0
+        if self._parallel:  # Its inputs are masks, whatever it samples.
+            after(speculator, "_run_model", lambda rows, *_: self._keep_all(rows))
+        else:
+            speculator.sample_draft = self._sample
+
+    @cached_property
+    def shape(self) -> DrafterShape:
+        extra = self._speculator.speculative_config.max_num_new_slots_for_drafting
+        support = self._speculator.attn_cg_support.min_cg_support.name
+        cut = self._breakable or has_compiled_submodule(self._speculator.model)
+        return DrafterShape(self._roles, extra, self._parallel, support, cut)
+
+    @torch.inference_mode()
+    def prepare(
+        self, batch: Sequence[Query], tokens: Tokens, sampling: set[int], drafts: int
+    ) -> None:
+        """`batch` is in the runner's order, and empty in an idle step.
+
+        vLLM ignores the drafts of a request that samples nothing, and those past the model's end.
+        """
+        self._batch, self._asked = batch, drafts
+        self._slots = [
+            slot
+            for slot, query in enumerate(batch)
+            if query.request in sampling and query.end + self._drafts < self._max_length
+        ]
+        if batch:
+            ahead = [tokens.of[q.request][q.kept + 1 : q.kept + 1 + self._drafts] for q in batch]
+            self._tokens[:, : len(batch)] = self._upload(ahead).T
+        self.forget()
+
+    @torch.inference_mode()
+    def forget(self) -> None:
+        """A row that no pass writes is then NaN."""
+        self._rows.fill_(torch.nan)
+
+    def passes(self) -> Iterator[DraftPass]:
+        """Those that were due after the latest step. A first pass keeps the cache up to date."""
+        asked, decodes = self._asked, "later drafts" in self._roles
+        if self._parallel and asked:
+            yield self._pass(
+                "parallel drafts", self._ahead(0, self._parallel), range(self._parallel)
+            )
+        elif not self._parallel:
+            extra = self.shape.extra_tokens
+            first = [
+                replace(q, count=q.count + extra, decode=q.runs_as_decode) for q in self._batch
+            ]
+            yield self._pass("first draft", first, range(min(asked, 1) if decodes else asked))
+        if decodes and asked > 1:
+            yield self._pass("later drafts", self._ahead(1, 1), range(1, asked))
+
+    def _ahead(self, offset: int, count: int) -> list[Query]:
+        return [Query(q.request, q.kept + offset, count, decode=True) for q in self._batch]
+
+    def _pass(self, role: Role, queries: list[Query], drafts: range) -> DraftPass:
+        slots = self._slots if drafts else []
+        spans = [
+            Query(query.request, query.kept + drafts.start, len(drafts), decode=False)
+            for query in map(self._batch.__getitem__, slots)
+        ]
+        rows = self._rows[drafts.start : drafts.stop, self._upload(slots), : self._width]
+        return DraftPass(role, Step(tuple(queries)), spans, rows.transpose(0, 1).flatten(0, 1))
+
+    def _upload(self, values: list[Any]) -> Any:
+        """Does not wait for the GPU, as steps may be in flight."""
+        return async_tensor_h2d(values, self._rows.device, torch.int64)
+
+    def _sample(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        _positions, _slots, _temperature, _seeds, draft_step, *_ = args
+        (count, self._width), step = hidden_states.shape, draft_step.view(1)
+        self._rows[:, :count, : self._width].index_copy_(0, step, hidden_states.float()[None])
+        return self._tokens[:, :count].index_select(0, step)[0]
+
+    def _keep_all(self, hidden_states: torch.Tensor) -> None:
+        by_request = hidden_states.unflatten(0, (-1, self._parallel))
+        count, _, self._width = by_request.shape
+        self._rows[:, :count, : self._width] = by_request.transpose(0, 1)

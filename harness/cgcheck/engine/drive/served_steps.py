@@ -1,0 +1,168 @@
+"""Lets vLLM's own scheduler pick the batches, with steps in flight as on a server."""
+
+import contextlib
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from msgspec.structs import replace
+from vllm.utils.torch_utils import async_tensor_h2d
+
+from cgcheck.core.errors import BrokenRun
+from cgcheck.core.evidence import StepEvidence
+from cgcheck.core.step import Query, Step, StepId
+from cgcheck.engine.drive.driven_engine import DrivenEngine, Output
+from cgcheck.engine.drive.sampler import forced_samples, new_request
+from cgcheck.engine.patching import after
+from cgcheck.scenarios.placement import placement
+from cgcheck.scenarios.scenario import Scenario
+from cgcheck.scenarios.tokens import Tokens
+
+_LEAST_OUTPUT = 2
+"""A request then ends in a decode, and so does the scenario."""
+_MOST_EMPTY_TURNS = 100
+
+
+def run_served_steps(engine: DrivenEngine, scenario: Scenario, tokens: Tokens) -> Iterator[Output]:
+    """Only the end says how many steps there were, so the evidence waits until then."""
+    core, follower = engine.core, _Follower(engine, tokens)
+    if engine.setup.images:  # The solo truth frees embeddings that the scheduler counts on.
+        core.reset_encoder_cache()
+    ranks = engine.setup.ranks.data
+    own = {n for n, rank in placement(scenario, ranks).items() if rank == engine.data_rank}
+    arrivals = _arrivals(scenario, own, engine.setup.limits.max_model_len)
+    with follower.following():
+        for turn in itertools.count():
+            work = arrivals or core.scheduler.has_requests() or core.batch_queue
+            if not engine.channel.on_any_rank("requests", work):
+                break
+            if turn > follower.steps + 2 * len(scenario.steps) + _MOST_EMPTY_TURNS:
+                raise BrokenRun("vLLM's scheduler keeps requests that it does not run")
+            engine.enter(StepId(follower.steps + 1))
+            for request, prompt, output in arrivals.pop(turn, ()):
+                core.add_request(new_request(engine, tokens, request, prompt, output))
+            before = follower.steps
+            if core.scheduler.has_requests() or core.batch_queue:
+                engine.stall()
+                core.post_step(core.step_fn()[1])
+            if ranks > 1:
+                follower.keep_up(launched=follower.steps > before)
+    torch.accelerator.synchronize()
+    for evidence, spans, rows in follower.passes:
+        evidence.id = replace(evidence.id, count=follower.steps)
+        engine.send_evidence(evidence)
+        if spans:
+            yield Output(evidence.id, spans, rows)
+    engine.downloads.finish()
+
+
+class _Follower:
+    """Samples and drafts the true tokens in each step, and never waits for the GPU."""
+
+    def __init__(self, engine: DrivenEngine, tokens: Tokens) -> None:
+        self._engine, self._tokens, self._states = engine, tokens, engine.runner.req_states
+        self.passes: list[tuple[StepEvidence, Sequence[Query], torch.Tensor]] = []
+        self.steps = self._drafts = 0
+        self._lengths: dict[int, int] = {}
+        self._latest: StepEvidence
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        runner = self._engine.runner
+        runner.sample = self._sample
+        with mock.patch.object(runner, "sample_tokens", runner.sample_tokens):
+            after(runner, "sample_tokens", lambda *_: self._drafted())
+            with self._engine.recorder.following(self._launched, int):
+                yield
+
+    def keep_up(self, launched: bool) -> None:
+        """A data-parallel rank that had no batch makes a dummy run, as on a server."""
+        engine = self._engine
+        if not launched:
+            engine.run_idle_step(self._tokens)
+        if engine.channel.on_any_rank("a batch", launched) and not launched:
+            self.steps += 1
+            self._latest = engine.recorder.evidence(StepId(self.steps), Step(()))
+            self.passes.append((self._latest, (), torch.empty(0)))
+            self._drafted()
+
+    def _launched(self, evidence: StepEvidence) -> None:
+        evidence.step = Step(tuple(map(self._decided, evidence.step.queries)))
+        self._lengths |= {query.request: query.kept for query in evidence.step.queries}
+        self._latest, self.steps = evidence, self.steps + 1
+        evidence.id = StepId(self.steps)
+        requests = self._engine.core.scheduler.requests
+        evidence.approximated = tuple(
+            query.request
+            for query in evidence.step.queries
+            if getattr(requests[str(query.request)], "replay_start", 0)
+        )
+        if self._engine.drafter:
+            self._drafts = self._engine.runner.execute_model_state.num_spec_tokens_to_schedule
+
+    def _decided(self, query: Query) -> Query:
+        """With steps in flight, the host's lengths still count drafts that have been rejected."""
+        if query.decode:
+            rejected = (query.request + self.steps) % query.count
+            return replace(query, start=self._lengths[query.request], rejected=rejected)
+        if (padding := query.end - self._prompt_length(query)) > 0:
+            return replace(query, decode=True, rejected=padding, placeholders=True)
+        return query
+
+    def _prompt_length(self, query: Query) -> int:
+        return int(self._states.prefill_len.np[self._states.req_id_to_index[str(query.request)]])
+
+    def _sample(self, hidden_states: torch.Tensor, batch: Any, grammar: Any) -> Any:
+        queries, tokens = self._latest.step.queries, self._tokens
+        # Even the drafts that are rejected are true, so their rows have a truth.
+        spans = [replace(query.without_placeholders, rejected=0) for query in queries]
+        parts = hidden_states[: self._latest.step.tokens].split([query.count for query in queries])
+        rows = torch.cat([part[: span.count] for part, span in zip(parts, spans, strict=True)])
+        self.passes.append((self._latest, spans, rows))
+        sampling = {query.request for query in queries if query.end >= self._prompt_length(query)}
+        if self._engine.drafter:
+            self._engine.drafter.prepare(queries, tokens, sampling, self._drafts)
+        samples = [
+            tokens.of[q.request][q.end - q.drafts : q.kept + 1] if q.request in sampling else []
+            for q in queries
+        ]
+        return forced_samples(samples, [query.rejected for query in queries], hidden_states.device)
+
+    @torch.inference_mode()
+    def _drafted(self) -> None:
+        engine, queries = self._engine, self._latest.step.queries
+        for role, step, spans, rows in engine.drafter.passes() if engine.drafter else ():
+            evidence = engine.recorder.evidence(replace(self._latest.id, role=role), step)
+            evidence.approximated = self._latest.approximated
+            self.passes.append((evidence, spans, rows))
+        if queries and (count := engine.setup.drafts):
+            drafts = [self._tokens.of[q.request][q.kept + 1 :][:count] for q in queries]
+            slots = [self._states.req_id_to_index[str(query.request)] for query in queries]
+            upload = functools.partial(
+                async_tensor_h2d, device=engine.runner.device, dtype=torch.int64
+            )
+            self._states.draft_tokens[upload(slots)] = upload(drafts)
+
+
+def _arrivals(
+    scenario: Scenario, own: set[int], max_length: int
+) -> dict[int, list[tuple[int, int, int]]]:
+    """By step, the requests that first appear in it, with the sizes of their prompt and output."""
+    first: dict[int, int] = {}
+    prompts: dict[int, int] = {}
+    lengths: dict[int, int] = {}
+    for number, step in enumerate(scenario.steps):
+        for query in (query for query in step.queries if query.request in own):
+            first.setdefault(query.request, number)
+            lengths[query.request] = query.end
+            if query.decode:
+                prompts.setdefault(query.request, query.start + query.placeholders)
+    arrivals = defaultdict(list)
+    for request, length in lengths.items():
+        prompt = min(prompts.get(request, length), max_length - _LEAST_OUTPUT)
+        arrivals[first[request]].append((request, prompt, max(length - prompt + 1, _LEAST_OUTPUT)))
+    return dict(arrivals)

@@ -1,0 +1,49 @@
+"""The CUDA kernels that DFlash calls directly, in PyTorch, and the host's flags of LoRA's."""
+
+from typing import Any
+
+import torch
+from vllm import _custom_ops
+from vllm.lora.ops.triton_ops import LoRAKernelMeta
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+from cgcheck.engine.patching import after, around
+from cgcheck.graphs.tape_memory import note_result
+
+
+def install() -> None:
+    around(_custom_ops, "rms_norm")(_rms_norm)
+    around(_custom_ops, "rotary_embedding")(_rotate)
+    after(LoRAKernelMeta, "make", lambda meta, *_: _note_host_tensors(meta))
+
+
+def _rms_norm(
+    kernel: Any, out: torch.Tensor, values: torch.Tensor, weight: torch.Tensor, epsilon: float
+) -> None:
+    """A weight with two axes has a row for each index of the first axis."""
+    if weight.dim() > 1:
+        weight = weight.view(len(weight), *[1] * (values.dim() - 2), -1)
+    exact = values.float()
+    out.copy_(exact * (exact.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight)
+
+
+def _rotate(
+    kernel: Any,
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    head_size: int,
+    angles: torch.Tensor,
+    is_neox: bool,
+) -> None:
+    arguments = head_size, angles.shape[-1], angles, is_neox
+    rotated = RotaryEmbedding.forward_static(positions, query, key, *arguments)
+    for old, new in zip((query, key), rotated, strict=True):
+        if old is not None:
+            old.copy_(new)
+
+
+def _note_host_tensors(meta: Any) -> None:
+    for name in dir(meta):
+        if name.endswith("_cpu"):
+            note_result(getattr(meta, name), of_host_tensors=True)

@@ -1,0 +1,99 @@
+"""What the fork server calls. This module imports nothing heavy until the environment is set."""
+
+import contextlib
+import importlib
+import os
+import runpy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from cgcheck.engine.assumptions import missing_internals
+from cgcheck.process.channel import Channel
+from cgcheck.process.messages import Job
+
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+    # Before vLLM 0.33, attention stays out of breakable graphs only if this is set at the import.
+    "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
+    # No network, but for the kernels that vLLM itself would fetch.
+    "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Nothing is sampled, and this sampler would have to be compiled first.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    # Tuning compiles every variant of a kernel, and picks by timings that differ from run to run.
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
+    # It would compile a kernel for every number of tokens, for minutes.
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
+    # A cached model would hide a change to the code under test.
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    # The workers already take a core each, and thread pools do not survive a fork.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TQDM_DISABLE": "1",
+    "VLLM_LOGGING_COLOR": "0",
+}
+# vLLM keeps Triton without a driver only if the list of devices is empty.
+_EMULATION = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+_EMULATION |= {"FLASHINFER_NO_DOWNLOAD": "1", "VLLM_HAS_FLASHINFER_CUBIN": "1"}
+
+
+def preload(emulated: bool) -> None:
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    os.environ.update(_ENVIRONMENT | (_EMULATION if emulated else {}))
+    with _hidden("sklearn"):  # Transformers would import it, pandas and more, for nothing.
+        if emulated:
+            with _hidden("ml_dtypes"):  # It takes a second, and only compiled kernels use it.
+                importlib.import_module("cgcheck.engine.emulation.patches").install()
+        if missing := missing_internals(driven=True):
+            sys.exit(missing)
+    importlib.import_module("cgcheck.engine.tasks")
+    # Whether NVIDIA's server answers picks kernels. vLLM keeps the answer, so all engines agree.
+    importlib.import_module("vllm.utils.flashinfer").has_nvidia_artifactory()
+    # Most models bring this in. Their own modules are left to the engines: some start CUDA.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("openai")
+
+
+def run_emulated() -> None:
+    """Runs the script that is the first argument on the emulated platform."""
+    preload(emulated=True)
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    from cgcheck.engine.emulation.patches import forwards_skip_their_kernels
+    from cgcheck.engine.older_vllm import skip_kernel_warm_up
+
+    skip_kernel_warm_up()
+    EngineCore.__init__ = forwards_skip_their_kernels()(EngineCore.__init__)
+    GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None  # It crashes the interpreter.
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def prepare_forks() -> None:
+    """Each engine would hash Triton and PyTorch, for most of a second."""
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("triton.runtime.cache").triton_key()
+        importlib.import_module("torch._inductor.codecache").torch_key()
+
+
+def serve(job: Job, channel: Channel) -> None:
+    from cgcheck.engine.tasks import run_task
+
+    run_task(job, channel)
+
+
+@contextlib.contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]

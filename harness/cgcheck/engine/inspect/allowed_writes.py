@@ -1,0 +1,88 @@
+"""Which slots a step may read and write.
+
+The cache manager's blocks say so, not the runner's tables, which are under test.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy
+
+from cgcheck.core.evidence import CachePosition
+from cgcheck.core.step import Query
+from cgcheck.engine.inspect.cache_layers import NULL_BLOCK, Layer, Slots
+
+Blocks = Mapping[int, Sequence[Sequence[int]]]
+"""For each live request, its blocks in each cache group."""
+_Span = tuple[Query, int, int | None]
+
+
+class AllowedWrites:
+    def __init__(self, queries: Sequence[Query], scheduled: Any, blocks: Blocks, drafts: int):
+        self.queries, self._blocks, self._drafts = queries, blocks, drafts
+        copies = [copy.dst_block_id for copy in scheduled.kv_cache_block_copies or ()]
+        self._open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
+        self._found: dict[object, Slots] = {}
+
+    def own(self, layer: Layer) -> Slots:
+        """A drafter writes the step's tokens, the next one, and its drafts.
+
+        A compressed slot belongs to the step that has its last token.
+        """
+        ahead = 1 + self._drafts if layer.of_drafter else 0
+        return self._spanned("own", layer, ((q, q.start, q.end + ahead) for q in self.queries))
+
+    def writable(self, layer: Layer) -> Slots:
+        """Besides the step's own slots, vLLM may write the blocks that it zeroes or copies."""
+
+        def numbers() -> Any:
+            return numpy.concatenate([self.own(layer).numbers, layer.slots_of(self._open_blocks)])
+
+        return self._slots("writable", layer, numbers)
+
+    def context(self, layer: Layer) -> Slots:
+        return self._spanned("context", layer, ((q, 0, q.start) for q in self.queries if q.start))
+
+    def held(self, layer: Layer) -> Slots:
+        """All slots of the blocks of the step's requests."""
+        return self._spanned("held", layer, ((q, 0, None) for q in self.queries))
+
+    def position(self, layer: Layer, slot: int) -> CachePosition:
+        block, offset = divmod(slot, layer.per_block)
+        for request, groups in self._blocks.items():
+            if block in (table := groups[layer.group]):
+                kept = table.index(block) * layer.per_block + offset
+                token = layer.share.token(kept) * layer.tokens_a_slot
+                return CachePosition(layer.name, block, request, token if layer.by_token else None)
+        return CachePosition(layer.name, block)
+
+    def _slots(self, name: str, layer: Layer, numbers: Callable[[], Any]) -> Slots:
+        key = name, layer.group, layer.per_block, layer.per_page, layer.by_token, layer.of_drafter
+        if key not in self._found:
+            self._found[key] = layer.slots(numbers())
+        return self._found[key]
+
+    def _spanned(self, name: str, layer: Layer, spans: Iterable[_Span]) -> Slots:
+        def numbers() -> Any:
+            blocks: list[int] = []
+            bounds = []
+            for query, start, end in spans:
+                first = len(blocks) * layer.per_block
+                blocks += self._blocks[query.request][layer.group]
+                room = range(first, len(blocks) * layer.per_block)
+                size, among = layer.tokens_a_slot, layer.share.among
+                own = slice(among(start // size), end and among(end // size))
+                part = room[own] if layer.by_token else room
+                bounds.append((part.start, len(part)))
+            return _slots_in(blocks, bounds, layer.per_block)
+
+        return self._slots(name, layer, numbers)
+
+
+def _slots_in(blocks: list[int], bounds: list[tuple[int, int]], per_block: int) -> Any:
+    """A bound is a start and a length, in the blocks laid end to end. Null blocks are left out."""
+    starts, lengths = numpy.array(bounds, dtype=numpy.int64).reshape(-1, 2).T
+    places = numpy.arange(lengths.sum()) + (starts + lengths - lengths.cumsum()).repeat(lengths)
+    indexes, offsets = numpy.divmod(places, per_block)
+    owners = numpy.array(blocks, dtype=numpy.int64)[indexes]
+    return (owners * per_block + offsets)[owners != NULL_BLOCK]

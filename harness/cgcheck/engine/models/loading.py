@@ -1,0 +1,70 @@
+"""How vLLM gets a model: with Transformers' weights, or with weights drawn in its own layers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+from vllm.model_executor.models import ModelRegistry
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+from cgcheck.core.user_model import text_key
+from cgcheck.engine.models.folders import has_code
+from cgcheck.engine.models.patches import do_without_a_processor
+from cgcheck.engine.models.weights.draw import draw_for_vllm
+
+DRAWN = "cgcheck"
+_IMAGES = {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_cache_gb": 0}
+
+
+def model_arguments(folder: Path, images: bool = False) -> dict[str, Any]:
+    """Those of vLLM's arguments that say what the model is. Without weights, they are drawn."""
+    config = json.loads((folder / "config.json").read_text())
+    # vLLM would inspect the model's class in a new interpreter, which takes half a minute.
+    for architecture in config["architectures"]:
+        if known := ModelRegistry.models.get(architecture):
+            ModelRegistry.register_model(architecture, known.load_model_cls())
+    if not has_code(folder) and not is_known_type(kind := config["model_type"]):
+        # Only its config needs the model's own code, and the file states the values.
+        bare = type("BareConfig", (transformers.PretrainedConfig,), {"model_type": kind})
+        _CONFIG_REGISTRY[kind] = bare
+    arguments = {
+        "model": str(folder),
+        "trust_remote_code": has_code(folder),
+        "skip_tokenizer_init": True,
+    }
+    if any(folder.glob("*.safetensors")):
+        return arguments
+    if text_key(config):
+        do_without_a_processor()
+    return (
+        arguments
+        | {"load_format": DRAWN, "language_model_only": True}
+        | (_IMAGES if images else {})
+    )
+
+
+def is_known_type(kind: str) -> bool:
+    return kind in _CONFIG_REGISTRY or kind in transformers.CONFIG_MAPPING
+
+
+def embedding_tables(model: Any) -> list[torch.Tensor]:
+    embeds = (m for m in model.modules() if isinstance(m, VocabParallelEmbedding))
+    return [module.weight for module in embeds if not isinstance(module, ParallelLMHead)]
+
+
+@register_model_loader(DRAWN)
+class _DrawingLoader(BaseModelLoader):  # type: ignore[misc]
+    """vLLM's dummy weights are near zero, which hides every attention error."""
+
+    def download_model(self, model_config: Any) -> None:
+        """There is nothing to fetch."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        draw_for_vllm(model, model_config.hf_text_config, embedding_tables(model))

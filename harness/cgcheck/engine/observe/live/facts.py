@@ -1,0 +1,63 @@
+"""What a started worker says about itself."""
+
+from typing import Any
+
+from vllm.v1.kv_cache_interface import MambaSpec
+
+from cgcheck.core.limits import Limits
+from cgcheck.core.live import LiveFacts, Promise
+from cgcheck.core.spec import DRAFTS_BY_BATCH
+from cgcheck.engine.environment import environment
+from cgcheck.engine.observe.recorder import MODES
+
+
+def live_facts(runner: Any, emulated: bool) -> LiveFacts:
+    config = runner.vllm_config
+    scheduler, parallel = config.scheduler_config, config.parallel_config
+    groups = [group for of_a_cache in runner.attn_groups for group in of_a_cache]
+    attending = [group for group in groups if not isinstance(group.kv_cache_spec, MambaSpec)]
+    limits = Limits(
+        scheduler.max_num_seqs,
+        scheduler.max_num_batched_tokens,
+        config.model_config.max_model_len,
+        capture_sizes=tuple(config.compilation_config.cudagraph_capture_sizes or ()),
+    )
+    drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
+    # Under an external launcher, the world already holds the data-parallel ranks.
+    of_a_batch = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+    of_a_batch *= parallel.prefill_context_parallel_size
+    rank = parallel.data_parallel_index * of_a_batch + parallel.rank % of_a_batch
+    return LiveFacts(
+        environment(emulated),
+        (attending or groups)[0].backend.get_name(),
+        runner.cudagraph_manager.cudagraph_mode.name,
+        limits,
+        drafts,
+        _promise(runner, limits, 1 + drafts),
+        rank if rank or of_a_batch * parallel.data_parallel_size > 1 else None,
+        first_of_its_batch=rank % of_a_batch == 0,
+    )
+
+
+def _promise(runner: Any, limits: Limits, query: int) -> Promise:
+    """From the config alone, so that a faulty dispatcher cannot bend it."""
+    config, mode = runner.vllm_config, runner.cudagraph_manager.cudagraph_mode
+    parallel, compilation = config.parallel_config, config.compilation_config
+    # The mode then depends on more than this rank's batch.
+    if (
+        parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
+        or config.model_config.is_encoder_decoder
+    ):
+        return Promise()
+    shared = limits.capture_sizes
+    tokens = getattr(compilation, "prefill_cudagraph_capture_token_sizes", shared) or ()
+    reachable = (size for size in tokens if size <= limits.max_num_seqs * limits.max_model_len)
+    most = getattr(compilation, "max_decode_cudagraph_capture_tokens", None)
+    most = min(filter(None, (most, max(shared, default=0), limits.max_num_batched_tokens)))
+    rounded = [size // query for size in shared if size // query <= limits.max_num_seqs]
+    widths = getattr(compilation, "decode_cudagraph_capture_request_sizes", rounded) or ()
+    varying = getattr(config.speculative_config, DRAFTS_BY_BATCH, None)
+    if varying or not (mode.separate_routine() and mode.decode_mode().name == "FULL"):
+        widths = ()
+    decodes = max((width for width in widths if width * query <= most), default=0)
+    return Promise(decodes, max(reachable, default=0), MODES[mode.mixed_mode().name])

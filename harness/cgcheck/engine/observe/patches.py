@@ -1,0 +1,202 @@
+"""The hooks through which a recorder learns what an engine does. None changes a result."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import torch
+from torch._dynamo.callback import on_compile_start
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.utils import AttentionGroup
+
+from cgcheck.core.errors import BrokenRun
+from cgcheck.core.step import Role
+from cgcheck.engine import older_vllm
+from cgcheck.engine.observe.recorder import Recorder
+from cgcheck.engine.patching import after, around, before
+from cgcheck.engine.source_line import culprit
+from cgcheck.graphs.memory import Allocator, cuda_allocator
+from cgcheck.graphs.tape_memory import tape_allocator
+
+DISPATCH = "dispatch_cg_and_sync_dp"
+_DRAFTERS = "vllm.v1.worker.gpu.spec_decode."
+
+
+class Observer(Protocol):
+    def guarded(self, hook: Callable[..., object]) -> Callable[..., object]:
+        """Every hook goes through this, which decides what becomes of its errors."""
+
+    def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None: ...
+    def slots_mapped(self, by_layer: dict[str, Any]) -> None: ...
+    def metadata_built(self, inputs: object, groups: Any, by_layer: dict[str, Any]) -> None: ...
+    def graph_captured(self, graph: Any) -> None: ...
+    def graph_replayed(self, graph: Any) -> None: ...
+
+
+def observe(emulated: bool) -> Recorder:
+    """Must precede the start of the process's engine."""
+    recorder = Recorder(allocator(emulated))
+
+    def take(runner: Any, *_: Any) -> None:
+        recorder.runner = runner
+        watch_runner(recorder, runner, emulated)
+
+    before(model_runner.GPUModelRunner, "initialize_kv_cache", take)
+    after(model_runner.GPUModelRunner, "execute_model", lambda *_: recorder.step_launched())
+    after(model_runner, "init_kv_cache", lambda caches, *_: recorder.caches.update(caches))
+    watch_process(recorder, emulated)
+    _watch_compilation(recorder)
+    _note_how_builders_are_made(recorder)
+    return recorder
+
+
+def allocator(emulated: bool) -> Allocator:
+    return tape_allocator() if emulated else cuda_allocator()
+
+
+def watch_process(recorder: Observer, emulated: bool) -> None:
+    _watch_dispatch(recorder, model_runner, "target")
+    _watch_slot_mappings(recorder, model_runner)
+    _watch_slot_mappings(recorder, cudagraph_utils)
+    _watch_graphs(recorder, emulated)
+
+
+def watch_runner(recorder: Observer, runner: Any, emulated: bool) -> None:
+    """Once its models are loaded, and before any capture."""
+    _watch_metadata(recorder, runner, emulated)
+    _watch_drafter(recorder, runner)
+
+
+def _watch_graphs(recorder: Observer, emulated: bool) -> None:
+    """Every mechanism, full or piecewise, captures and replays through this one class."""
+    base: Any = torch.cuda.CUDAGraph
+    if not emulated:
+        from cgcheck.graphs.cuda import ReadableGraph
+
+        base = ReadableGraph
+    captured, replayed = map(recorder.guarded, (recorder.graph_captured, recorder.graph_replayed))
+
+    class WatchedGraph(base):  # type: ignore[misc]
+        def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.stream = torch.cuda.current_stream()
+            super().capture_begin(*args, **kwargs)
+
+        def capture_end(self) -> None:
+            super().capture_end()
+            try:
+                captured(self)
+            except Exception as error:
+                raise BrokenRun(f"cgcheck cannot read a captured graph: {error!r}") from error
+
+        def replay(self) -> None:
+            replayed(self)
+            super().replay()
+
+    torch.cuda.CUDAGraph = WatchedGraph  # type: ignore[misc]
+
+
+def _watch_dispatch(recorder: Observer, module: Any, role: Role) -> None:
+    """Learns the mode and the padding."""
+    hook = recorder.guarded(lambda found, manager, *_: recorder.dispatched(role, manager, found[0]))
+    after(module, DISPATCH, hook)
+
+
+def _watch_slot_mappings(recorder: Observer, module: Any) -> None:
+    """The cache is written through these, which reach a layer beside its metadata."""
+    hook = recorder.guarded(lambda slots, *_: recorder.slots_mapped(slots))
+    after(module, "build_slot_mappings_by_layer", hook)
+
+
+def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
+    """Captures and steps both build their metadata through the runner's model state."""
+
+    def prepared(by_layer: Any, *args: Any) -> None:
+        batch, _mode, tables, _slots, groups, *_ = args
+        names = ("input_ids", "positions", "query_start_loc", "seq_lens", "dcp_local_seq_lens")
+        inputs: object = SimpleNamespace(
+            **{name: getattr(batch, name) for name in names},
+            **_multimodal_inputs(runner.model_state),
+            block_tables=tables,
+        )
+        if groups is getattr(runner.speculator, "attn_groups", None):
+            inputs = _drafter_inputs(runner)
+        elif runner.lora_config:
+            vars(inputs)["lora"] = runner.lora_manager._adapter_manager.punica_wrapper_mapping
+        recorder.metadata_built(inputs, groups, by_layer)
+        if not emulated:
+            from cgcheck.graphs.cuda import scrub_stack
+
+            scrub_stack()
+
+    after(runner.model_state, "prepare_attn", recorder.guarded(prepared))
+
+
+def _multimodal_inputs(state: Any) -> dict[str, Any]:
+    """A graph reads these buffers in place of the tokens and their positions."""
+    rope = state.rope_state if isinstance(state, DefaultModelState) else None
+    return {
+        "inputs_embeds": state.encoder_runner.inputs_embeds if state.supports_mm_inputs else None,
+        "rope_positions": rope and rope.positions,
+    }
+
+
+def _watch_drafter(recorder: Observer, runner: Any) -> None:
+    """One with a model has dispatches and metadata of its own."""
+    if not (modules := drafter_modules(speculator := runner.speculator)):
+        return
+    for module, role in modules.items():
+        _watch_dispatch(recorder, module, role)
+
+    def built(by_layer: Any, *_: Any) -> None:
+        recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
+
+    after(speculator, "_build_attn_metadata", recorder.guarded(built))
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_DRAFTERS) and hasattr(module, "build_slot_mappings_by_layer"):
+            _watch_slot_mappings(recorder, module)
+        # Some build the metadata of their captures apart from that of their steps.
+        own = name.startswith(_DRAFTERS) and name != f"{_DRAFTERS}speculator"
+        if own and hasattr(module, "build_attn_metadata"):
+            after(module, "build_attn_metadata", recorder.guarded(built))
+
+
+def drafter_modules(speculator: Any) -> dict[Any, Role]:
+    """The modules in which it dispatches, in the order of their passes."""
+    modules = dict.fromkeys(sys.modules[cls.__module__] for cls in type(speculator).__mro__)
+    if not (dispatching := [module for module in modules if hasattr(module, DISPATCH)]):
+        return {}
+    parallel = older_vllm.drafts_in_parallel(speculator.speculative_config)
+    first: Role = "parallel drafts" if parallel else "first draft"
+    return {m: "later drafts" if ".autoregressive." in m.__name__ else first for m in dispatching}
+
+
+def _drafter_inputs(runner: Any) -> object:
+    return SimpleNamespace(
+        drafter=runner.speculator.input_buffers,
+        drafter_block_tables=runner.block_tables.input_block_tables,
+        drafter_slot_mappings=runner.block_tables.slot_mappings,
+    )
+
+
+def _note_how_builders_are_made(recorder: Recorder) -> None:
+    """The search for a failure's cause makes new ones."""
+
+    @around(AttentionGroup, "create_metadata_builders")
+    def create(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.builder_arguments[tuple(group.layer_names)] = args, kwargs
+        return original(group, *args, **kwargs)
+
+
+def _watch_compilation(recorder: Recorder) -> None:
+    """Inside a capture it fails only if it waits for the GPU, as it does to tune a kernel."""
+
+    def started(*args: Any) -> None:
+        recorder.compilations += 1
+        if torch.cuda.is_current_stream_capturing():
+            line = culprit(traceback.extract_stack()) or "an unknown line"
+            recorder.compiled_in_capture = recorder.compiled_in_capture or line
+
+    on_compile_start(started)

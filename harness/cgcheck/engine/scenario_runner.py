@@ -1,0 +1,190 @@
+"""Runs scenarios on vLLM's real engine, and compares their outputs."""
+
+import functools
+from collections.abc import Iterable, Iterator
+
+import torch
+from vllm import envs
+from vllm.config import set_current_vllm_config
+from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
+from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
+
+from cgcheck.core.errors import BrokenRun
+from cgcheck.core.evidence import LOADING, EngineFacts, RowError
+from cgcheck.core.spec import DrafterShape
+from cgcheck.core.step import Query
+from cgcheck.engine import older_vllm
+from cgcheck.engine.config import require_fusions, vllm_config
+from cgcheck.engine.drive.cache_reset import CacheReset
+from cgcheck.engine.drive.driven_engine import DrivenEngine, Output, Purpose
+from cgcheck.engine.drive.exact_steps import run_exact_steps
+from cgcheck.engine.drive.page_layouts import page_layouts
+from cgcheck.engine.drive.served_steps import run_served_steps
+from cgcheck.engine.explain.explainer import Explainer
+from cgcheck.engine.inspect.inspector import Inspector, StepFollower
+from cgcheck.engine.inspect.patches import beyond_the_recompile_limit
+from cgcheck.engine.models.alone import last_drafts, same_queries
+from cgcheck.engine.models.folders import checkpoints_of
+from cgcheck.engine.models.reference import Reference
+from cgcheck.engine.models.reference_cache import ReferenceCache
+from cgcheck.engine.models.truths import TrueRows, Truths
+from cgcheck.engine.observe.backends import layer_backends
+from cgcheck.engine.ranks import own_gpus
+from cgcheck.engine.tensors import row_errors
+from cgcheck.graphs.memory import release_spare_memory
+from cgcheck.process.channel import Channel
+from cgcheck.process.messages import SCENARIO_MARK, Compared, EngineTask, Explain, Explained, Truth
+from cgcheck.scenarios.scenario import Scenario
+from cgcheck.scenarios.tokens import Tokens, Weights
+
+_AGREEMENT = 2
+"""Within this many times the rounding noise, an engine vouches for the reference's rows."""
+
+
+class ScenarioRunner:
+    def __init__(
+        self, task: EngineTask, channel: Channel, emulated: bool, shared: ReferenceCache | None
+    ) -> None:
+        spec = task.spec
+        self._spec, self._channel, self._shared = spec, channel, shared
+        self._worst, self._max_length = 0.0, spec.setup.limits.max_model_len
+        channel.enter("load", LOADING)
+        backend = None if spec.setup.recurrent else spec.backend
+        config = vllm_config(spec.setup, backend, spec.graphs, emulated)
+        self._engine = engine = DrivenEngine(
+            spec.setup, config, checkpoints_of(spec.setup), channel, emulated, task.scrutiny.dump
+        )
+        runner = engine.runner
+        require_fusions(spec.setup)
+        with set_current_vllm_config(config):
+            support = get_attn_cg_support(runner.attn_groups, config).min_cg_support.name
+        channel.enter("reference", "loading the reference model")
+        dtype = config.model_config.dtype
+        self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
+        inspected = not spec.setup.vllm_scheduler
+        layouts = page_layouts(engine) if inspected else {}
+        self._inspector = Inspector(engine.recorder, channel, layouts) if inspected else None
+        self._truths = truths = Truths(engine, self._cache)
+        groups = runner.kv_cache_config.kv_cache_groups
+        invariant = envs.VLLM_BATCH_INVARIANT and not emulated  # The CPU's own kernels are not.
+        self.facts = EngineFacts(
+            graph_support=support,
+            resolved_graphs=runner.cudagraph_manager.cudagraph_mode.name,
+            noise=truths.noise,
+            eager_noise=truths.eager_noise,
+            solo_noise=truths.solo_noise,
+            no_reference=truths.no_reference,
+            selection_noise=truths.selection_noise,
+            selects_beyond=getattr(config.model_config.hf_text_config, "index_topk", None) or 0,
+            unknown_layouts=tuple(name for name, apart in layouts.items() if apart is None),
+            backends=layer_backends(runner, spec.backend, bool(spec.setup.recurrent)),
+            compiled_in_capture=engine.recorder.compiled_in_capture,
+            rules=older_vllm.rules(),
+            block_sizes=tuple(sorted(set(map(older_vllm.block_size, groups)))),
+            drafter=engine.drafter.shape if engine.drafter else DrafterShape(),
+            drafter_noise=truths.drafter_noise,
+            batch_invariant=spec.setup.batch_invariant or invariant,
+            ranks=channel.rank.count,
+            gpus=own_gpus(),
+            has_pieces=spec.setup.compiler == "none" or has_compiled_submodule(runner.model),
+        )
+
+    def run(self, scenario: Scenario) -> None:
+        print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
+        tokens = Tokens(scenario, self._engine.runner.vocab_size, self._spec.setup)
+        outputs = self._check_against_references(scenario, tokens)
+        # Graphs came first: an eager pass could leave the right values in a stale buffer.
+        if self._spec.graphs != "NONE":
+            repeated = self._run_steps(scenario, tokens, "eager repeat")
+            with beyond_the_recompile_limit(self._engine.recorder):
+                for eager, output in zip(repeated, outputs, strict=True):
+                    if list(eager.spans) != list(output.spans):
+                        raise BrokenRun("the eager repeat was given other batches")
+                    self._compare(output, "eager", eager.rows)
+        self._check_against_solo(scenario, tokens, outputs)
+        self._engine.downloads.finish()
+
+    def explain(self, asked: Explain) -> None:
+        """With other blocks than any earlier pass had, so that none has left the right ones."""
+
+        def run(follower: StepFollower) -> Iterator[Output]:
+            self._engine.begin("step")
+            self._cache.reset(asked.scenario.seed + 2)
+            return run_exact_steps(self._engine, asked.scenario, tokens, follower)
+
+        print(f"{SCENARIO_MARK}scenario {asked.scenario.slug!a}, again in search of a cause")
+        tokens = Tokens(asked.scenario, self._engine.runner.vocab_size, self._spec.setup)
+        self._channel.send(Explained(asked.step, self._explainer.explain(asked, tokens, run)))
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer:
+        assert self._inspector
+        return Explainer(self._engine, self._inspector, self._truths)
+
+    def _check_against_solo(
+        self, scenario: Scenario, tokens: Tokens, outputs: list[Output]
+    ) -> None:
+        solo, of_target = self._truths.solo, [o for o in outputs if o.step.role == "target"]
+        if self.facts.solo_noise:
+            alone = TrueRows(tokens, scenario.steps, self._max_length, solo.hidden_states)
+            for output in of_target:
+                self._compare(output, "solo", alone.rows(output.spans))
+        if self.facts.drafter_noise:
+            for output, rows in last_drafts(solo, tokens, outputs):
+                self._compare(output, "solo", rows)
+        if self.facts.batch_invariant:
+            for output, rows in same_queries(solo, tokens, of_target):
+                self._compare(output, "alone", rows)
+
+    def _check_against_references(self, scenario: Scenario, tokens: Tokens) -> list[Output]:
+        self._channel.enter("reference", "running the reference model")
+        references, shared, truths = self._truths.references, self._shared, []
+        for number, reference in enumerate(references):
+            compute = functools.partial(self._reference_rows, reference)
+            steps = () if number else scenario.steps  # A drafter sees no rejected draft.
+            truths.append(TrueRows(tokens, steps, self._max_length, compute))
+        torch.accelerator.synchronize()
+        release_spare_memory()
+        outputs, self._worst = [], 0.0
+        for output in self._run_steps(scenario, tokens, "step"):
+            outputs.append(output)
+            model = 0 if output.step.role == "target" else 1 + output.step.drafter
+            if model < len(truths):
+                self._compare(output, "reference", truths[model].rows(output.spans))
+        # A faulty kernel can overwrite the reference's memory, and that must fail no other engine.
+        worst = max(self._channel.gather("the worst row", self._worst))
+        if shared and worst <= _AGREEMENT * self.facts.noise and not self._channel.rank.number:
+            for reference, truth in zip(references, truths, strict=True):
+                shared.put((reference.recipe, truth.sequences, truth.weights), truth.all)
+        return outputs
+
+    def _reference_rows(
+        self, reference: Reference, sequences: list[list[int]], weights: list[Weights]
+    ) -> torch.Tensor:
+        rows = self._shared.take((reference.recipe, sequences, weights)) if self._shared else None
+        if rows is None:
+            return reference.hidden_states(sequences, weights)
+        return rows.to(reference.device)
+
+    def _compare(self, output: Output, source: Truth, truth: torch.Tensor) -> None:
+        def send(errors: torch.Tensor) -> None:
+            worst = tuple(_worst_rows(output.spans, errors.tolist()))
+            self._worst = max(self._worst, *(row.error for row in worst))
+            self._channel.send(Compared(output.step, source, worst))
+
+        self._engine.downloads.start(row_errors(output.rows, truth), send)
+
+    def _run_steps(self, scenario: Scenario, tokens: Tokens, purpose: Purpose) -> Iterator[Output]:
+        self._engine.begin(purpose)
+        eagerly = self._engine.eager_only
+        self._cache.reset(scenario.seed + eagerly)
+        if self._spec.setup.vllm_scheduler:
+            return run_served_steps(self._engine, scenario, tokens)
+        return run_exact_steps(self._engine, scenario, tokens, None if eagerly else self._inspector)
+
+
+def _worst_rows(spans: Iterable[Query], errors: list[float]) -> Iterator[RowError]:
+    first = 0
+    for span in spans:
+        part = errors[first : (first := first + span.count)]
+        yield RowError(span.request, span.start + part.index(worst := max(part)), worst)

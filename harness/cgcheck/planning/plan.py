@@ -1,0 +1,176 @@
+"""Turns the options into the cases that this machine will run."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cgcheck.core.errors import BadInput, BrokenRun
+from cgcheck.core.spec import EngineSpec
+from cgcheck.core.survey import Survey
+from cgcheck.planning.cases import PlannedCase, backend_names, cross, running_engines, select
+from cgcheck.planning.changed.affected import affected
+from cgcheck.planning.changed.diff import diff_of
+from cgcheck.planning.changed.footprints import read_footprints
+from cgcheck.planning.host import Host, assigned_entries, host_matrix
+from cgcheck.planning.machine import engines_that_fit, gpus_of_worker, with_overhead
+from cgcheck.planning.matrix import Matrix, MatrixEntry
+from cgcheck.planning.options import RunOptions
+from cgcheck.planning.selection import Selection
+from cgcheck.planning.user_matrix import engine_bytes
+from cgcheck.process import mps
+from cgcheck.process.engine_slot import EngineSlot
+from cgcheck.process.gpu_room import GpuRoom
+from cgcheck.process.messages import Scrutiny
+from cgcheck.process.mps_slot import MpsSlot
+
+LEFT_OUT = "is left out here"
+_MOST_NAMED = 6
+
+
+class Plan(Struct, frozen=True, dict=True):
+    options: RunOptions
+    host: Host
+    matrix: Matrix
+    selection: Selection
+    """With the backends' names as vLLM spells them, and the engines of its shard."""
+    every_case: list[PlannedCase]
+    cases: list[PlannedCase]
+    """Those that are selected."""
+    incomplete: str
+    """Why a part of the selection cannot be planned."""
+
+    @property
+    def workers(self) -> int:
+        engines = self._engines.values()
+        size = int(statistics.mean(map(self._bytes_a_rank, engines)))
+        ranks = [engine.setup.ranks.count for engine in engines]
+        return engines_that_fit(self.host.gpus, size, ranks, queued=True)
+
+    @property
+    def workers_for_combinations(self) -> int:
+        """Up to every other engine may have been given a second rank."""
+        ranks = [2, 1] * self.workers
+        return min(self.workers, engines_that_fit(self.host.gpus, self._rank_bytes, ranks, True))
+
+    @functools.cached_property
+    def _engines(self) -> dict[str, EngineSpec]:
+        return {case.engine.id: case.engine for case in self.cases if not case.unsupported}
+
+    def _bytes_a_rank(self, engine: EngineSpec) -> int:
+        """An exploration's engines have the ids of the matrix's, and other limits."""
+        if self._engines.get(engine.id) == engine and (peak := self.host.peaks.get(engine.id)):
+            return with_overhead(peak, engine.setup.ranks.count)
+        return self._rank_bytes
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        """Some engine has more ranks than there are GPUs with room."""
+        gpus = len(gpus_of_worker(self.host.gpus, self._rank_bytes, 0))
+        return any(0 < gpus < case.engine.setup.ranks.count for case in self.cases)
+
+    @property
+    def _rank_bytes(self) -> int:
+        return engine_bytes([entry.setup for entry in self.matrix.entries], self.host.model)
+
+    def engine_slot(
+        self,
+        worker: int,
+        cancelled: Callable[[], bool] = bool,
+        alone: bool = False,
+        isolated: bool = False,
+    ) -> EngineSlot:
+        """A worker that is `alone` has the terminal to itself, and shows its progress there.
+
+        Engines that are likely to crash should be `isolated`.
+        """
+        options, gpus = self.options, gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
+        scrutiny = Scrutiny(alone and not options.debug, options.debug, bool(options.dump))
+        launcher, free = Path(self.host.launcher), {g.id: g.shared_bytes for g in self.host.gpus}
+        room = GpuRoom(launcher, free, self._bytes_a_rank) if gpus else None
+        arguments = launcher, gpus, options.hang_timeout, cancelled, scrutiny, room
+        shareable = gpus and mps.is_available() and not self.host.exclusive
+        if isolated or options.no_mps or options.debug or not shareable:
+            return EngineSlot(*arguments)
+        return MpsSlot(*arguments, next(g.uuid for g in self.host.gpus if g.id == gpus[0]), alone)
+
+    @property
+    def repeat_options(self) -> tuple[str, ...]:
+        """Those that any command which repeats a case needs."""
+        options, profile = self.options, self.options.selection.profile
+        return (
+            *([f"--model={options.model.given}"] if options.model else []),
+            *(["--trust-remote-code"] if options.model and options.model.code else []),
+            *(f"--engine-arg={argument}" for argument in options.selection.engine_args),
+            *([] if profile == "gate" else ["--profile", profile]),
+            *(f"--known-failures={file}" for file in options.known_files),
+            *([] if options.built_in else ["--no-known-failures"]),
+            *(["--strict"] if options.strict else []),
+            *([] if self.host.gpus else ["--emulate"]),
+        )
+
+
+def make_plan(options: RunOptions, host: Host) -> Plan:
+    matrix = host_matrix(options, host.gpus, host.model)
+    entries = assigned_entries(options, matrix)
+    named = backend_names(options.selection.backends, host.survey)
+    selection = replace(options.selection, backends=named)
+    broken = _broken_backends(entries, selection, host.survey)
+    lost = "; ".join([*broken, *_lost_setups(entries, selection, host.survey)])
+    every_case = cross(entries, host.survey, named)
+    try:
+        cases, selection = select(every_case, replace(selection, changed=None), options.scenarios)
+    except BadInput:
+        if broken:  # What the selection misses may be theirs.
+            raise BrokenRun("; ".join(broken)) from None
+        for setup, why in host.survey.absent.items():
+            if any(setup in name.strip().lower().split("/") for name in selection.engines):
+                raise BadInput(f"the setup {setup} {LEFT_OUT}, since {why}") from None
+        raise
+    if changed := options.selection.changed:
+        cases = [case for case in cases if case.engine.id not in changed.skipped]
+        selection = replace(selection, changed=changed)
+    if options.debug and len(engines := list(running_engines(cases))) > 1:
+        raise BadInput(
+            f"--debug runs one engine, and the selection has {len(engines)}. Pick one with "
+            f"--engine, such as {', '.join(engines[:_MOST_NAMED])}"
+        )
+    return Plan(options, host, matrix, selection, every_case, cases, lost)
+
+
+def with_changes_weighed(options: RunOptions, host: Host) -> RunOptions:
+    """Settles `--changed`, once for all workers."""
+    if options.since is None:
+        return options
+    cases = make_plan(replace(options, debug=False), host).cases
+    package, footprints = Path(host.survey.package), read_footprints(host.survey.environment.device)
+    changed = affected(diff_of(package, options.since), package, running_engines(cases), footprints)
+    return replace(options, selection=replace(options.selection, changed=changed))
+
+
+def _broken_backends(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
+    """Those that the selection could have had cases of."""
+    broken = (backend for backend in survey.backends if backend.broken)
+    return [b.complaint for b in broken if any(_selects(selection, b.name, e) for e in entries)]
+
+
+def _selects(selection: Selection, backend: str, entry: MatrixEntry) -> bool:
+    engines = (EngineSpec(backend, entry.setup, graphs).id for graphs in entry.graphs)
+    return entry.takes(backend) and any(selection.takes_engine(backend, e) for e in engines)
+
+
+def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
+    """The rest of the matrix can run without them, but not as if it were the whole."""
+    lost = []
+    for entry in entries:
+        if (cause := survey.refusals.get(name := entry.setup.name)) and entry.scenarios:
+            if entry.scenarios[0].engine:
+                raise BadInput(
+                    f"scenario {entry.scenarios[0].name!r}, on the setup {name}: {cause}"
+                )
+            if any(_selects(selection, backend.name, entry) for backend in survey.backends):
+                lost.append(f"the setup {name} cannot be configured: {cause}")
+    return lost

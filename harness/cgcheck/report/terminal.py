@@ -1,0 +1,94 @@
+"""The report for a terminal."""
+
+import textwrap
+from collections.abc import Iterable
+
+from cgcheck.core.errors import Status
+from cgcheck.core.survey import Survey
+from cgcheck.core.text import printable
+from cgcheck.report import summary
+from cgcheck.report.content import Report
+from cgcheck.report.table import Cell, Table, text_table
+from cgcheck.results.run import Run
+
+_GROUPS_A_SECTION = 10
+_WIDTH = 100
+_STYLES = {"fail": "1;31", "error": "1;31", "known": "33", "pass": "32", "bold": "1"}
+
+
+def render_terminal(report: Report, colour: bool) -> str:
+    style = "pass" if report.status == Status.PASSED else "fail"
+    lines = [_styled(printable(f"cgcheck: {report.outcome}"), style, colour)]
+    lines += [f"Warning: {printable(warning)}" for warning in report.warnings]
+    tables = summary.tables(report.run)
+    if grid := tables.pop(summary.GRID, None):
+        lines += ["", *_with_notes(grid, colour)[:-1]]
+    for section in report.sections:
+        lines += ["", _styled(f"{section.topic} ({section.size:,})", "bold", colour)]
+        for group in section.groups[:_GROUPS_A_SECTION]:
+            lines.append(f"  {printable(group.title)}")
+            lines += [f"    {line}" for line in group.details.splitlines()]
+        if rest := sum(len(group.changes) for group in section.groups[_GROUPS_A_SECTION:]):
+            lines.append(f"  and {rest:,} more, which the HTML report lists")
+    return "\n".join([*lines, "", _ending(report.run, tables.values(), colour)])
+
+
+def render_summary(run: Run, colour: bool) -> str:
+    return _ending(run, summary.tables(run).values(), colour)
+
+
+def _with_notes(table: Table, colour: bool) -> list[str]:
+    lines = table_lines(table, colour)
+    for text, failure in table.notes:
+        lines += (_styled(line, failure and "fail", colour) for line in wrapped(text))
+    return [*lines, ""]
+
+
+def _ending(run: Run, tables: Iterable[Table], colour: bool) -> str:
+    lines = [line for table in tables for line in _with_notes(table, colour)]
+    lines += [printable(f"{summary.headline(run)} ({run.environment.text})")]
+    if run.incomplete:
+        lines.append(_styled(printable(f"INCOMPLETE: {run.incomplete}"), "fail", colour))
+    for note in summary.notes(run):
+        lines += wrapped(note)
+    return "\n".join(lines) + "\n"
+
+
+def render_backends(survey: Survey) -> str:
+    rows = []
+    for backend in survey.backends:
+        levels = dict.fromkeys(accepted.graph_support for accepted in backend.accepted)
+        runs = f"no: {backend.reason}" if backend.reason else "yes"
+        rows.append((backend.name, " or ".join(levels) or backend.declared or "unknown", runs))
+    lines = table_lines(text_table(("BACKEND", "DECLARED GRAPH SUPPORT", "RUNS HERE"), rows))
+    lines.append(printable(f"Device: {survey.environment.device}; vLLM {survey.environment.vllm}"))
+    return "\n".join(lines) + "\n"
+
+
+def table_lines(table: Table, colour: bool = False) -> list[str]:
+    """Without its notes."""
+    rows = [[Cell(column.heading) for column in table.columns], *table.rows]
+    groups, lines, margin = "", [""] * len(rows), 0
+    for index, column in enumerate(table.columns):
+        texts = [printable(row[index].text) for row in rows]
+        width = max(map(len, texts))
+        gap = "" if index == 0 else " " if column.group else "  "
+        if index and column.group != table.columns[index - 1].group:
+            gap = " | "
+            groups = groups.ljust(margin) + gap + column.group
+            if sum(other.group == column.group for other in table.columns) == 1:
+                width = max(width, len(column.group))
+        for number, text in enumerate(texts):
+            padding = " " * (width - len(text))
+            text = _styled(text, rows[number][index].verdict, colour)
+            lines[number] += gap + (padding + text if column.numeric else text + padding)
+        margin += len(gap) + width
+    return [line.rstrip() for line in filter(None, [groups, *lines])]
+
+
+def wrapped(text: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _styled(text: str, style: str | None, colour: bool) -> str:
+    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if colour and style in _STYLES else text

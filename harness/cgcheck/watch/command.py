@@ -1,0 +1,101 @@
+"""Runs the user's command with the plugin turned on, and sums up what its workers have seen."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from cgcheck.core.errors import BadInput, BrokenRun, Status
+from cgcheck.core.text import counted, printable
+from cgcheck.process.trees import ending_with_this_block
+from cgcheck.results.folder import OF_A_WATCH, claimed
+from cgcheck.results.ownership import STEPS, WORKER_RESULTS
+from cgcheck.results.run import Run
+from cgcheck.results.stale import FILE_NAME, mark_stale
+from cgcheck.watch.files import joined
+from cgcheck.watch.plugin import NAME, VARIABLE
+
+_PASSED_ON = {
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2),
+}
+_FROM_A_TERMINAL = 0x80
+"""SI_KERNEL. A terminal signals the command itself, as it is in the same process group."""
+_SECONDS_TO_SAVE = 0.5
+"""A server that is told to end kills its workers at once, before they have saved its last steps."""
+_UNWATCHED = (
+    "no vLLM worker was watched: none got through its start, or its Python does not have cgcheck "
+    "installed"
+)
+
+
+def watch(command: list[str], folder: Path) -> int:
+    if not shutil.which(command[0]):
+        raise BadInput(f"there is no command {command[0]!r}")
+    if not metadata.entry_points(group="vllm.general_plugins", name=NAME):
+        raise BrokenRun("vLLM finds the plugin only once cgcheck is installed; `pip install` it")
+    inputs = [Path(word.rpartition("=")[2]) for word in command]
+    with claimed(folder, OF_A_WATCH, inputs) as results:
+        mark_stale(folder, _UNWATCHED)
+        results.remove(STEPS, WORKER_RESULTS)
+        status = _run(command, _environment(folder))
+        run = joined(folder)
+    unchecked = _why_unchecked(run)
+    for line in [*([f"error: {unchecked}"] if unchecked else []), *_summary(run, folder)]:
+        print(f"cgcheck watch: {printable(line)}", file=sys.stderr)
+    if run and run.count()["fail"]:
+        return Status.FAILED
+    return status or (Status.BROKEN if unchecked else Status.PASSED)
+
+
+def _why_unchecked(run: Run | None) -> str:
+    if not run:
+        return _UNWATCHED
+    return run.incomplete or ("" if run.cases else "no step ran, so nothing was checked")
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    own = {VARIABLE: str(folder.resolve())}
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
+        own["VLLM_PLUGINS"] = ",".join(filter(None, [allowed, NAME]))
+    return os.environ | own
+
+
+def _run(command: list[str], environment: Mapping[str, str]) -> int:
+    """Gives its status as a shell would."""
+    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    try:
+        # Python ignores these two, and the command would inherit that.
+        defaults = signal.SIGPIPE, signal.SIGXFSZ
+        pid = os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=defaults)
+        with ending_with_this_block(pid):
+            while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                got = signal.sigwaitinfo(awaited)
+                if got.si_signo != signal.SIGCHLD and got.si_code != _FROM_A_TERMINAL:
+                    time.sleep(_SECONDS_TO_SAVE)
+                    os.kill(pid, got.si_signo)
+    except OSError as error:
+        raise BadInput(f"cannot run {command[0]!r}: {error.strerror}") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    code = os.waitstatus_to_exitcode(ended[1])
+    return code if code >= 0 else 128 - code
+
+
+def _summary(run: Run | None, folder: Path) -> list[str]:
+    if not run:
+        return []
+    findings = sum(len(case.findings) for case in run.cases)
+    steps = sum(case.steps for case in run.cases)
+    replayed = sum(case.steps for case in run.cases if case.mode != "eager")
+    tally = f"{counted(findings, 'finding')} in {counted(steps, 'step')} of all workers"
+    return [
+        f"{tally}, {replayed:,} of them under graphs ({run.environment.text})",
+        f"Results: {folder / FILE_NAME}",
+        *run.advice,
+    ]
