@@ -19,9 +19,9 @@ from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.host import launch_vllm
 from cgcheck.planning.matrix import read_matrix
 from cgcheck.process.engine_slot import EngineSlot
-from cgcheck.results.explaining import what_to_explain
 from cgcheck.results.verdict import decide
 from cgcheck.scenarios.scenario import short_form
+from cgcheck.session.explaining import what_to_explain
 
 VLLM, PACKAGE = metadata.version("vllm"), metadata.distribution("vllm").locate_file("vllm")
 MATRIX = read_matrix(emulated=True, profile="nightly")

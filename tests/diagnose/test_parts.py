@@ -15,10 +15,11 @@ from cgcheck.diagnose.configs import fewest_ranks, with_a_rank_s_heads
 from cgcheck.diagnose.models import shrink_models
 from cgcheck.diagnose.remedies import describe, remedies
 from cgcheck.diagnose.scenarios import fitting, of_the_gate, without_drafts
-from cgcheck.diagnose.trial import Outcome, Trial
+from cgcheck.diagnose.trial import Trial
 from cgcheck.diagnose.verdict import lacking_flags
 from cgcheck.planning.matrix import read_matrix
 from cgcheck.results.run import EngineRecord
+from cgcheck.session.session import Played
 from tests.samples import LIMITS, MOVED, case, engine
 
 RESOLVED = Resolved(
@@ -67,8 +68,8 @@ def test_a_twin_gives_no_verdict_on_a_flag_that_it_lacks(given, flags):
     ("graphs", "replayed", "status"), [("FULL", ("full",), 0), ("NONE", (), 0), ("FULL", (), 3)]
 )
 def test_a_twin_whose_graphs_were_never_replayed_gives_no_verdict(graphs, replayed, status):
-    trial = Trial(1, ends_at_a_failure=False)
-    trial.outcomes, trial.replays = [Outcome(None, None, case())], [replayed]
+    trial = Trial()
+    trial.outcomes, trial.replays = [Played(None, None, case(), "")], [replayed]
     trial.engines["twin"] = EngineRecord("twin", "ALWAYS", graphs, 0, 0)
     assert verdict.status(trial, ()) == status
     assert ("replayed no CUDA graph" in " ".join(verdict.advice(trial, (), (), (), ""))) != bool(

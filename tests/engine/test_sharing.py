@@ -10,8 +10,8 @@ import pytest
 from cgcheck.core.spec import EngineSpec
 from cgcheck.planning.cases import PlannedCase, running_engines
 from cgcheck.planning.costs import read_costs, remember_costs
-from cgcheck.plugin.order import groups, slowest_first
 from cgcheck.scenarios.scenario import short_form
+from cgcheck.session.dealing import groups, slowest_first
 from tests.engines import kinds
 from tests.processes import environment, finish
 from tests.processes import start as start_process

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from cgcheck.core.evidence import SETTING_UP, TOO_NOISY, EngineFailure, Evidence
-from cgcheck.core.features import FEATURES
+from cgcheck.core.features import explored_features
 from cgcheck.core.spec import EngineSpec
 from cgcheck.explore.pairs import GRAPHS, base_of
 from cgcheck.explore.record import Refusal
@@ -45,7 +45,7 @@ def test_so_do_too_much_noise_and_an_ignored_compiler_but_no_other_error():
 
 def test_a_refusal_holds_for_the_same_model_and_cache_on_the_same_backend():
     def base(name, backend="TRITON_ATTN"):
-        return base_of(EngineSpec(backend, SETUPS[name], "NONE"), GRAPHS, FEATURES)
+        return base_of(EngineSpec(backend, SETUPS[name], "NONE"), GRAPHS, explored_features(False))
 
     bases = [*map(base, ("served", "sleep", "int8", "tp2", "experts")), base("sleep", "OTHER")]
 

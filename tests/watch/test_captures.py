@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cgcheck.engine.observe.live.captures import Capture
-from cgcheck.engine.observe.live.probes import Built
 from cgcheck.engine.observe.live.recorder import LiveRecorder
+from cgcheck.engine.observe.observer import Pass
 from cgcheck.graphs import Block, Launch
 from cgcheck.graphs.memory import Allocator
 from tests.watch.test_worker import decodes
@@ -20,10 +20,10 @@ def reading(tensor):
 @pytest.mark.parametrize(("pooled", "changed"), [(True, []), (False, ["plan"])])
 def test_a_plan_that_the_captured_forward_makes_itself_need_not_come_back(pooled, changed):
     plan = torch.zeros(4)
-    snapshot = Built({"layer": SimpleNamespace(plan=plan)}).snapshot()
+    snapshot = Pass(roots={"layer": SimpleNamespace(plan=plan)}).snapshot()
     capture = Capture(snapshot)
     capture.add(reading(plan), snapshot, [Block(plan.data_ptr(), 16, pooled, True)])
-    fields = capture.changed_fields(Built({"layer": SimpleNamespace(plan=None)}))
+    fields = capture.changed_fields(Pass(roots={"layer": SimpleNamespace(plan=None)}))
     assert [field.name for field in fields] == changed
 
 

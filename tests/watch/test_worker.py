@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from cgcheck.core.evidence import FreedMemory
 from cgcheck.core.limits import Limits
-from cgcheck.core.live import LiveBatch, LiveFacts, Promise
+from cgcheck.core.live import LiveBatch, LiveFacts
+from cgcheck.core.spec import EngineSpec, Setup
 from cgcheck.core.survey import Environment
 from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import read_scenarios, scenario_file
@@ -16,9 +17,8 @@ from cgcheck.watch.worker import WatchedWorker
 from tests.seeded import given
 
 LIMITS = Limits(256, 8192, 1 << 20, capture_sizes=(1, 8, 64))
-FACTS = LiveFacts(
-    Environment("GPU"), "ANY", "FULL_AND_PIECEWISE", LIMITS, 0, Promise(8, 64, "piecewise")
-)
+ENGINE = EngineSpec("", Setup(limits=replace(LIMITS, max_num_seqs=8)), "FULL_AND_PIECEWISE")
+FACTS = LiveFacts(Environment("GPU"), "ANY", ENGINE.graphs, LIMITS, 0, ENGINE)
 
 
 def batch(*requests, mode="full", number=1):

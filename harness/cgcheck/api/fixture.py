@@ -2,7 +2,7 @@
 
 import pytest
 
-from cgcheck.api.single_checks import Checker
+from cgcheck.api.checks import Checker
 
 _SHARED = pytest.StashKey[Checker]()
 

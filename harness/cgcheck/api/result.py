@@ -1,6 +1,7 @@
 """What a check gives back."""
 
 import dataclasses
+from typing import Self
 
 from cgcheck.report.failure import describe_failure
 from cgcheck.results.run import Case, Verdict
@@ -8,7 +9,7 @@ from cgcheck.results.run import Case, Verdict
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One fault or hazard. docs/findings.md lists the kinds."""
+    """One fault or hazard."""
 
     kind: str
     message: str
@@ -23,9 +24,13 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Result:
-    """The outcome of one scenario on one engine. It prints as `cgcheck run` prints a failure."""
+class Result(str):
+    """The outcome of one scenario on one engine. It prints as `cgcheck run` prints a failure.
 
+    It is that text too, because pytest cuts any other message of an `assert` short.
+    """
+
+    _text: str
     id: str
     verdict: Verdict
     """`pass`, `fail`, `unsupported` or `error`."""
@@ -39,7 +44,9 @@ class Result:
     """Whether the last step was padded, if it ran."""
     log: str
     """What the engine has printed meanwhile."""
-    _text: str
+
+    def __new__(cls, _text: str, *fields: object, **named: object) -> Self:
+        return super().__new__(cls, _text)
 
     @property
     def passed(self) -> bool:
@@ -64,5 +71,5 @@ def result_of(case: Case, log: str) -> Result:
     )
     text = f"{case.id}: {case.verdict}\n{describe_failure(case)}".strip()
     return Result(
-        case.id, case.verdict, tuple(findings), case.reason, case.mode, case.padded, log, text
+        text, case.id, case.verdict, tuple(findings), case.reason, case.mode, case.padded, log
     )

@@ -9,7 +9,10 @@ from cgcheck.checks.pointers import changed_layouts, dangling_pointers, moved_po
 from cgcheck.core.evidence import StepEvidence
 from cgcheck.core.finding import Finding
 from cgcheck.core.live import LiveBatch, LiveFacts
-from cgcheck.core.spec import MODES, Mode
+from cgcheck.core.spec import MODES, Mode, ReleaseRules
+from cgcheck.planning.promised_mode import promised_mode
+
+_IN_EVERY_RELEASE = ReleaseRules(decodes_prompt_tokens=False)
 
 
 def stale_addresses(step: StepEvidence) -> Iterator[Finding]:
@@ -27,6 +30,9 @@ def stale_addresses(step: StepEvidence) -> Iterator[Finding]:
 
 def below_the_promise(facts: LiveFacts, batch: LiveBatch, replayed: bool) -> Iterator[Finding]:
     ran: Mode = batch.dispatched if replayed else "eager"
+    # Most mixed batches end here, since a `Step` takes long to make.
+    if batch.prompts and ran == "piecewise" and facts.graphs != "FULL":
+        return
     promised = max(batch.dispatched, _promised(facts, batch), key=MODES.index)
     if ran != promised:
         message = f"the step ran {ran}, and with {facts.graphs} vLLM promises {promised}."
@@ -42,8 +48,6 @@ def not_finite(facts: LiveFacts, batch: LiveBatch) -> Finding:
 
 
 def _promised(facts: LiveFacts, batch: LiveBatch) -> Mode:
-    promise, requests = facts.promise, len(batch.names)
-    all_drafts = not batch.prompts and batch.tokens == requests * (1 + facts.drafts)
-    if all_drafts and requests <= promise.decodes:
-        return "full"
-    return promise.mode if batch.tokens <= promise.tokens else "eager"
+    if not facts.engine:
+        return "eager"
+    return promised_mode(facts.engine, "ALWAYS", [batch.step()], rules=_IN_EVERY_RELEASE)

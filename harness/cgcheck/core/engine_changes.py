@@ -12,7 +12,7 @@ from cgcheck.core.features import FEATURES, Misfit, with_features
 from cgcheck.core.limits import Limits
 from cgcheck.core.ranks import ranks_of
 from cgcheck.core.secrets import hidden
-from cgcheck.core.spec import GraphConfig, Setup
+from cgcheck.core.spec import GraphConfig, Setup, merged
 
 RESERVED = (
     *("model", "dtype", "attention_backend", "compilation_config", "speculative_config"),
@@ -128,12 +128,3 @@ def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
         drafter=setup.drafter if drafts else None,
         speculation=setup.speculation if drafts else {},
     )
-
-
-def merged(options: dict[str, object], changes: dict[str, object]) -> dict[str, object]:
-    """A nested table, such as `attention_config`, keeps the keys that `changes` leaves alone."""
-    result = dict(options)
-    for name, value in changes.items():
-        old = result.get(name)
-        result[name] = old | value if isinstance(old, dict) and isinstance(value, dict) else value
-    return result

@@ -1,25 +1,14 @@
-"""What can be added to a setup by name, and which of those a setup has."""
+"""The one table of features. A setup is a model plus some of these, whoever builds it."""
 
-import re
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from cgcheck.core.ranks import OPTIONS
-from cgcheck.core.spec import DRAFT_MODEL, Setup
+from cgcheck.core.spec import Setup, merged
 from cgcheck.core.user_model import text_key, text_of
 
-_DRAFTS, _ADAPTERS, _ADAPTER_RANK = 3, 2, 8
-_CACHES = {
-    "fp8": "fp8",
-    "fp8-ds-mla": "fp8_ds_mla",
-    "fp8-per-token": "fp8_per_token_head",
-    "int8": "int8_per_token_head",
-    "int4": "int4_per_token_head",
-}
-_RANKS = {"tp": "tensor", "dcp": "decode_context", "pcp": "prefill_context", "dp": "data"}
-COMPILERS = {"compiled": "eager", "inductor": "inductor"}
+_DRAFTS = 3
 _TAKE_ANY_HEADS = ("llama", "mistral", "gemma2", "granite_swa", "qwen3_moe")
 """Model types in which no other value depends on `head_dim`."""
 
@@ -28,104 +17,56 @@ class Misfit(ValueError):
     """A setup cannot have a feature."""
 
 
-class _Feature(NamedTuple):
+class Feature(NamedTuple):
     kind: str
-    add: Callable[[Setup, str], Setup]
-
-
-def with_features(setup: Setup, names: Iterable[str]) -> Setup:
-    """Whether vLLM takes the result is for vLLM to say. The order of `names` does not matter."""
-    for name in filter(set(names).__contains__, FEATURES):
-        kind, add = FEATURES[name]
-        if (held := features_of(setup).get(kind)) and (kind != "head size" or held == name):
-            raise Misfit(f"it cannot get {name}, since it has {held}")
-        setup = add(setup, name)
-    return setup
-
-
-def can_have(setup: Setup, names: Iterable[str]) -> bool:
-    try:
-        return bool(with_features(setup, names))
-    except Misfit:
-        return False
-
-
-def features_of(setup: Setup) -> dict[str, str]:
-    """By kind. One that the setup leaves to vLLM is absent."""
-    text, options, ranks = text_of(setup.model), setup.options, setup.ranks
-    cache = options.get("kv_cache_dtype", "auto")
-    sizes = {short: getattr(ranks, kind) for short, kind in _RANKS.items()}
-    sizes["tp"] //= sizes["dcp"]
-    found = {
-        "head size": "head_dim" in text and f"heads{text['head_dim']}",
-        "cache": cache != "auto" and next((n for n, c in _CACHES.items() if c == cache), cache),
-        "block size": options.get("block_size") and f"block{options['block_size']}",
-        "ranks": "-".join(f"{short}{size}" for short, size in sizes.items() if size > 1),
-        "drafter": setup.drafts and _drafter_of(setup),
-        "adapters": setup.adapters and "lora",
-        "compiler": next((n for n, c in COMPILERS.items() if c == setup.compiler), None),
-        "scheduler": setup.vllm_scheduler and "served",
-        "sleep": options.get("enable_sleep_mode") and "sleep",
-    }
-    return {kind: str(name) for kind, name in found.items() if name}
-
-
-def _drafter_of(setup: Setup) -> str:
-    if not setup.drafter:
-        return "drafts"
-    return "drafter" if setup.has_draft_model else str(setup.speculation["method"])
+    """A setup has at most one feature of a kind."""
+    sets: Mapping[str, Any]
+    """Fields of `Setup`. Tables such as `options` are merged with those that it has."""
+    fit: Callable[[Setup, str], Setup] = lambda setup, name: setup
+    """Adapts the model to the feature of that name, or raises `Misfit`."""
+    explored: Literal["everywhere", "on a GPU", "never"] = "everywhere"
+    """Where `cgcheck explore` adds it to setups."""
 
 
 def _with_model(setup: Setup, **values: Any) -> Setup:
-    text = text_of(setup.model) | values
     key = text_key(setup.model)
-    return replace(setup, model=setup.model | {key: text} if key else text)
+    return setup.changed({"model": {key: values} if key else values})
 
 
-def _with_options(setup: Setup, **options: Any) -> Setup:
-    return replace(setup, options=setup.options | options)
-
-
-def _in_16_bits(setup: Setup) -> Setup:
-    return replace(setup, dtype="float16") if setup.dtype == "float32" else setup
-
-
-def _number(name: str) -> int:
-    return int(re.sub(r"\D", "", name))
-
-
-def _heads(setup: Setup, name: str) -> Setup:
+def _fit_heads(setup: Setup, name: str) -> Setup:
     if setup.model.get("model_type") not in _TAKE_ANY_HEADS:
         raise Misfit(f"only these types of model get {name}: {', '.join(_TAKE_ANY_HEADS)}")
-    return _with_model(setup, head_dim=_number(name))
+    return setup
 
 
-def _cache(setup: Setup, name: str) -> Setup:
-    return _with_options(setup, kv_cache_dtype=_CACHES[name])
+def _needs_experts(setup: Setup, name: str) -> Setup:
+    if not any("experts" in key and value for key, value in text_of(setup.model).items()):
+        raise Misfit(f"{name} needs experts; without them, ranks are engines of their own")
+    return setup
 
 
-def _ranks(setup: Setup, name: str) -> Setup:
-    text = text_of(setup.model)
-    if name == "dp2" and not any("experts" in key and text[key] for key in text):
-        raise Misfit("without experts, data-parallel ranks are engines of their own")
-    if name == "dcp2":  # Its ranks share out a cache that they would otherwise each hold whole.
-        setup = _with_options(setup, tensor_parallel_size=2)
-        if not text.get("kv_lora_rank"):
-            setup = _with_model(setup, num_key_value_heads=1)
-    return _with_options(setup, **{OPTIONS[_RANKS[name[:-1]]]: 2})
+def _one_kv_head(setup: Setup, name: str) -> Setup:
+    """DCP splits a KV cache that each rank would otherwise hold whole."""
+    latent = text_of(setup.model).get("kv_lora_rank")
+    return setup if latent else _with_model(setup, num_key_value_heads=1)
 
 
-def _drafter(setup: Setup, name: str) -> Setup:
+def _own_mtp_layers(setup: Setup, name: str) -> Setup:
+    if not any(("nextn" in key or "mtp" in key) and n for key, n in text_of(setup.model).items()):
+        raise Misfit("the model has no MTP layer")
+    return replace(setup, drafter=setup.model)
+
+
+def _small_drafter(setup: Setup, name: str) -> Setup:
     """One layer of a Llama, with the sizes of its target."""
-    if name == "drafts":
-        return replace(setup, drafts=_DRAFTS)
     target = text_of(setup.model)
     if "head_dim" not in target or setup.dictated or setup.sparse:
         raise Misfit(f"the attention of {name} could not run on this model's backend")
     shared = ["hidden_size", "vocab_size", "max_position_embeddings", "head_dim"]
     shared += ["num_attention_heads", "num_key_value_heads"]
     config = {key: target[key] for key in shared if key in target}
-    config |= {"model_type": "llama", "num_hidden_layers": 1, "intermediate_size": 64}
+    config |= {"model_type": "llama", "num_hidden_layers": 1}
+    config["intermediate_size"] = target.get("intermediate_size", 64)
     layers = target["num_hidden_layers"]
     own: dict[str, dict[str, Any]] = {
         "drafter": {},
@@ -143,34 +84,137 @@ def _drafter(setup: Setup, name: str) -> Setup:
             "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0, layers - 1]},
         },
     }
-    method = {"method": DRAFT_MODEL if name == "drafter" else name}
-    return replace(setup, drafts=_DRAFTS, drafter=config | own[name], speculation=method)
+    return replace(setup, drafter=config | own[name])
 
 
-def _lora(setup: Setup, name: str) -> Setup:
+def _fit_lora(setup: Setup, name: str) -> Setup:
+    """vLLM's LoRA kernels need a type of 16 bits."""
     if setup.no_reference:
         raise Misfit(f"{name} needs a model that Transformers builds, to draw adapters for")
-    options = {"enable_lora": True, "max_loras": _ADAPTERS, "max_lora_rank": _ADAPTER_RANK}
-    return _with_options(_in_16_bits(setup), **options)
+    return replace(setup, dtype="float16") if setup.dtype == "float32" else setup
 
 
-def _kind(kind: str, names: Iterable[str], add: Callable[[Setup, str], Setup]) -> dict[str, Any]:
-    return dict.fromkeys(names, _Feature(kind, add))
+def _options(**options: Any) -> dict[str, Any]:
+    return {"options": options}
 
 
-FEATURES: dict[str, _Feature] = {
-    **_kind("head size", (f"heads{size}" for size in (64, 96, 128, 256)), _heads),
-    **_kind("cache", _CACHES, _cache),
-    **_kind(
-        "block size",
-        (f"block{size}" for size in (16, 32, 64, 128, 256)),
-        lambda setup, name: _with_options(setup, block_size=_number(name)),
+def _attention(kernel: str | None = None, **config: Any) -> Feature:
+    sets = _options(attention_config=config) | ({"kernel": kernel} if kernel else {})
+    return Feature("kernel", sets, explored="never")
+
+
+def _drafting(method: str) -> dict[str, Any]:
+    return {"drafts": _DRAFTS, "speculation": {"method": method}}
+
+
+FEATURES: dict[str, Feature] = {
+    "heads64": Feature("head size", {"model": {"head_dim": 64}}, _fit_heads),
+    "heads96": Feature("head size", {"model": {"head_dim": 96}}, _fit_heads),
+    "heads128": Feature("head size", {"model": {"head_dim": 128}}, _fit_heads),
+    "heads256": Feature("head size", {"model": {"head_dim": 256}}, _fit_heads, "on a GPU"),
+    "fp8": Feature("cache", _options(kv_cache_dtype="fp8"), explored="on a GPU"),
+    "fp8-ds-mla": Feature("cache", _options(kv_cache_dtype="fp8_ds_mla"), explored="on a GPU"),
+    "fp8-per-token": Feature(
+        "cache", _options(kv_cache_dtype="fp8_per_token_head"), explored="on a GPU"
     ),
-    **_kind("ranks", (f"{short}2" for short in _RANKS), _ranks),
-    **_kind("drafter", ("drafts", "drafter", "eagle", "eagle3", "dflash"), _drafter),
-    **_kind("adapters", ["lora"], _lora),
-    **_kind("compiler", COMPILERS, lambda setup, name: replace(setup, compiler=COMPILERS[name])),
-    **_kind("scheduler", ["served"], lambda setup, _: replace(setup, vllm_scheduler=True)),
-    **_kind("sleep", ["sleep"], lambda setup, _: _with_options(setup, enable_sleep_mode=True)),
+    "int8": Feature("cache", _options(kv_cache_dtype="int8_per_token_head")),
+    "int4": Feature("cache", _options(kv_cache_dtype="int4_per_token_head"), explored="on a GPU"),
+    "turboquant": Feature("cache", _options(kv_cache_dtype="turboquant_4bit_nc"), explored="never"),
+    "block16": Feature("block size", _options(block_size=16)),
+    "block32": Feature("block size", _options(block_size=32)),
+    "block64": Feature("block size", _options(block_size=64), explored="on a GPU"),
+    "block128": Feature("block size", _options(block_size=128), explored="on a GPU"),
+    "block256": Feature("block size", _options(block_size=256), explored="on a GPU"),
+    "prefix-caching": Feature("prefixes", _options(enable_prefix_caching=True), explored="never"),
+    "tp2": Feature("ranks", _options(tensor_parallel_size=2)),
+    "dcp2": Feature(
+        "ranks",
+        _options(tensor_parallel_size=2, decode_context_parallel_size=2),
+        _one_kv_head,
+        "on a GPU",
+    ),
+    "pcp2": Feature("ranks", _options(prefill_context_parallel_size=2), explored="on a GPU"),
+    "dp2": Feature("ranks", _options(data_parallel_size=2), _needs_experts),
+    "ep": Feature("experts", _options(enable_expert_parallel=True), _needs_experts, "never"),
+    "interleave4": Feature("interleave", _options(cp_kv_cache_interleave_size=4), explored="never"),
+    "drafts": Feature("drafter", {"drafts": _DRAFTS}),
+    "drafter": Feature("drafter", {"drafts": _DRAFTS}, _small_drafter),
+    "eagle": Feature("drafter", _drafting("eagle"), _small_drafter),
+    "eagle3": Feature("drafter", _drafting("eagle3"), _small_drafter),
+    "dflash": Feature("drafter", _drafting("dflash"), _small_drafter),
+    "mtp": Feature("drafter", _drafting("mtp"), _own_mtp_layers, "never"),
+    "adaptive": Feature(
+        "verification", {"speculation": {"enable_adaptive_verification": True}}, explored="never"
+    ),
+    "lora": Feature(
+        "adapters", _options(enable_lora=True, max_loras=2, max_lora_rank=8), _fit_lora
+    ),
+    "compiled": Feature("compiler", {"compiler": "eager"}),
+    "inductor": Feature("compiler", {"compiler": "inductor"}, explored="on a GPU"),
+    "served": Feature("scheduler", {"vllm_scheduler": True}),
+    "sleep": Feature("sleep", _options(enable_sleep_mode=True)),
+    "invariant": Feature("invariance", {"batch_invariant": True}, explored="never"),
+    # FlashInfer decodes in its wrappers, or in the kernel of TensorRT-LLM that suits the GPU.
+    "wrappers": _attention(use_trtllm_attention=False),
+    "xqa": _attention("XQA", use_trtllm_attention=True),
+    "trtllm-gen": _attention("TRTLLM_GEN", use_trtllm_attention=True),
+    "fa2": _attention(flash_attn_version=2),
 }
 """In the order in which they are added: a drafter takes its heads from the finished model."""
+COMPILERS = [name for name, feature in FEATURES.items() if feature.kind == "compiler"]
+
+
+def with_features(setup: Setup, names: Iterable[str]) -> Setup:
+    """Whether vLLM takes the result is for vLLM to say. The order of `names` does not matter."""
+    for name in filter(set(names).__contains__, FEATURES):
+        feature = FEATURES[name]
+        held = features_of(setup).get(feature.kind)
+        if held and (feature.kind != "head size" or held == name):
+            raise Misfit(f"it cannot get {name}, since it has {held}")
+        setup = feature.fit(setup, name).changed(feature.sets)
+    return setup
+
+
+def can_have(setup: Setup, names: Iterable[str]) -> bool:
+    try:
+        return bool(with_features(setup, names))
+    except Misfit:
+        return False
+
+
+def explored_features(emulated: bool) -> tuple[str, ...]:
+    places = ("everywhere",) if emulated else ("everywhere", "on a GPU")
+    return tuple(name for name, feature in FEATURES.items() if feature.explored in places)
+
+
+def features_of(setup: Setup) -> dict[str, str]:
+    """By kind, those that `explore` pairs up. A value that no feature sets gets a name too."""
+    text, options, ranks = text_of(setup.model), setup.options, setup.ranks
+    sizes = {"tp": ranks.tensor // ranks.decode_context, "dcp": ranks.decode_context}
+    sizes |= {"pcp": ranks.prefill_context, "dp": ranks.data}
+    cache = options.get("kv_cache_dtype", "auto")
+    exact = {
+        feature.kind: name
+        for name, feature in FEATURES.items()
+        if feature.explored != "never" and _has(setup, feature.sets)
+    }
+    found = exact | {
+        "head size": "head_dim" in text and f"heads{text['head_dim']}",
+        "cache": exact.get("cache", cache != "auto" and cache),
+        "block size": options.get("block_size") and f"block{options['block_size']}",
+        "ranks": "-".join(f"{short}{size}" for short, size in sizes.items() if size > 1),
+        "drafter": setup.drafts and _drafter_of(setup),
+        "adapters": setup.adapters and "lora",
+    }
+    return {kind: str(name) for kind, name in found.items() if name}
+
+
+def _has(setup: Setup, sets: Mapping[str, Any]) -> bool:
+    own = {name: getattr(setup, name) for name in sets}
+    return merged(own, sets) == own
+
+
+def _drafter_of(setup: Setup) -> str:
+    if not setup.drafter:
+        return "drafts"
+    return "drafter" if setup.has_draft_model else str(setup.speculation["method"])

@@ -7,19 +7,9 @@ from msgspec import Struct
 
 from cgcheck.core.evidence import StepEvidence
 from cgcheck.core.limits import Limits
-from cgcheck.core.spec import Mode
+from cgcheck.core.spec import EngineSpec, Mode
 from cgcheck.core.step import Query, Role, Step, StepId
 from cgcheck.core.survey import Environment
-
-
-class Promise(Struct, frozen=True):
-    """The batches that a started engine must run under a graph. 0 promises nothing."""
-
-    decodes: int = 0
-    """A uniform decode with all drafts is `full` up to this many requests."""
-    tokens: int = 0
-    """Any batch is at least `mode` up to this many tokens."""
-    mode: Mode = "eager"
 
 
 class LiveFacts(Struct, frozen=True):
@@ -29,7 +19,8 @@ class LiveFacts(Struct, frozen=True):
     """The `cudagraph_mode` that vLLM has resolved."""
     limits: Limits
     drafts: int
-    promise: Promise
+    engine: EngineSpec | None
+    """What decides the mode that a batch is promised. None if more than this rank's batch does."""
     rank: int | None = None
     first_of_its_batch: bool = True
     """Other ranks that get the same batches are not."""
@@ -50,14 +41,16 @@ class LiveBatch(NamedTuple):
     padded_requests: int
     padded_tokens: int
 
-    def evidence(self, role: Role, rank: int | None) -> StepEvidence:
+    def step(self) -> Step:
         shapes = enumerate(zip(self.starts, self.counts, self.prompting, strict=True))
-        step = Step(
+        return Step(
             tuple(Query(n, int(at), int(new), not prompt) for n, (at, new, prompt) in shapes)
         )
+
+    def evidence(self, role: Role, rank: int | None) -> StepEvidence:
         step_id = StepId(self.number, role=role, rank=rank)
         return StepEvidence(
-            step_id, step, self.dispatched, (), self.padded_requests, self.padded_tokens
+            step_id, self.step(), self.dispatched, (), self.padded_requests, self.padded_tokens
         )
 
 

@@ -1,9 +1,11 @@
 """What an engine is made from."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cgcheck.core.limits import Limits
 from cgcheck.core.ranks import Ranks, ranks_of
@@ -20,6 +22,15 @@ DRAFTS_BY_BATCH = "num_speculative_tokens_per_batch_size"
 
 def least_support(*levels: GraphSupport) -> GraphSupport:
     return min(levels, key=get_args(GraphSupport).index, default="ALWAYS")
+
+
+def merged(table: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A nested table, such as `attention_config`, keeps the keys that `changes` leaves alone."""
+    result = dict(table)
+    for key, new in changes.items():
+        both = isinstance(old := table.get(key), dict) and isinstance(new, dict)
+        result[key] = merged(old or {}, new) if both else new
+    return result
 
 
 Kernel = Literal["FA2", "FA3", "FA4", "XQA", "TRTLLM_GEN", "FP8"]
@@ -68,6 +79,10 @@ class Setup(Struct, frozen=True, dict=True):
     """It is about this one, and is left out where vLLM would take another."""
     no_reference: str = ""
     """Why Transformers has no part in this model. Its weights are then drawn in vLLM's own."""
+
+    def changed(self, changes: Mapping[str, Any]) -> "Setup":
+        """With these fields. Tables such as `options` keep the keys that `changes` leaves alone."""
+        return replace(self, **merged({name: getattr(self, name) for name in changes}, changes))
 
     @functools.cached_property
     def ranks(self) -> Ranks:

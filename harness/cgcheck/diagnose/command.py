@@ -111,8 +111,8 @@ def _report(
     )
     folder.remove(FAILING)  # Before the results by which an earlier release's file is known.
     folder.replace_run(run)
-    for engine, text in trial.logs:
-        folder.add_log(engine, text)
+    for outcome in trial.outcomes:
+        folder.add_log(outcome.planned.engine.id, outcome.log)
     if failing := {each.planned.scenario.slug: each.planned.scenario for each in failures}:
         write_atomically(file, stamped(file.name, failing.values()))
     return verdict.render(twin, trial, gaps, advice, attempts[-1].line if attempts else None)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cgcheck.core.ranks import OPTIONS, Ranks
+from cgcheck.core.spec import merged
 from cgcheck.core.user_model import text_key, text_of
 
 _FEWEST = 2
@@ -35,15 +36,7 @@ def with_a_rank_s_heads(config: dict[str, Any], before: int, after: int) -> dict
     if not (text.get("head_dim") or text.get("qk_nope_head_dim")):
         scaled += {"hidden_size"} & set(text)  # The size of a head follows from it.
     changes = {key: max(1, text[key] * after // before) for key in scaled if type(text[key]) is int}
-    return overridden(config, {key: changes} if (key := text_key(config)) else changes)
-
-
-def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(config)
-    for key, new in changes.items():
-        both = isinstance(old := config.get(key), dict) and isinstance(new, dict)
-        result[key] = overridden(old or {}, new) if both else new
-    return result
+    return merged(config, {key: changes} if (key := text_key(config)) else changes)
 
 
 def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
@@ -68,4 +61,4 @@ def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str,
         "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0, 1]},
     }
     nested = {key: value for key, value in nested.items() if key in drafter}
-    return overridden(fitted, nested | ({} if "dflash_config" in drafter else inputs))
+    return merged(fitted, nested | ({} if "dflash_config" in drafter else inputs))

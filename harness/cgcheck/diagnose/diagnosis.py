@@ -5,7 +5,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,23 +13,20 @@ from msgspec.structs import replace
 
 from cgcheck.bugs.excuses import KnownBugs
 from cgcheck.bugs.installed import InstalledVllm
-from cgcheck.bugs.proofs import patched_runs
 from cgcheck.bugs.records import built_in_bugs
 from cgcheck.core.deployment import Deployment, Gap, ServeLine
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.known import KnownBug
 from cgcheck.core.secrets import hidden
-from cgcheck.core.spec import EngineSpec
 from cgcheck.core.text import counted
 from cgcheck.diagnose.arguments import sort_arguments
 from cgcheck.diagnose.line import Line
 from cgcheck.diagnose.models import shrink_models
 from cgcheck.diagnose.remedies import Remedy, describe, remedies
 from cgcheck.diagnose.scenarios import fitting, of_the_gate, without_drafts
-from cgcheck.diagnose.trial import Exploring, Trial
+from cgcheck.diagnose.trial import Assigned, Exploring, Trial
 from cgcheck.diagnose.twin import Twin, make_twin
 from cgcheck.diagnose.verdict import Attempt, describe_twin, graphs_replayed, lacking_flags
-from cgcheck.diagnose.workers import Workers
 from cgcheck.planning.gpus import Gpu
 from cgcheck.planning.host import first_gpu
 from cgcheck.planning.machine import engines_that_fit
@@ -38,11 +35,11 @@ from cgcheck.planning.user_matrix import engine_bytes
 from cgcheck.process.group import ask
 from cgcheck.process.resources import GIB
 from cgcheck.scenarios.scenario import Scenario
+from cgcheck.session.machine import Machine
+from cgcheck.session.workers import Workers
 
-_SECONDS_BETWEEN_LINES = 10
 _WORKSPACE_BYTES = 4 * GIB
 """vLLM sizes its workspaces for the limits, and a twin has a server's."""
-_Assigned = list[tuple[EngineSpec, Sequence[Scenario]]]
 
 
 class Request(NamedTuple):
@@ -67,13 +64,14 @@ class Diagnosis:
         self.models = shrink_models(self._deployment, drafter, self._ask)
         self._lost_drafter: Gap | None = None
         self.twin = self._twin_of(self._deployment)
-        self.trial = Trial(0, ends_at_a_failure=False)
+        self.trial = Trial()
         self.bugs: list[list[KnownBug]] = []
         """For each failure that has been looked up, the known bugs that account for all of it."""
         setups = [engine.setup for engine in self.twin.engines]
         size = engine_bytes(setups, self.models.shrunk) + _WORKSPACE_BYTES
         fit = engines_that_fit(gpus, size, [setup.ranks.count for setup in setups])
-        self.workers = Workers(launcher, gpus, size, request.workers or fit, request.hang_timeout)
+        count = fit if any(gpu.exclusive for gpu in gpus) else request.workers or fit
+        self.workers = Workers(Machine(launcher, gpus, request.hang_timeout, size), count)
         self._shares_a_gpu = 0 < len(gpus) < self.models.ranks.count
 
     @property
@@ -103,8 +101,8 @@ class Diagnosis:
                 f"{limits.max_model_len}"
             )
         exploring = Exploring(request.seconds, request.seed, self._matrix.explore)
-        self.trial, futures = self.workers.start(assigned, request.workers or 1, exploring)
-        self._await(futures, self.trial, "")
+        self.trial = Trial().start(self.workers, assigned, request.workers or 1, exploring)
+        self._await(self.trial, "")
         unstarted = [each for each in self.trial.having("error") if not each.evidence.facts]
         # That cgcheck cannot build a drafter is no reason to leave its target unchecked.
         if cause := next((e.case.reason for e in unstarted if e.planned.engine.setup.drafter), ""):
@@ -119,9 +117,8 @@ class Diagnosis:
         known = KnownBugs(records.values(), InstalledVllm(resolved.environment, resolved.package))
         failures = sorted(self.trial.having("fail"), key=lambda each: each.planned.engine.id)
         self._say("holding the failures against known bugs")
-        with self.workers.slot(bool, alone=False) as slot:
-            for planned, evidence, _ in failures:
-                excuse = known.excuse(planned, evidence, False, patched_runs(slot, planned))
+        with self.workers.session() as session:
+            for excuse in (session.excuse(failure, known) for failure in failures):
                 self.bugs.append([] if excuse.left else [records[b.name] for b in excuse.bugs])
 
     def attempts(self) -> Iterator[Attempt]:
@@ -144,7 +141,7 @@ class Diagnosis:
             with ThreadPoolExecutor(len(wave)) as pool:
                 twins = list(pool.map(self._remedied, wave))
             started = {
-                number: self.workers.start(self._assigned(twin, failing), room, None, True)
+                number: Trial(True).start(self.workers, self._assigned(twin, failing), room)
                 for number, twin in enumerate(twins)
                 if isinstance(twin, Twin)
             }
@@ -152,8 +149,7 @@ class Diagnosis:
                 if number not in started:
                     yield Attempt(describe(remedy), str(twins[number]))
                     continue
-                trial, futures = started[number]
-                self._await(futures, trial, f"with {describe(remedy)}: ")
+                self._await(trial := started[number], f"with {describe(remedy)}: ")
                 if trial.passed:
                     cases = counted(len(trial.outcomes), "case")
                     result = f"all {cases} pass, and the twin {graphs_replayed(trial)}"
@@ -187,7 +183,7 @@ class Diagnosis:
             deployment, self.models, os.environ, most, self._ask, not self._lost_drafter
         )
 
-    def _assigned(self, twin: Twin, first: Sequence[Scenario] = ()) -> _Assigned:
+    def _assigned(self, twin: Twin, first: Sequence[Scenario] = ()) -> Assigned:
         own = self._request.scenarios
         if self.twin.resolved.drafts and not twin.resolved.drafts:
             own, first = tuple(map(without_drafts, own)), list(map(without_drafts, first))
@@ -196,19 +192,17 @@ class Diagnosis:
             for engine in twin.engines
         ]
 
-    def _await(self, futures: list[Future[None]], trial: Trial, prefix: str) -> None:
-        while wait(futures, _SECONDS_BETWEEN_LINES).not_done:
-            self._say(prefix + _progress(trial))
-        for future in futures:
-            future.result()
+    def _await(self, trial: Trial, prefix: str) -> None:
+        self.workers.wait(trial.futures, lambda: self._say(prefix + _progress(trial, self.workers)))
 
 
-def _progress(trial: Trial) -> str:
-    done, starting = len(trial.outcomes), Counter(slot.starting for slot in trial.slots)
+def _progress(trial: Trial, workers: Workers) -> str:
+    done, waiting = len(trial.outcomes), len(workers.waiting_for_memory)
+    starting = Counter(session.starting for session in list(workers.sessions))
     parts = [f"{min(done, trial.planned)} of {counted(trial.planned, 'case')}"]
     parts += [f"{done - trial.planned} explored"] * (done > trial.planned)
     parts += [f"{len(trial.having('fail'))} failed"] * bool(trial.having("fail"))
-    parts += [f"{len(trial.waiting)} waiting for memory"] * bool(trial.waiting)
+    parts += [f"{waiting} waiting for memory"] if waiting else []
     parts += [f"{n} starting ({doing[:40]})" for doing, n in starting.items() if doing]
     return ", ".join(parts)
 

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from cgcheck.core.deployment import Deployment, Gap
 from cgcheck.core.errors import BadInput
 from cgcheck.core.ranks import Ranks
+from cgcheck.core.spec import merged
 from cgcheck.core.user_model import CODE, ShrunkModel, UserModel, text_of
 from cgcheck.diagnose.configs import (
     fewest_ranks,
-    overridden,
     rank_options,
     stated_ranks,
     with_a_rank_s_heads,
@@ -55,7 +55,7 @@ def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Mode
     model = read_model(
         given.get("hf_config_path", deployment.model), trusted, given.get("revision")
     )
-    config = overridden(model.config, given.get("hf_overrides", {}))
+    config = merged(model.config, given.get("hf_overrides", {}))
     if (method := given.get("quantization")) and not _quantization_of(config):
         if method == "fp8":
             config[_QUANTIZATION] = _FP8_ON_LOADING

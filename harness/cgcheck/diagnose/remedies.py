@@ -6,8 +6,8 @@ from typing import Any
 from cgcheck.core.deployment import Resolved
 from cgcheck.core.finding import Finding
 from cgcheck.core.known import KnownBug
+from cgcheck.core.spec import merged
 from cgcheck.diagnose.arguments import SPECULATION
-from cgcheck.diagnose.configs import overridden
 from cgcheck.diagnose.line import flag, spelt
 
 Remedy = dict[str, Any]
@@ -31,7 +31,7 @@ def remedies(
     for changes in (*(bug.workaround for bug in bugs), *_usual(given, resolved, graphs_matter)):
         if changes.get("speculative_config") is False:
             changes = _without_speculation(given)
-        whole = overridden(given, changes)
+        whole = merged(given, changes)
         if changes and (remedy := {name: whole[name] for name in changes}) not in found:
             found.append(remedy)
     return found

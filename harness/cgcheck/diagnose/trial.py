@@ -1,11 +1,11 @@
 """Runs a twin's engines side by side on given scenarios, and then on generated ones."""
 
-import contextlib
+import functools
 import itertools
 import math
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from random import Random
 from typing import NamedTuple
 
@@ -17,25 +17,18 @@ from cgcheck.core.spec import EngineSpec, Mode
 from cgcheck.planning.assignment import fits
 from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.matrix import ExploreLimits, MatrixEntry
-from cgcheck.process.engine_slot import EngineSlot
-from cgcheck.process.group import Cancelled
-from cgcheck.results.run import Case, EngineRecord
-from cgcheck.results.verdict import decide, engine_record
+from cgcheck.results.run import EngineRecord
+from cgcheck.results.verdict import engine_record
 from cgcheck.scenarios.drawing.story import draw_script
 from cgcheck.scenarios.scenario import Scenario
+from cgcheck.session.dealing import parts_of
+from cgcheck.session.session import Played
+from cgcheck.session.workers import Workers
 
 _SECONDS_AFTER_A_FAILURE = 5
 """The line has failed anyway, but other workers may be about to show another cause."""
 _ATTEMPTS = 100
-NewSlot = Callable[[Callable[[], bool], bool], contextlib.AbstractContextManager[EngineSlot]]
-"""It is told what cancels its engine, and whether that must have the machine to itself."""
-
-
-class Outcome(NamedTuple):
-    planned: PlannedCase
-    evidence: Evidence
-    """Kept only if the case did not pass."""
-    case: Case
+Assigned = Sequence[tuple[EngineSpec, Sequence[Scenario]]]
 
 
 class Exploring(NamedTuple):
@@ -45,26 +38,26 @@ class Exploring(NamedTuple):
 
 
 class Trial:
-    """One twin's cases. Workers call `work`, each with a part of one engine's scenarios."""
+    """One twin's cases, and what they have shown so far."""
 
-    def __init__(self, planned: int, ends_at_a_failure: bool) -> None:
-        self.planned, self._ends_at_a_failure = planned, ends_at_a_failure
-        self.outcomes: list[Outcome] = []
+    def __init__(self, ends_at_a_failure: bool = False) -> None:
+        self.planned, self._ends_at_a_failure = 0, ends_at_a_failure
+        self.futures: list[Future[None]] = []
+        self.outcomes: list[Played] = []
+        """Only those that did not pass keep their evidence."""
         self.engines: dict[str, EngineRecord] = {}
-        self.logs: list[tuple[str, str]] = []
-        self.slots: list[EngineSlot] = []
-        self.waiting: list[EngineSpec] = []
         self.replays: list[tuple[Mode, ...]] = []
         """For each step, the kinds of graph that it has replayed."""
-        self.cancelled = threading.Event()
-        self._spoilt, self._end = False, math.inf
+        self._end = math.inf
+        self._blocks: dict[str, list[int]] = {}
+        """By engine, the sizes of its cache blocks. Until it has started, they are a guess."""
 
-    def having(self, verdict: str) -> list[Outcome]:
+    def having(self, verdict: str) -> list[Played]:
         return [outcome for outcome in list(self.outcomes) if outcome.case.verdict == verdict]
 
     @property
     def passed(self) -> bool:
-        return not self._spoilt and bool(self.having("pass"))
+        return 0 < len(self.having("pass")) == len(self.outcomes)
 
     @property
     def missed_its_graphs(self) -> bool:
@@ -72,56 +65,44 @@ class Trial:
         captured = any(engine.resolved_graphs != "NONE" for engine in self.engines.values())
         return captured and not any(self.replays)
 
-    def work(
-        self,
-        new_slot: NewSlot,
-        engine: EngineSpec,
-        scenarios: Sequence[Scenario],
-        exploring: Exploring | None,
-    ) -> None:
-        """An engine that finds the GPU full goes on once it has the machine to itself."""
-        blocks = [engine.setup.prefix_block or 16]
-        generated = self._generated(engine, blocks, exploring) if exploring else iter(())
-        left = itertools.chain(scenarios, generated)
-        with contextlib.suppress(Cancelled):
-            with new_slot(self._is_over, False) as slot:
-                crowded_out = self._play(slot, engine, left, blocks, alone=False)
-            if crowded_out:
-                self.waiting.append(engine)
-                with new_slot(self._is_over, True) as slot:
-                    self.waiting.remove(engine)
-                    left = itertools.chain([crowded_out], left)
-                    self._play(slot, engine, left, blocks, alone=True)
+    def start(
+        self, workers: Workers, assigned: Assigned, room: int, exploring: Exploring | None = None
+    ) -> "Trial":
+        """With `room` for more workers than it has engines, several share an engine's scenarios.
 
-    def _play(
-        self,
-        slot: EngineSlot,
-        engine: EngineSpec,
-        scenarios: Iterator[Scenario],
-        blocks: list[int],
-        alone: bool,
-    ) -> Scenario | None:
-        """Gives the scenario for which other engines may have left too little memory."""
-        self.slots.append(slot)
-        while not self._is_over() and (scenario := next(scenarios, None)):
+        Ranks that share a GPU would gain nothing from that.
+        """
+        single = {e.id: len(own) for e, own in assigned if own and e.setup.ranks.count == 1}
+        parts = parts_of(single, {}, room - len(assigned) + len(single))
+        self.planned = sum(len(own) for _, own in assigned)
+        for engine, own in assigned:
+            for first in range(count := parts[engine.id] or bool(own)):
+                seeded = exploring and exploring._replace(seed=exploring.seed + len(self.futures))
+                cases = self._cases(engine, own[first::count], seeded)
+                play = functools.partial(workers.play, cases, self._keep, self._is_over)
+                self.futures.append(workers.submit(play))
+        return self
+
+    def _cases(
+        self, engine: EngineSpec, scenarios: Sequence[Scenario], exploring: Exploring | None
+    ) -> Iterator[PlannedCase]:
+        blocks = self._blocks.setdefault(engine.id, [engine.setup.prefix_block or 16])
+        generated = self._generated(engine, blocks, exploring) if exploring else iter(())
+        for scenario in itertools.chain(scenarios, generated):
+            if self._is_over():
+                return
             if _splits_a_block(engine, scenario, blocks):
                 self.planned -= 1
-                continue
-            evidence = slot.run(engine, scenario)
-            self.logs.append((engine.id, slot.new_log_text()))
-            if evidence.failure and evidence.failure.out_of_memory and not alone:
-                return scenario
-            self._keep(PlannedCase(engine, scenario, None), evidence)
-            if not evidence.facts:
-                break
-            blocks[:] = evidence.facts.block_sizes or blocks
-        return None
+            else:
+                yield PlannedCase(engine, scenario, None)
 
     def _is_over(self) -> bool:
-        return self.cancelled.is_set() or time.monotonic() > self._end
+        return time.monotonic() > self._end
 
-    def _keep(self, planned: PlannedCase, evidence: Evidence) -> None:
-        case = decide(planned, evidence)
+    def _keep(self, played: Played) -> None:
+        planned, evidence, case, log = played
+        if evidence.facts and evidence.facts.block_sizes:
+            self._blocks[planned.engine.id][:] = evidence.facts.block_sizes
         if last := evidence.last_step:  # A deployment runs each batch in the mode that it has.
             case = replace(case, mode=last.dispatched)
             if case.verdict == "unsupported" and not evidence.failure:
@@ -132,10 +113,9 @@ class Trial:
             self.engines.setdefault(record.id, replace(record, stable=(), moving=()))
         self.replays += [step.replayed for step in evidence.steps]
         passes = case.verdict == "pass"
-        self.outcomes.append(Outcome(planned, Evidence() if passes else evidence, case))
-        self._spoilt |= not passes
+        self.outcomes.append(Played(planned, Evidence() if passes else evidence, case, log))
         if self._ends_at_a_failure and not passes:
-            self.cancelled.set()
+            self._end = -math.inf
         elif case.verdict == "fail":
             self._end = min(self._end, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cgcheck.core.deployment import Deployment, Gap, Resolved, ResolveTask
 from cgcheck.core.errors import BadInput
+from cgcheck.core.features import with_features
 from cgcheck.core.limits import Limits, thinned
 from cgcheck.core.ranks import Ranks
 from cgcheck.core.spec import DRAFT_MODEL, EngineSpec, Setup
@@ -150,9 +151,7 @@ def _setups(setup: Setup, models: Models, resolved: Resolved, images: bool) -> I
         "async_scheduling": resolved.async_scheduling,
     }
     served = alone if ranks.prefill_context > 1 else deployed
-    yield replace(
-        served, name="twin-served", vllm_scheduler=True, options=served.options | scheduling
-    )
+    yield with_features(served, ["served"]).changed({"name": "twin-served", "options": scheduling})
     if quantized or ranks.count > 1:
         yield replace(alone, name="twin-plain")
     if images:

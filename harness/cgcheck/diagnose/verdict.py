@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cgcheck.bugs.records import BUGS
 from cgcheck.core.deployment import Gap
 from cgcheck.core.errors import Status
 from cgcheck.core.known import KnownBug
 from cgcheck.core.secrets import PLACEHOLDER
 from cgcheck.core.text import counted, printable
 from cgcheck.diagnose.line import Line
-from cgcheck.diagnose.trial import Outcome, Trial
+from cgcheck.diagnose.trial import Trial
 from cgcheck.diagnose.twin import Twin
 from cgcheck.report.failure import describe_failure
 from cgcheck.report.terminal import wrapped
+from cgcheck.session.session import Played
 
 NONE_PASSED = "No single change passed."
 _ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
@@ -95,8 +97,9 @@ def advice(
     failing = f"{len(failures):,} of {counted(cases, 'case')}"
     lines = [f"Your deployment is affected: its twin fails {failing}."]
     lines.append(f"The twin {graphs_replayed(trial)}.")
-    titles = dict.fromkeys(bug.title for each in bugs for bug in each)
-    lines += [f'This is a known bug: "{title}", in docs/bugs.md.' for title in titles]
+    named = {bug.name: bug.title for each in bugs for bug in each}
+    for name, title in named.items():
+        lines.append(f'This is a known bug: "{title}". See {BUGS / name / "README.md"}.')
     if not all(bugs):
         unknown = counted(sum(not each for each in bugs), "failure")
         lines.append(
@@ -133,9 +136,9 @@ def render(
     return "\n\n".join(blocks)
 
 
-def _examples(outcomes: Sequence[Outcome]) -> list[Outcome]:
+def _examples(outcomes: Sequence[Played]) -> list[Played]:
     """The smallest of each cause."""
-    by_cause: dict[object, Outcome] = {}
+    by_cause: dict[object, Played] = {}
     for each in sorted(
         outcomes, key=lambda each: sum(s.tokens for s in each.planned.scenario.steps)
     ):

@@ -8,10 +8,9 @@ from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from cgcheck.core.engine_changes import merged
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.secrets import revealed
-from cgcheck.core.spec import DRAFT_MODEL, GraphConfig, Setup
+from cgcheck.core.spec import DRAFT_MODEL, GraphConfig, Setup, merged
 from cgcheck.engine import older_vllm
 from cgcheck.engine.models.folders import config_folder, model_folder
 from cgcheck.engine.models.loading import DRAWN, model_arguments

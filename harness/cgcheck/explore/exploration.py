@@ -1,13 +1,13 @@
 """One exploration: checks its options, starts the workers, and shows their progress."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import math
 import random
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from msgspec.structs import replace
 
@@ -25,10 +25,11 @@ from cgcheck.planning.options import read_options
 from cgcheck.planning.plan import Plan, make_plan
 from cgcheck.process.launcher import interrupt_on_sigterm
 from cgcheck.results.known_files import with_known_bugs
+from cgcheck.session.machine import machine_of
+from cgcheck.session.workers import Workers
 
 _DEFAULT_MINUTES = 5
 _MOST, _MOST_WORKERS = 1_000_000, 256
-_SECONDS_BETWEEN_LINES = 10
 _OF_A_SEARCH = ("minutes", "rounds", "seed", "combine")
 
 
@@ -113,17 +114,13 @@ def _rounds(plan: Plan, seed: int, combiner: Combiner, share: str) -> Iterator[R
 
 
 def _run(
-    search: Search, plan: Plan, workers: int, say: Callable[[str], None], note: Callable[[], None]
+    search: Search, plan: Plan, count: int, say: Callable[[str], None], note: Callable[[], None]
 ) -> None:
-    with ThreadPoolExecutor(workers) as pool:
+    with contextlib.closing(Workers(machine_of(plan), count)) as workers:
         try:
-            runners = (functools.partial(TrialRunner, plan, n) for n in range(workers))
-            busy = {pool.submit(search.work, new_runner) for new_runner in runners}
-            while busy:
-                done, busy = wait(busy, _SECONDS_BETWEEN_LINES, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                note()
+            runners = (functools.partial(TrialRunner, plan, n) for n in range(count))
+            workers.wait([workers.submit(functools.partial(search.work, r)) for r in runners], note)
+            note()
         except KeyboardInterrupt:
             search.stopped.set()
             say("stopping")

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from cgcheck.bugs.excuses import KnownBugs
 from cgcheck.bugs.installed import InstalledVllm
-from cgcheck.bugs.proofs import patched_runs
 from cgcheck.core.evidence import LOADING, SETTING_UP, EngineFailure, Evidence
 from cgcheck.core.finding import Finding
 from cgcheck.core.known import EXCUSED, KnownBug
@@ -18,8 +17,9 @@ from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.plan import Plan
 from cgcheck.process.group import Cancelled
 from cgcheck.results.run import Case
-from cgcheck.results.verdict import decide
 from cgcheck.scenarios.scenario import Scenario
+from cgcheck.session.machine import machine_of
+from cgcheck.session.session import Played, Rules
 
 ERROR = "error"
 
@@ -51,22 +51,17 @@ class TrialRunner:
     def __init__(
         self, plan: Plan, worker: int, cancelled: Callable[[], bool], isolated: bool = False
     ) -> None:
-        survey, self._strict = plan.host.survey, plan.options.strict
+        survey, rules = plan.host.survey, Rules(plan.options.strict)
         vllm = InstalledVllm(survey.environment, survey.package)
         self._known = KnownBugs(map(_for_exploring, plan.options.known), vllm)
-        self._slot = plan.engine_slot(worker, cancelled, isolated=isolated)
-        self._history: tuple[Scenario, ...] = ()
+        self._session = machine_of(plan).session(worker, rules, cancelled, expects_crashes=isolated)
         self._plan, self._worker, self._cancelled = plan, worker, cancelled
-        self._stopped_during = ""
+        self._failure: EngineFailure | None = None
 
     def run(self, variant: Variant, scenario: Scenario) -> Trial:
-        history = (*(self._history if self._slot.holds(variant.spec) else ()), scenario)
-        evidence = self._slot.run(variant.spec, scenario)
-        self._history = () if evidence.failure else history
-        self._stopped_during = evidence.failure.during if evidence.failure else ""
-        planned = PlannedCase(variant.spec, scenario, None)
-        case = decide(planned, evidence, strict=self._strict)
-        return Trial(variant, history, evidence, case, *self._symptoms(planned, evidence, case))
+        played = self._session.play(PlannedCase(variant.spec, scenario, None))
+        self._failure, history = played.evidence.failure, self._session.history
+        return Trial(variant, history, played.evidence, played.case, *self._symptoms(played))
 
     def run_afresh(self, variant: Variant, scenarios: Sequence[Scenario]) -> Trial:
         """The trial of the last one."""
@@ -79,11 +74,12 @@ class TrialRunner:
 
         Most of a start comes after that. Under MPS, such an end would stop all other engines.
         """
-        point = next((p for p in (LOADING, SETTING_UP) if self._stopped_during.startswith(p)), None)
+        during = self._failure.during if self._failure else ""
+        point = next((point for point in (LOADING, SETTING_UP) if during.startswith(point)), None)
         seen: set[str] = set()
 
         def is_over() -> bool:
-            seen.add(now := probe._slot.starting)
+            seen.add(now := probe._session.starting)
             return self._cancelled() or (point in seen and now != point)
 
         with contextlib.closing(TrialRunner(self._plan, self._worker, is_over, True)) as probe:
@@ -94,21 +90,18 @@ class TrialRunner:
                     raise
 
     def has_just_run(self, trial: Trial) -> bool:
-        return self._history is trial.history
+        return self._session.history is trial.history and not self._failure
 
     def close(self) -> None:
-        self._slot.close()
-        self._history = ()
+        self._session.close()
 
-    def _symptoms(
-        self, planned: PlannedCase, evidence: Evidence, case: Case
-    ) -> tuple[tuple[Symptom, ...], bool]:
+    def _symptoms(self, played: Played) -> tuple[tuple[Symptom, ...], bool]:
+        case = played.case
         if case.verdict == "error":
             return (Symptom(case.backend, ERROR, without_numbers(case.reason)),), False
         if case.verdict != "fail":
             return (), False
-        run_patched = patched_runs(self._slot, planned)
-        excuse = self._known.excuse(planned, evidence, self._strict, run_patched)
+        excuse = self._session.excuse(played, self._known)
         failure = excuse.evidence.failure
         new = (Symptom(case.backend, fault.kind, _detail(fault, failure)) for fault in excuse.left)
         known = any(bug.outcome in (*EXCUSED, "partly") for bug in excuse.bugs)

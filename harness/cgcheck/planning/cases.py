@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cgcheck.core.errors import BadInput, BrokenRun, choose, unknown
+from cgcheck.core.errors import BadInput, BrokenRun, choose
 from cgcheck.core.spec import EngineSpec, GraphSupport, Mode, least_support
 from cgcheck.core.survey import Survey
 from cgcheck.core.text import abridged
@@ -88,13 +88,11 @@ def select(
     cases: list[PlannedCase], selection: Selection, scenarios: Sequence[Scenario] = ()
 ) -> tuple[list[PlannedCase], Selection]:
     """The selected cases, and the selection as it turns out. `scenarios` are the user's own."""
-    engines = list(dict.fromkeys(case.engine.id for case in cases))
-    for name in selection.engines:
-        if not any(names_engine(name, engine) for engine in engines):
-            raise unknown("engine", name, engines)
     whole = replace(selection, shard=None)
     chosen = [c for c in cases if whole.covers(c.engine.backend, c.mode, c.id)]
     if not chosen:
+        named = (c for c in cases if c.engine.backend in (selection.backends or [c.engine.backend]))
+        engines = dict.fromkeys(case.engine.id for case in named)
         raise BadInput(
             f"no case matches the selection ({whole.describe() or 'everything'}). "
             f"Engines with cases: {', '.join(engines) or 'none'}"

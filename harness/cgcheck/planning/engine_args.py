@@ -32,7 +32,7 @@ def read_engine_args(arguments: Iterable[str]) -> EngineChanges:
         if not isinstance(table, dict) or name in table:
             raise BadInput(f"--engine-arg {argument!r} sets a value for the second time")
         # As a graph mode, NONE is a name.
-        table[name] = text.upper() if table is own and name == "graphs" else _value(text)
+        table[name] = text.strip('"').upper() if table is own and name == "graphs" else _value(text)
     stated = {name: value for name, value in own.items() if value is not None}
     try:
         engine = converted(stated | {"options": options}, EngineChanges)

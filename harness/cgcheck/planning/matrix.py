@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from cgcheck.core.errors import choose
+from cgcheck.core.features import FEATURES, explored_features, with_features
 from cgcheck.core.files import read_toml
 from cgcheck.core.limits import Limits
-from cgcheck.core.spec import GraphConfig, Setup
+from cgcheck.core.spec import GraphConfig, Setup, merged
 from cgcheck.planning.selection import Profile
 from cgcheck.scenarios.file import read_scenarios
 from cgcheck.scenarios.scenario import Scenario
@@ -68,10 +71,9 @@ class Matrix(Struct, frozen=True):
     """How many scenarios do not fit the user's model or engine arguments."""
 
 
-class _SetupTable(Setup, frozen=True, forbid_unknown_fields=True):
-    model: Any = None
-    drafter: Any = None
-    """In the file, both are names of models."""
+class _Engines(Struct):
+    """The keys of a setup's table that say which engines are made of it."""
+
     gate: tuple[GraphConfig, ...] = ()
     nightly: tuple[GraphConfig, ...] = ()
     """Beyond those of the gate."""
@@ -81,52 +83,82 @@ class _SetupTable(Setup, frozen=True, forbid_unknown_fields=True):
     few_scenarios: tuple[Profile, ...] = ()
 
 
+_Tables = dict[str, dict[str, Any]]
+_ABOUT_ENGINES = set(_Engines.__struct_encode_fields__)
+
+
 class _File(Struct, forbid_unknown_fields=True):
     scenarios: list[str]
     limits: Limits
     explore: ExploreLimits
     diagnose: TwinLimits
-    model: dict[str, dict[str, Any]]
-    setup: list[_SetupTable]
-    user_model: list[_SetupTable]
+    setup: _Tables
+    user_model: _Tables
+    model: _Tables = {}
+    """Changes to those of models.toml."""
+    dtype: str = "bfloat16"
     nightly_scenarios: list[str] = []
     few_scenarios: tuple[str, ...] = ()
 
 
 def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     """The entries have no scenarios yet."""
-    file = read_toml(CASES / ("emulated.toml" if emulated else "gpu.toml"), _File, 1)
-    nightly = profile == "nightly"
-    entries, templates = (tuple(_entries(e, file, nightly)) for e in (file.setup, file.user_model))
-    names = file.scenarios + (file.nightly_scenarios if nightly else [])
+    file = read_toml(CASES / "gpu.toml", _File, 1)
+    if emulated:
+        file = _inheriting(read_toml(CASES / "emulated.toml", _File, 1), file.setup)
+    models = merged(read_toml(CASES / "models.toml", _Tables, 0), file.model)
+    entries, templates = (
+        tuple(_entries(tables, file, models, profile)) for tables in (file.setup, file.user_model)
+    )
+    names = file.scenarios + (file.nightly_scenarios if profile == "nightly" else [])
     scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
-    return Matrix(
-        entries, tuple(scenarios), templates, file.explore, file.diagnose, file.few_scenarios
-    )
+    explore = replace(file.explore, features=explored_features(emulated))
+    return Matrix(entries, tuple(scenarios), templates, explore, file.diagnose, file.few_scenarios)
 
 
-def _entries(tables: list[_SetupTable], file: _File, nightly: bool) -> Iterator[MatrixEntry]:
-    for table in tables:
-        if graphs := table.gate + (table.nightly if nightly else ()):
-            only = (table.recurrent,) if table.recurrent else table.only
-            excepted = table.excepted + (() if nightly else table.gate_except)
-            profile = "nightly" if nightly else "gate"
-            few = file.few_scenarios if profile in table.few_scenarios else ()
-            yield MatrixEntry(_setup(table, file), graphs, only, excepted, few=few)
+def _inheriting(file: _File, others: _Tables) -> _File:
+    """A setup without a model is the other file's of that name, with engines of its own."""
+
+    def base(name: str) -> dict[str, Any]:
+        return {key: value for key, value in others[name].items() if key not in _ABOUT_ENGINES}
+
+    setups = {n: own if "model" in own else merged(base(n), own) for n, own in file.setup.items()}
+    return replace(file, setup=setups)
 
 
-def _setup(table: _SetupTable, file: _File) -> Setup:
-    setup = Setup(**{name: getattr(table, name) for name in Setup.__struct_fields__})
-    model, drafter = (
-        name and _model(file.model[name], file) for name in (table.model, table.drafter)
-    )
-    limits = file.limits.changed_by(table.limits)
-    setup = replace(setup, has_piecewise_engine="PIECEWISE" in (table.gate or table.nightly))
-    return replace(setup, model=model or {}, drafter=drafter, limits=limits)
+def _entries(
+    tables: _Tables, file: _File, models: _Tables, profile: Profile
+) -> Iterator[MatrixEntry]:
+    nightly = profile == "nightly"
+    for name, table in tables.items():
+        engines = msgspec.convert(table, _Engines)
+        if graphs := engines.gate + (engines.nightly if nightly else ()):
+            pieces = "PIECEWISE" in (engines.gate or engines.nightly)
+            plain = Setup(name, dtype=file.dtype, limits=file.limits, has_piecewise_engine=pieces)
+            setup = _setup(plain, table, models)
+            only = (setup.recurrent,) if setup.recurrent else engines.only
+            excepted = engines.excepted + (() if nightly else engines.gate_except)
+            few = file.few_scenarios if profile in engines.few_scenarios else ()
+            yield MatrixEntry(setup, graphs, only, excepted, few=few)
 
 
-def _model(table: dict[str, Any], file: _File) -> dict[str, Any]:
+def _setup(plain: Setup, table: dict[str, Any], models: _Tables) -> Setup:
+    """The model and what it brings along, then the features, then the table's other keys."""
+    own = {key: value for key, value in table.items() if key not in _ABOUT_ENGINES}
+    model = _model(models[own.pop("model")], models) if "model" in own else {}
+    setup = _changed(plain, model.pop("setup", {}) | {"model": model})
+    features = [choose("feature", name, FEATURES) for name in own.pop("features", ())]
+    return _changed(with_features(setup, features), own)
+
+
+def _changed(setup: Setup, table: dict[str, Any]) -> Setup:
+    typed = msgspec.convert(table, Setup)
+    changes = {choose("key", key, Setup.__struct_fields__): getattr(typed, key) for key in table}
+    return setup.changed(changes | {"limits": setup.limits.changed_by(typed.limits)})
+
+
+def _model(table: dict[str, Any], models: _Tables) -> dict[str, Any]:
     """`like` names a model whose values it starts from. TOML has no null, so "none" is that."""
-    values: Any = {k: _model(v, file) if isinstance(v, dict) else v for k, v in table.items()}
-    base = _model(file.model[values.pop("like")], file) if "like" in values else {}
+    values: Any = {k: _model(v, models) if isinstance(v, dict) else v for k, v in table.items()}
+    base = _model(models[values.pop("like")], models) if "like" in values else {}
     return base | {key: None if value == "none" else value for key, value in values.items()}

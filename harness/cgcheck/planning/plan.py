@@ -2,14 +2,14 @@
 
 import functools
 import statistics
-from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cgcheck.core.errors import BadInput, BrokenRun
-from cgcheck.core.spec import EngineSpec
+from cgcheck.core.errors import BadInput, BrokenRun, unknown
+from cgcheck.core.spec import EngineSpec, GraphConfig
 from cgcheck.core.survey import Survey
 from cgcheck.planning.cases import PlannedCase, backend_names, cross, running_engines, select
 from cgcheck.planning.changed.affected import affected
@@ -17,15 +17,10 @@ from cgcheck.planning.changed.diff import diff_of
 from cgcheck.planning.changed.footprints import read_footprints
 from cgcheck.planning.host import Host, assigned_entries, host_matrix
 from cgcheck.planning.machine import engines_that_fit, gpus_of_worker, with_overhead
-from cgcheck.planning.matrix import Matrix, MatrixEntry
+from cgcheck.planning.matrix import Matrix, MatrixEntry, read_matrix
 from cgcheck.planning.options import RunOptions
-from cgcheck.planning.selection import Selection
+from cgcheck.planning.selection import Selection, names_engine
 from cgcheck.planning.user_matrix import engine_bytes
-from cgcheck.process import mps
-from cgcheck.process.engine_slot import EngineSlot
-from cgcheck.process.gpu_room import GpuRoom
-from cgcheck.process.messages import Scrutiny
-from cgcheck.process.mps_slot import MpsSlot
 
 LEFT_OUT = "is left out here"
 _MOST_NAMED = 6
@@ -46,7 +41,7 @@ class Plan(Struct, frozen=True, dict=True):
     @property
     def workers(self) -> int:
         engines = self._engines.values()
-        size = int(statistics.mean(map(self._bytes_a_rank, engines)))
+        size = int(statistics.mean(map(self.rank_bytes, engines)))
         ranks = [engine.setup.ranks.count for engine in engines]
         return engines_that_fit(self.host.gpus, size, ranks, queued=True)
 
@@ -54,48 +49,27 @@ class Plan(Struct, frozen=True, dict=True):
     def workers_for_combinations(self) -> int:
         """Up to every other engine may have been given a second rank."""
         ranks = [2, 1] * self.workers
-        return min(self.workers, engines_that_fit(self.host.gpus, self._rank_bytes, ranks, True))
+        return min(self.workers, engines_that_fit(self.host.gpus, self.engine_bytes, ranks, True))
 
     @functools.cached_property
     def _engines(self) -> dict[str, EngineSpec]:
         return {case.engine.id: case.engine for case in self.cases if not case.unsupported}
 
-    def _bytes_a_rank(self, engine: EngineSpec) -> int:
+    def rank_bytes(self, engine: EngineSpec) -> int:
         """An exploration's engines have the ids of the matrix's, and other limits."""
         if self._engines.get(engine.id) == engine and (peak := self.host.peaks.get(engine.id)):
             return with_overhead(peak, engine.setup.ranks.count)
-        return self._rank_bytes
+        return self.engine_bytes
 
     @property
     def shares_a_gpu(self) -> bool:
         """Some engine has more ranks than there are GPUs with room."""
-        gpus = len(gpus_of_worker(self.host.gpus, self._rank_bytes, 0))
+        gpus = len(gpus_of_worker(self.host.gpus, self.engine_bytes, 0))
         return any(0 < gpus < case.engine.setup.ranks.count for case in self.cases)
 
     @property
-    def _rank_bytes(self) -> int:
+    def engine_bytes(self) -> int:
         return engine_bytes([entry.setup for entry in self.matrix.entries], self.host.model)
-
-    def engine_slot(
-        self,
-        worker: int,
-        cancelled: Callable[[], bool] = bool,
-        alone: bool = False,
-        isolated: bool = False,
-    ) -> EngineSlot:
-        """A worker that is `alone` has the terminal to itself, and shows its progress there.
-
-        Engines that are likely to crash should be `isolated`.
-        """
-        options, gpus = self.options, gpus_of_worker(self.host.gpus, self._rank_bytes, worker)
-        scrutiny = Scrutiny(alone and not options.debug, options.debug, bool(options.dump))
-        launcher, free = Path(self.host.launcher), {g.id: g.shared_bytes for g in self.host.gpus}
-        room = GpuRoom(launcher, free, self._bytes_a_rank) if gpus else None
-        arguments = launcher, gpus, options.hang_timeout, cancelled, scrutiny, room
-        shareable = gpus and mps.is_available() and not self.host.exclusive
-        if isolated or options.no_mps or options.debug or not shareable:
-            return EngineSlot(*arguments)
-        return MpsSlot(*arguments, next(g.uuid for g in self.host.gpus if g.id == gpus[0]), alone)
 
     @property
     def repeat_options(self) -> tuple[str, ...]:
@@ -129,6 +103,7 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
         for setup, why in host.survey.absent.items():
             if any(setup in name.strip().lower().split("/") for name in selection.engines):
                 raise BadInput(f"the setup {setup} {LEFT_OUT}, since {why}") from None
+        _check_engine_names(selection, entries, host)
         raise
     if changed := options.selection.changed:
         cases = [case for case in cases if case.engine.id not in changed.skipped]
@@ -139,6 +114,18 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
             f"--engine, such as {', '.join(engines[:_MOST_NAMED])}"
         )
     return Plan(options, host, matrix, selection, every_case, cases, lost)
+
+
+def _check_engine_names(selection: Selection, entries: list[MatrixEntry], host: Host) -> None:
+    """Names the part of an `--engine` that is neither a backend, a setup nor a graph mode."""
+    choices = [*(entry.setup.name for entry in entries), *get_args(GraphConfig)]
+    names = [*choices, *(backend.name for backend in host.survey.backends)]
+    for part in (part for engine in selection.engines for part in engine.split("/")):
+        if not any(names_engine(part, name) for name in names):
+            nightly = () if selection.model else read_matrix(not host.gpus, "nightly").entries
+            if any(names_engine(part, entry.setup.name) for entry in nightly):
+                raise BadInput(f"the setup {part} runs only with --profile nightly")
+            raise unknown("setup or graph mode in --engine:", part, choices)
 
 
 def with_changes_weighed(options: RunOptions, host: Host) -> RunOptions:

@@ -24,7 +24,6 @@ from cgcheck.planning.plan import Plan, make_plan, with_changes_weighed
 from cgcheck.plugin.collector import Collector
 from cgcheck.plugin.memory import Memory
 from cgcheck.plugin.options import add_options, is_strict, results_folder, shows_logs, why_no_option
-from cgcheck.plugin.order import groups
 from cgcheck.plugin.runner import Runner
 from cgcheck.process.launcher import interrupt_on_sigterm
 from cgcheck.report.terminal import render_summary
@@ -32,6 +31,7 @@ from cgcheck.results.blank import blank_run
 from cgcheck.results.folder import ResultsFolder, claimed
 from cgcheck.results.known_files import with_known_bugs
 from cgcheck.results.stale import mark_stale
+from cgcheck.session.dealing import groups
 
 _T = TypeVar("_T")
 _MATRIX = CASES / "test_matrix.py"

@@ -9,21 +9,20 @@ from msgspec.structs import replace
 
 from cgcheck.bugs.excuses import KnownBugs
 from cgcheck.bugs.installed import InstalledVllm
-from cgcheck.bugs.proofs import RunPatched, patched_runs
 from cgcheck.core.evidence import EngineFailure, Evidence
 from cgcheck.planning.cases import PlannedCase, selecting_options
 from cgcheck.planning.costs import Costs
 from cgcheck.planning.plan import Plan
 from cgcheck.plugin.case_message import ATTRIBUTE, CaseMessage, pack
-from cgcheck.plugin.hangs import Hangs
-from cgcheck.plugin.order import groups, slowest_first
 from cgcheck.report.failure import describe_failure
 from cgcheck.results.blank import blank_run
-from cgcheck.results.explaining import what_to_explain
 from cgcheck.results.folder import file_stem, log_of
 from cgcheck.results.pointers import pointer_lines
 from cgcheck.results.run import Case
 from cgcheck.results.verdict import decide, engine_record
+from cgcheck.session.dealing import groups, slowest_first
+from cgcheck.session.machine import machine_of
+from cgcheck.session.session import Rules
 
 _MESSAGE = pytest.StashKey[CaseMessage]()
 _DUMPS_AN_ENGINE = 3
@@ -38,11 +37,11 @@ class Runner:
         """`worker` is None without xdist. The controller knows nothing of a `remote` machine."""
         self._plan, survey = plan, plan.host.survey
         vllm = InstalledVllm(survey.environment, survey.package)
-        self._known = KnownBugs(plan.options.known, vllm, not plan.selection.changes_engines)
+        known = KnownBugs(plan.options.known, vllm, not plan.selection.changes_engines)
+        rules = Rules(plan.options.strict, known, explains=True, gives_up=True)
+        self._session = machine_of(plan).session(worker or 0, rules, only_worker=worker is None)
         self._seconds = durations.get(plan.host.survey.environment.device, {})
-        self._slot = plan.engine_slot(worker or 0, alone=worker is None)
         self._dumps: Counter[str] = Counter()
-        self._hangs = Hangs()
         self._blank = blank_run(plan) if remote else None
         engines = {case.engine.id: case.engine for case in plan.cases if not case.unsupported}
         models = [engine.setup.model for engine in engines.values()]
@@ -67,20 +66,9 @@ class Runner:
     def result(self, request: pytest.FixtureRequest) -> Case:
         """A case that cannot run fails here, in its set-up, which pytest calls an error."""
         planned: PlannedCase = request.param
-        given_up = None if planned.unsupported else self._hangs.why_not_run(planned.engine.id)
-        evidence = Evidence(failure=given_up)
-        if not (planned.unsupported or given_up):
-            shares = planned.engine.id in self._sharing
-            evidence = self._slot.run(planned.engine, planned.scenario, shares)
-        run_patched = patched_runs(self._slot, planned)
-        case = self._decide(planned, evidence, run_patched)
-        if asked := what_to_explain(planned, evidence, case, self._dump_file(planned)):
-            self._slot.explain(asked, evidence)
-            case = self._decide(planned, evidence, run_patched)
-            self._dumps[planned.engine.id] += bool(case.dump)
-        if evidence.facts:  # An engine that hangs as it starts is not started again anyway.
-            self._hangs.add(case)
-        log = "" if planned.unsupported else self._slot.new_log_text()
+        shares, dump = planned.engine.id in self._sharing, self._dump_file(planned)
+        _, evidence, case, log = self._session.play(planned, self._repeat(planned), shares, dump)
+        self._dumps[planned.engine.id] += bool(case.dump)
         if log and case.verdict in ("fail", "error"):
             case = replace(case, log=str(log_of(Path(self._plan.options.results), case.engine)))
         record = engine_record(planned.engine.id, evidence)
@@ -107,15 +95,16 @@ class Runner:
         else:
             cause = call.excinfo.exconly() if call.excinfo else "it was not set up"
             failure = EngineFailure("error", "running the case", cause)
-            message = CaseMessage(self._decide(planned, Evidence(failure=failure)))
-            self._slot.close()
+            case = decide(planned, Evidence(failure=failure), repeat=self._repeat(planned))
+            message = CaseMessage(case)
+            self._session.close()
         if self._blank:
             message.blank, message.planned, self._blank = self._blank, len(self._plan.cases), None
         setattr(report, ATTRIBUTE, pack(message))
         return report
 
     def pytest_sessionfinish(self) -> None:
-        self._slot.close()
+        self._session.close()
 
     def _dump_file(self, planned: PlannedCase) -> Path | None:
         folder = self._plan.options.dump
@@ -123,9 +112,6 @@ class Runner:
             return None
         return Path(folder, f"{file_stem(planned.id)}.safetensors")
 
-    def _decide(
-        self, planned: PlannedCase, evidence: Evidence, run_patched: RunPatched | None = None
-    ) -> Case:
+    def _repeat(self, planned: PlannedCase) -> tuple[str, ...]:
         plan = self._plan
-        repeat = *selecting_options(planned, plan.options.model is not None), *plan.repeat_options
-        return decide(planned, evidence, self._known, plan.options.strict, repeat, run_patched)
+        return *selecting_options(planned, plan.options.model is not None), *plan.repeat_options

@@ -15,7 +15,7 @@ from cgcheck.report.table import Cell, Column, Note, Table
 from cgcheck.results.run import VERDICTS, Run, Verdict
 from cgcheck.results.unchecked import refusing_backends
 
-EMULATION_NOTE = "This run is emulated on the CPU. docs/emulation.md says what that cannot see."
+EMULATION_NOTE = "This run is emulated on the CPU. Gate a merge on a GPU."
 GRID = "grid"
 _LEGEND = (
     "A bare number counts passing cases, and - is a batch kind that the backend does not claim."

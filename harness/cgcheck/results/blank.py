@@ -22,7 +22,7 @@ _NOT_CHECKED = (
 )
 _SHARING = "custom all-reduce, symmetric memory and links between GPUs, since ranks share a GPU"
 _ALLOCATOR = "the allocator cudaMallocAsync, since it cannot list its blocks"
-_NOT_EMULATED = "compiled kernels, streams and GPU memory (see docs/emulation.md)"
+_NOT_EMULATED = "compiled kernels, streams and GPU memory, since this run is emulated"
 
 
 def blank_run(plan: Plan) -> Run:

@@ -1,10 +1,12 @@
 """Scenarios, whose requests live on from step to step, and their short form."""
 
+import functools
 import hashlib
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,7 +29,7 @@ class Share(Struct, frozen=True):
     tokens: int
 
 
-class Scenario(Struct, frozen=True, omit_defaults=True):
+class Scenario(Struct, frozen=True, omit_defaults=True, dict=True):
     name: str
     steps: tuple[Step, ...]
     about: str = ""
@@ -38,12 +40,17 @@ class Scenario(Struct, frozen=True, omit_defaults=True):
     ranks: tuple[int, ...] = ()
     """By request, the data-parallel rank that serves it, if the scenario says."""
 
+    @functools.cached_property
+    def layouts(self) -> dict[int, Any]:
+        """By the tokens that a step may have, what `schedule` has made of this scenario."""
+        return {}
+
     @property
     def least_ranks(self) -> int:
         """The data-parallel ranks that it needs."""
         return max(2, 1 + max(self.ranks)) if self.ranks else 1
 
-    @property
+    @functools.cached_property
     def text(self) -> str:
         homes, count, texts = dict(enumerate(self.ranks)), self.least_ranks, []
         for step in self.steps:
@@ -61,11 +68,11 @@ class Scenario(Struct, frozen=True, omit_defaults=True):
         same = (spelt.steps, spelt.ranks) == (self.steps, self.ranks)
         return same and not (self.shares or self.engine)
 
-    @property
+    @functools.cached_property
     def drafts(self) -> int:
         return max(query.drafts for step in self.steps for query in step.queries)
 
-    @property
+    @functools.cached_property
     def slug(self) -> str:
         return slug_of(self.name)
 

@@ -1,7 +1,7 @@
 """Lays a scenario out for one engine: the contexts first, and requests leaving when done."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,11 +30,19 @@ class ScheduledStep(Struct, frozen=True):
         ]
 
 
-def schedule(scenario: Scenario, limits: Limits) -> list[ScheduledStep]:
+def schedule(scenario: Scenario, limits: Limits) -> Sequence[ScheduledStep]:
+    """The steps that an engine runs for it. They are laid out once, and all callers share them."""
+    layouts: dict[int, Sequence[ScheduledStep]] = scenario.layouts
+    if (budget := limits.max_num_batched_tokens) not in layouts:
+        layouts[budget] = _laid_out(scenario, budget)
+    return layouts[budget]
+
+
+def _laid_out(scenario: Scenario, budget: int) -> list[ScheduledStep]:
     laid_out = []
     prompt_ends: dict[int, int] = {}
     later: set[int] = set()
-    for step_id, step in reversed(list(_numbered(scenario, limits.max_num_batched_tokens))):
+    for step_id, step in reversed(list(_numbered(scenario, budget))):
         prompts = {}
         for query in step.queries:
             if query.placeholders:

@@ -15,7 +15,7 @@ from cgcheck.core.errors import BadInput
 from cgcheck.core.evidence import StepEvidence
 from cgcheck.core.files import write_atomically
 from cgcheck.core.finding import CHECKS, Check, Finding
-from cgcheck.core.live import LiveBatch, LiveFacts, Promise
+from cgcheck.core.live import LiveBatch, LiveFacts
 from cgcheck.core.secrets import masked
 from cgcheck.core.spec import Mode
 from cgcheck.core.step import BatchKind
@@ -116,7 +116,7 @@ class WatchedWorker:
             for group, steps in groups.items()
             if facts
         ]
-        promised = not facts or facts.promise != Promise() or facts.graphs == "NONE"
+        promised = not facts or facts.engine or facts.graphs == "NONE"
         advice = (
             "Next: `cgcheck diagnose --scenarios FILE -- vllm serve ...` runs the steps before the "
             "finding on a twin, and looks for flags that pass. FILE is a steps*.toml beside the "

@@ -2,9 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch._dynamo.callback import on_compile_start
@@ -15,6 +14,7 @@ from vllm.v1.worker.utils import AttentionGroup
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.step import Role
 from cgcheck.engine import older_vllm
+from cgcheck.engine.observe.observer import Observer
 from cgcheck.engine.observe.recorder import Recorder
 from cgcheck.engine.patching import after, around, before
 from cgcheck.engine.source_line import culprit
@@ -23,17 +23,6 @@ from cgcheck.graphs.tape_memory import tape_allocator
 
 DISPATCH = "dispatch_cg_and_sync_dp"
 _DRAFTERS = "vllm.v1.worker.gpu.spec_decode."
-
-
-class Observer(Protocol):
-    def guarded(self, hook: Callable[..., object]) -> Callable[..., object]:
-        """Every hook goes through this, which decides what becomes of its errors."""
-
-    def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None: ...
-    def slots_mapped(self, by_layer: dict[str, Any]) -> None: ...
-    def metadata_built(self, inputs: object, groups: Any, by_layer: dict[str, Any]) -> None: ...
-    def graph_captured(self, graph: Any) -> None: ...
-    def graph_replayed(self, graph: Any) -> None: ...
 
 
 def observe(emulated: bool) -> Recorder:

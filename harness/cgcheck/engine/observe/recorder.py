@@ -1,22 +1,19 @@
 """Follows one engine: what each graph was captured with, and what each step built and replayed."""
 
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from cgcheck.core.errors import BrokenRun
-from cgcheck.core.evidence import RUNNER, FreedMemory, ScalarChange, StepEvidence, TensorField
+from cgcheck.core.evidence import FreedMemory, ScalarChange, StepEvidence, TensorField
 from cgcheck.core.spec import Mode
 from cgcheck.core.step import Query, Role, Step, StepId
+from cgcheck.engine.observe.observer import Observer, Pass
 from cgcheck.engine.observe.snapshot import Held, Key, Snapshot, compare, readers, take_snapshot
 from cgcheck.engine.observe.walk import reachable_scalars
 from cgcheck.graphs import Block, Reader
 from cgcheck.graphs.memory import Allocator, blocks_held
-
-MODES: dict[str, Mode] = {"NONE": "eager", "PIECEWISE": "piecewise", "FULL": "full"}
 
 
 class _Capture(NamedTuple):
@@ -27,31 +24,11 @@ class _Capture(NamedTuple):
     unread: tuple[str, ...]
 
 
-@dataclasses.dataclass
-class _Pass:
-    """One dispatch, of the model or of its drafter."""
-
-    manager: Any = None
-    descriptor: Any = None
-    replayed: list[Any] = dataclasses.field(default_factory=list)
-    metadata: Snapshot = dataclasses.field(default_factory=dict)
-    scalars: dict[Key, int | float] = dataclasses.field(default_factory=dict)
-    layers: list[str] = dataclasses.field(default_factory=list)
-    slot_mappings: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def built(self) -> Snapshot:
-        slots = {
-            layer: SimpleNamespace(forward_slot_mapping=self.slot_mappings.get(layer))
-            for layer in self.layers
-        }
-        return self.metadata | take_snapshot(slots)
-
-
-class Recorder:
-    """`patches` calls the methods that are named for events."""
+class Recorder(Observer):
+    """The observer of a driven engine, which turns each step into evidence."""
 
     def __init__(self, allocator: Allocator) -> None:
-        self.allocator = allocator
+        super().__init__(allocator)
         self.runner: Any = None
         self.caches: dict[str, Any] = {}
         self.builder_arguments: dict[tuple[str, ...], tuple[Any, Any]] = {}
@@ -61,58 +38,39 @@ class Recorder:
         self.compilations = self.replays = 0
         self.compiled_in_capture = ""
         self._captures: dict[Any, _Capture] = {}
-        self._passes: dict[Role, _Pass] = {}
         self._untold: set[Role] = set()
-        self._current = _Pass()
         self._for_capture: Snapshot | None = None
         self._aside: list[Any] | None = None
         self._follower: Callable[[], None] | None = None
 
-    def guarded(self, hook: Callable[..., object]) -> Callable[..., object]:
-        """An error ends the engine, and its case says so."""
-        return hook
-
     def dispatched(self, role: Role, manager: Any, descriptor: Any) -> None:
-        if role == "target":
-            self._passes = {}
+        super().dispatched(role, manager, descriptor)
         self._untold.add(role)
-        # A drafter's first pass runs on the target's metadata, unless it builds its own.
-        shared = self._passes.get("target", _Pass()) if role == "first draft" else _Pass()
-        self._current = self._passes[role] = dataclasses.replace(
-            shared, manager=manager, descriptor=descriptor, replayed=[]
-        )
-
-    def slots_mapped(self, by_layer: dict[str, Any]) -> None:
-        self._current.slot_mappings = by_layer
 
     def metadata_built(self, inputs: object, groups: Any, by_layer: dict[str, Any]) -> None:
-        """Comes before any forward, which may change the metadata."""
-        layers = [group.layer_names[0] for of_a_cache in groups for group in of_a_cache]
-        self._current.layers = layers
-        if not self.follows_addresses:
-            return
-        roots = {RUNNER: inputs} | {layer: by_layer.get(layer) for layer in layers}
-        self._current.metadata = take_snapshot(roots)
-        scalars = {layer: reachable_scalars(by_layer.get(layer)) for layer in layers}
-        self._current.scalars = {(k, name): v for k in layers for name, v in scalars[k].items()}
-        self._for_capture = None
+        super().metadata_built(inputs, groups, by_layer)
+        current, roots, self.current.roots = self.current, self.current.roots, {}
+        if self.follows_addresses:
+            current.metadata, self._for_capture = take_snapshot(roots), None
+            scalars = {layer: reachable_scalars(roots[layer]) for layer in current.layers}
+            current.scalars = {(k, name): v for k in scalars for name, v in scalars[k].items()}
 
     def graph_captured(self, graph: Any) -> None:
         """The pieces of one piecewise graph share one snapshot."""
         if self._aside is not None:
             self._aside.append(graph)
             return
-        built = self._for_capture = self._for_capture or self._current.built()
+        built = self._for_capture = self._for_capture or self.current.snapshot()
         launches = graph.launches()
         held = blocks_held(launches, self.allocator.blocks())
         self.allocator.pool_was_used()
-        scalars = self._current.scalars
+        scalars = self.current.scalars
         unread = tuple(launch.name for launch in launches if not launch.readable)
         self._captures[graph] = _Capture(built, readers(built, launches), held, scalars, unread)
 
     def graph_replayed(self, graph: Any) -> None:
         if graph in self._captures:
-            self._current.replayed.append(graph)
+            self.current.replayed.append(graph)
             self.replays += 1
 
     def step_launched(self) -> None:
@@ -152,7 +110,7 @@ class Recorder:
         """About the step that has just been launched."""
         role = step_id.role
         # A pass is taken only once, so that a dispatch that went unseen cannot pass for it.
-        seen = self._passes.get(role, _Pass()) if role in self._untold else _Pass()
+        seen = self.passes.get(role, Pass()) if role in self._untold else Pass()
         self._untold.discard(role)
         hooks = {"dispatch_cg_and_sync_dp": seen.descriptor}
         if role == "target":
@@ -166,7 +124,7 @@ class Recorder:
         kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
         # A graph of all the later drafts builds its own metadata, so the step has none.
         fields = self._fields(seen) if seen.metadata else []
-        dispatched = MODES[seen.descriptor.cg_mode.name]
+        dispatched = seen.mode
         graphed = role == "target" and dispatched != "eager" and seen.replayed
         if graphed and fields and not any(field.read_by for field in fields):
             raise BrokenRun(
@@ -189,17 +147,17 @@ class Recorder:
     @property
     def descriptor(self) -> Any:
         """How the model's latest step was dispatched."""
-        return self._passes["target"].descriptor
+        return self.passes["target"].descriptor
 
     @property
     def replayed(self) -> list[Any]:
         """The graphs of the model's latest step."""
-        return list(dict.fromkeys(self._passes["target"].replayed))
+        return list(dict.fromkeys(self.passes["target"].replayed))
 
     @property
     def metadata(self) -> Snapshot:
         """That of the model's latest step."""
-        return self._passes["target"].built()
+        return self.passes["target"].snapshot()
 
     @property
     def captured_tensors(self) -> list[Held]:
@@ -216,27 +174,27 @@ class Recorder:
 
     def scalar_changes(self, graph: Any) -> tuple[ScalarChange, ...]:
         """The numbers in the latest step's metadata that were others at the graph's capture."""
-        captured, live = self._captures[graph].scalars, self._passes["target"].scalars
+        captured, live = self._captures[graph].scalars, self.passes["target"].scalars
         return tuple(
             ScalarChange(*key, str(captured[key]), str(value))
             for key, value in live.items()
             if key in captured and str(captured[key]) != str(value)
         )
 
-    def _freed(self, seen: _Pass) -> tuple[FreedMemory, ...]:
+    def _freed(self, seen: Pass) -> tuple[FreedMemory, ...]:
         if not seen.replayed:
             return ()
         now = set(self.allocator.blocks())
         held = (item for graph in seen.replayed for item in self._captures[graph].held.items())
         return tuple(FreedMemory(b.address, b.size, *user) for b, user in held if b not in now)
 
-    def _fields(self, seen: _Pass) -> list[TensorField]:
+    def _fields(self, seen: Pass) -> list[TensorField]:
         found: dict[int, tuple[Snapshot, dict[Key, list[Reader]]]] = {}
         for capture in map(self._captures.__getitem__, seen.replayed):
             _, read_by = found.setdefault(id(capture.snapshot), (capture.snapshot, {}))
             for key, holders in capture.read_by.items():
                 read_by.setdefault(key, []).extend(holders)
-        built = seen.built()
+        built = seen.snapshot()
         return [field for each in found.values() or [({}, {})] for field in compare(*each, built)]
 
 

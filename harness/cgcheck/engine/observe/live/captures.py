@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from cgcheck.core.evidence import FreedMemory, TensorField
-from cgcheck.engine.observe.live.probes import Built, Probes
+from cgcheck.engine.observe.live.probes import Probes
+from cgcheck.engine.observe.observer import Pass
 from cgcheck.engine.observe.snapshot import Key, Snapshot, compare, readers
 from cgcheck.graphs import Block, Launch, Reader
 from cgcheck.graphs.memory import BlockIndex, blocks_held
@@ -42,7 +43,7 @@ class Capture:
     def newly_freed(self) -> tuple[FreedMemory, ...]:
         return tuple(self._freed.pop() for _ in range(len(self._freed))) if self._freed else ()
 
-    def changed_fields(self, built: Built) -> tuple[TensorField, ...]:
+    def changed_fields(self, built: Pass) -> tuple[TensorField, ...]:
         """Empty while all is as at the last replay. A graph may also build its own metadata."""
         if not built.roots or (self._probes and self._probes.hold(built)):
             return ()

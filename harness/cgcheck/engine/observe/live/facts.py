@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from cgcheck.core.limits import Limits
-from cgcheck.core.live import LiveFacts, Promise
-from cgcheck.core.spec import DRAFTS_BY_BATCH
+from cgcheck.core.live import LiveFacts
+from cgcheck.core.spec import DRAFTS_BY_BATCH, EngineSpec, Setup
 from cgcheck.engine.environment import environment
-from cgcheck.engine.observe.recorder import MODES
 
 
 def live_facts(runner: Any, emulated: bool) -> LiveFacts:
@@ -33,14 +33,14 @@ def live_facts(runner: Any, emulated: bool) -> LiveFacts:
         runner.cudagraph_manager.cudagraph_mode.name,
         limits,
         drafts,
-        _promise(runner, limits, 1 + drafts),
+        _as_an_engine(runner, limits, drafts),
         rank if rank or of_a_batch * parallel.data_parallel_size > 1 else None,
         first_of_its_batch=rank % of_a_batch == 0,
     )
 
 
-def _promise(runner: Any, limits: Limits, query: int) -> Promise:
-    """From the config alone, so that a faulty dispatcher cannot bend it."""
+def _as_an_engine(runner: Any, limits: Limits, drafts: int) -> EngineSpec | None:
+    """An engine with the worker's graphs, whose `max_num_seqs` is its widest decode graph."""
     config, mode = runner.vllm_config, runner.cudagraph_manager.cudagraph_mode
     parallel, compilation = config.parallel_config, config.compilation_config
     # The mode then depends on more than this rank's batch.
@@ -48,8 +48,8 @@ def _promise(runner: Any, limits: Limits, query: int) -> Promise:
         parallel.data_parallel_size * parallel.prefill_context_parallel_size > 1
         or config.model_config.is_encoder_decoder
     ):
-        return Promise()
-    shared = limits.capture_sizes
+        return None
+    shared, query = limits.capture_sizes, 1 + drafts
     tokens = getattr(compilation, "prefill_cudagraph_capture_token_sizes", shared) or ()
     reachable = (size for size in tokens if size <= limits.max_num_seqs * limits.max_model_len)
     most = getattr(compilation, "max_decode_cudagraph_capture_tokens", None)
@@ -60,4 +60,6 @@ def _promise(runner: Any, limits: Limits, query: int) -> Promise:
     if varying or not (mode.separate_routine() and mode.decode_mode().name == "FULL"):
         widths = ()
     decodes = max((width for width in widths if width * query <= most), default=0)
-    return Promise(decodes, max(reachable, default=0), MODES[mode.mixed_mode().name])
+    sizes = shared if mode.mixed_mode().name == "NONE" else tuple(reachable)
+    own = replace(limits, max_num_seqs=decodes, capture_sizes=sizes)
+    return EngineSpec("", Setup(limits=own, drafts=drafts), mode.name) if sizes else None

@@ -1,26 +1,13 @@
 """Tells in microseconds whether a graph's tensors are as they were at its last replay."""
 
-from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from cgcheck.engine.observe.snapshot import Key, Snapshot, take_snapshot
+from cgcheck.engine.observe.observer import SLOTS, Pass
+from cgcheck.engine.observe.snapshot import Key, Snapshot
 from cgcheck.engine.observe.walk import route
-
-_SLOTS = "forward_slot_mapping"
-
-
-class Built(NamedTuple):
-    """What a pass has been given so far."""
-
-    roots: Mapping[str, object] = {}
-    slot_mappings: Mapping[str, Any] = {}
-
-    def snapshot(self) -> Snapshot:
-        slots = {n: SimpleNamespace(**{_SLOTS: self.slot_mappings.get(n)}) for n in self.roots}
-        return take_snapshot(self.roots) | take_snapshot(slots)
 
 
 class _Probe(NamedTuple):
@@ -31,15 +18,15 @@ class _Probe(NamedTuple):
 
 
 class Probes:
-    def __init__(self, built: Built, live: Snapshot, keys: Iterable[Key]) -> None:
+    def __init__(self, built: Pass, live: Snapshot, keys: Iterable[Key]) -> None:
         self._probes = []
         for layer, name in keys:
             view, tensor, _ = live[layer, name]
-            lookups = None if name == _SLOTS else route(built.roots[layer], name)
+            lookups = None if name == SLOTS else route(built.roots[layer], name)
             self._probes.append(_Probe(layer, lookups, (view.address, view.stride, tensor.dtype)))
 
-    def hold(self, built: Built) -> bool:
-        roots, slot_mappings = built
+    def hold(self, built: Pass) -> bool:
+        roots, slot_mappings = built.roots, built.slot_mappings
         try:
             for layer, lookups, seen in self._probes:
                 value: Any = (slot_mappings if lookups is None else roots)[layer]

@@ -23,15 +23,15 @@ from cgcheck.planning.host import (
     surveyed,
     usable_gpus,
 )
-from cgcheck.planning.machine import GPU_BYTES_AN_ENGINE, gpus_of_worker
 from cgcheck.planning.matrix import Matrix
 from cgcheck.planning.options import RunOptions
 from cgcheck.planning.promised_mode import why_unsupported
 from cgcheck.planning.selection import Selection, names_engine
 from cgcheck.planning.user_model import read_model
-from cgcheck.process.engine_slot import EngineSlot
 from cgcheck.scenarios.placement import last_batches
 from cgcheck.scenarios.scenario import Scenario
+from cgcheck.session.machine import Machine
+from cgcheck.session.session import Rules, Session
 
 
 class SingleCases:
@@ -70,7 +70,7 @@ class SingleCases:
         entry = next(
             e for e in assign_scenarios(entries, [scenario], [scenario.slug]) if e.scenarios
         )
-        engine = EngineSpec(name, entry.setup, graphs)
+        engine = EngineSpec(name, entry.setup, read_engine_args(arguments).graphs or graphs)
         claim = least_support(support[entry.setup.name], entry.setup.most_support)
         last = last_batches(scenario, entry.setup.ranks.data)
         return PlannedCase(engine, scenario, why_unsupported(engine, claim, last))
@@ -79,11 +79,11 @@ class SingleCases:
     def one_at_a_time(self) -> bool:
         return any(gpu.exclusive for gpu in self._gpus)
 
-    def new_slot(self, patience: float) -> EngineSlot:
+    def new_session(self, hang_timeout: float) -> Session:
         """The workers of pytest-xdist spread over the GPUs."""
         worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-        gpus = gpus_of_worker(self._gpus, GPU_BYTES_AN_ENGINE, worker)
-        return EngineSlot(self._launcher, gpus, patience)
+        machine = Machine(self._launcher, self._gpus, hang_timeout)
+        return machine.session(worker, Rules(explains=True))
 
     @staticmethod
     def key_of(engine: EngineSpec) -> bytes:

@@ -1,7 +1,7 @@
 import pytest
 
 from cgcheck.core.finding import Finding
-from cgcheck.plugin.hangs import Hangs
+from cgcheck.session.hangs import Hangs
 from tests.samples import case
 
 CASES = {

@@ -25,15 +25,20 @@ def slowest_first(cases: list[PlannedCase], seconds: Mapping[str, float]) -> lis
     return sorted(cases, key=lambda case: ranks.get(case.engine.id, (math.inf,)))
 
 
-def groups(cases: list[PlannedCase], seconds: Mapping[str, float], workers: int) -> dict[str, str]:
-    """By case, the group that one worker runs. Spare `workers` share the slowest engines' cases."""
-    counts = running_engines(cases)
+def parts_of(counts: Mapping[str, int], seconds: Mapping[str, float], workers: int) -> Counter[str]:
+    """By engine, how many workers share its cases. Spare `workers` help with the slowest."""
     parts = Counter(dict.fromkeys(counts, 1))
-    for _ in range(workers - len(counts)):
+    for _ in range(workers - len(counts) if counts else 0):
         slowest = max(counts, key=lambda name: counts[name] * seconds.get(name, 1) / parts[name])
         if counts[slowest] < (parts[slowest] + 1) * _FEWEST_CASES_A_PART:
             break
         parts[slowest] += 1
+    return parts
+
+
+def groups(cases: list[PlannedCase], seconds: Mapping[str, float], workers: int) -> dict[str, str]:
+    """By case, the group that one worker runs."""
+    parts = parts_of(counts := running_engines(cases), seconds, workers)
     dealt: Counter[str] = Counter()
     found = {}
     for case in cases:

@@ -6,15 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, get_args
 
 from cgcheck.api.result import Result, result_of
+from cgcheck.api.single_cases import SingleCases
 from cgcheck.core.errors import BadInput, choose
-from cgcheck.core.evidence import Evidence
 from cgcheck.core.spec import GraphConfig
 from cgcheck.planning.options import check_hang_timeout
-from cgcheck.planning.single_cases import SingleCases
-from cgcheck.process.engine_slot import EngineSlot
-from cgcheck.results.explaining import what_to_explain
-from cgcheck.results.verdict import decide
 from cgcheck.scenarios.file import scenario_of
+from cgcheck.session.session import Session
 
 
 class Checker:
@@ -37,8 +34,8 @@ class Checker:
             raise BadInput("a Checker needs at least one engine")
         self._cases = SingleCases(emulate, require_gpu)
         self._most = 1 if self._cases.one_at_a_time else engines
-        self._patience = hang_timeout
-        self._slots: dict[bytes, EngineSlot] = {}
+        self._hang_timeout = hang_timeout
+        self._sessions: dict[bytes, Session] = {}
 
     def check(
         self,
@@ -64,23 +61,16 @@ class Checker:
         mode: GraphConfig = choose("cudagraph_mode", graphs, get_args(GraphConfig))
         config = None if model is None else os.fspath(model)
         planned = self._cases.plan(backend, scenario, mode, setup, config, engine_args or {})
-        if planned.unsupported:
-            return result_of(decide(planned, Evidence()), "")
-        slot = self._slot(self._cases.key_of(planned.engine))
-        try:
-            evidence = slot.run(planned.engine, scenario)
-            if asked := what_to_explain(planned, evidence, decide(planned, evidence)):
-                slot.explain(asked, evidence)
-        except BaseException:  # After a test's timeout, the engine is amid a scenario.
-            slot.close()
-            raise
-        return result_of(decide(planned, evidence, strict=strict), slot.new_log_text())
+        session = self._session(self._cases.key_of(planned.engine))
+        session.rules = session.rules._replace(strict=strict)
+        played = session.play(planned)
+        return result_of(played.case, played.log)
 
     def close(self) -> None:
         """Ends all engines. A later check starts anew."""
         with contextlib.closing(self._cases):
-            while self._slots:
-                self._slots.popitem()[1].close()
+            while self._sessions:
+                self._sessions.popitem()[1].close()
 
     def __enter__(self) -> Self:
         return self
@@ -88,9 +78,9 @@ class Checker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _slot(self, key: bytes) -> EngineSlot:
-        slot = self._slots.pop(key, None) or self._cases.new_slot(self._patience)
-        if len(self._slots) == self._most:
-            self._slots.pop(next(iter(self._slots))).close()
-        self._slots[key] = slot
-        return slot
+    def _session(self, key: bytes) -> Session:
+        session = self._sessions.pop(key, None) or self._cases.new_session(self._hang_timeout)
+        if len(self._sessions) == self._most:
+            self._sessions.pop(next(iter(self._sessions))).close()
+        self._sessions[key] = session
+        return session
