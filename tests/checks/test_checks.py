@@ -198,7 +198,7 @@ def test_every_attention_layer_and_some_recurrent_one_must_run_the_named_backend
 
 @pytest.mark.parametrize(("other", "wrong"), [("B", True), ("ANY", False)])
 def test_a_model_that_picks_its_backends_needs_the_named_one_in_some_layer(other, wrong):
-    spec = replace(engine(), backend="ANY", setup=replace(engine().setup, dictated=("ANY",)))
+    spec = replace(engine(), backend="ANY", setup=replace(engine().setup, fixed_backends=("ANY",)))
     facts = replace(FACTS, backends={"layer 0": "A", "layer 1": other})
     assert kinds(judge(spec, Evidence(facts, [step()]))) == ["wrong-backend"] * wrong
 

@@ -1,14 +1,19 @@
 """What cgcheck assumes of vLLM, against the installed release and against one that has moved on."""
 
+import json
+import re
 import sys
 import tomllib
 
 import pytest
 from msgspec.structs import replace
 
+from cgcheck.core.errors import BrokenRun
 from cgcheck.core.spec import ReleaseRules
 from cgcheck.core.step import Query, Step
-from cgcheck.engine.assumptions import unmet
+from cgcheck.engine.hooks.hook import Hook
+from cgcheck.engine.hooks.lookup import unmet
+from cgcheck.engine.hooks.startup import HOOKS
 from cgcheck.planning.promised_mode import why_unsupported
 from cgcheck.scenarios.scenario import short_form
 from tests.engines import VLLM
@@ -33,13 +38,28 @@ importlib.machinery.SourceFileLoader.exec_module = load_and_change
 """
 
 
-def test_the_installed_vllm_has_all_that_cgcheck_assumes():
+def test_the_installed_vllm_has_all_that_cgcheck_hooks_or_reads():
     code = (
         "from cgcheck.engine.emulation.patches import install; install();"
-        "from cgcheck.engine.assumptions import *; print((is_current(), missing_internals(True)))"
+        "from cgcheck.engine.hooks.startup import *;"
+        "due = (hook for hook in HOOKS.values() if hook.needed_for != 'if present');"
+        "print((is_current(), missing_internals(True), [g for hook in due for g in hook.gaps()]))"
     )
     status, output = call([sys.executable, "-c", code], CHECKOUT, environment(TRITON_INTERPRET="1"))
-    assert status == 0 and "(True, '')" in output
+    assert status == 0 and "(True, '', [])" in output, output
+
+
+def test_every_hook_of_the_table_is_attached_somewhere():
+    source = "".join(file.read_text() for file in (SOURCE / "cgcheck/engine").rglob("*.py"))
+    assert set(re.findall(r"\bhooks\.([A-Z_0-9]+)\b", source)) == set(HOOKS)
+
+
+def test_a_hook_in_a_with_statement_is_undone_and_a_missing_name_is_an_error():
+    with Hook("json:JSONDecoder.decode(s)", "A test.").returns("patched"):
+        assert json.loads("1") == "patched"
+    assert json.loads("1") == 1
+    with pytest.raises(BrokenRun, match=r"has no json\.absent"):
+        Hook("json:absent", "A test.").returns(None)
 
 
 def test_modules_classes_attributes_and_parameters_are_each_missed_by_name():

@@ -15,11 +15,11 @@ from cgcheck.core.evidence import Evidence
 from cgcheck.core.finding import Finding
 from cgcheck.core.spec import EngineSpec
 from cgcheck.core.survey import Environment
+from cgcheck.explore.config_check import refused_features
 from cgcheck.explore.issue_text import issue_text
 from cgcheck.explore.pairs import base_of, offered
 from cgcheck.explore.trials import Trial
 from cgcheck.explore.variant import Variant
-from cgcheck.explore.vetting import refused_features
 from cgcheck.scenarios.file import read_scenarios
 from cgcheck.scenarios.scenario import short_form
 from tests.engines import MATRIX, SETUPS, kinds
@@ -107,7 +107,7 @@ def test_a_combined_round_drops_what_vllm_turns_down_and_the_next_seed_knows(tmp
     assert re.search(r"SHORT_CONV +1 ", output)
     learnt = json.loads(record.read_text())[1]
     assert ["eagle3"] in [each["added"] for each in learnt["refusals"]]
-    assert [name.partition("+")[0] for name in learnt["vetted"]] == [base.id]
+    assert [name.partition("+")[0] for name in learnt["asked_about"]] == [base.id]
 
 
 def test_what_vllm_s_config_turns_down_is_known_before_any_round(launcher):

@@ -14,14 +14,14 @@ from cgcheck.core.spec import EngineSpec
 from cgcheck.core.step import StepId
 from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Survey
 from cgcheck.explore.coverage import Coverage
-from cgcheck.explore.edges import varied
 from cgcheck.explore.generate import generate
+from cgcheck.explore.random_limits import varied
 from cgcheck.explore.trials import Trial
 from cgcheck.explore.variant import Variant
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.cases import cross
 from cgcheck.planning.matrix import read_matrix
-from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.drawing.random_script import draw_script
 from cgcheck.scenarios.file import read_scenarios, scenario_file
 from cgcheck.scenarios.placement import placement
 from cgcheck.scenarios.scenario import short_form

@@ -13,8 +13,8 @@ from cgcheck.core.features import FEATURES, can_have, features_of
 from cgcheck.core.spec import EngineSpec
 from cgcheck.core.survey import Environment
 from cgcheck.explore.minimize import simpler_engines
+from cgcheck.explore.pair_record import Record, Refusal, pairs_in, refusals_in
 from cgcheck.explore.pairs import GRAPHS, base_of, combinations, offered, pairs_of
-from cgcheck.explore.record import Record, Refusal, pairs_in, refusals_in
 from cgcheck.explore.variant import Variant
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.matrix import read_matrix

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 from cgcheck.core.evidence import SETTING_UP, TOO_NOISY, EngineFailure, Evidence
 from cgcheck.core.features import explored_features
 from cgcheck.core.spec import EngineSpec
+from cgcheck.explore.pair_record import Refusal
 from cgcheck.explore.pairs import GRAPHS, base_of
-from cgcheck.explore.record import Refusal
 from cgcheck.explore.refusals import NOT_COMPILED, for_the_same_model, why_turned_down
 from tests.engines import SETUPS
 from tests.samples import FACTS

@@ -10,7 +10,7 @@ from cgcheck.planning.arguments import add_run_options
 from cgcheck.planning.host import open_host
 from cgcheck.planning.options import read_options
 from cgcheck.planning.plan import make_plan
-from cgcheck.results.blank import blank_run
+from cgcheck.results.planned_run import planned_run
 from cgcheck.results.run import Case, write_run
 
 
@@ -27,4 +27,4 @@ if __name__ == "__main__":
             selection = replace(options.selection, profile=profile)
             plan = make_plan(replace(options, selection=selection), host)
             cases = [as_planned(planned) for planned in plan.cases]
-            write_run(Path(profile), replace(blank_run(plan), cases=cases))
+            write_run(Path(profile), replace(planned_run(plan), cases=cases))

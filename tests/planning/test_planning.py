@@ -22,7 +22,7 @@ from cgcheck.planning.promised_mode import promised_mode
 from cgcheck.planning.selection import Selection, Shard
 from cgcheck.plugin.memory import Memory
 from cgcheck.process.resources import GIB
-from cgcheck.results.blank import blank_run
+from cgcheck.results.planned_run import planned_run
 from cgcheck.scenarios.scenario import short_form
 from tests.samples import engine
 
@@ -123,7 +123,7 @@ def test_a_setup_that_vllm_cannot_configure_leaves_the_run_incomplete():
     request = RunOptions(Selection(), (), (), False, True, False, 120)
     plan = make_plan(request, Host("", (), survey))
     assert (
-        plan.cases and "drafts cannot be configured: no such method" in blank_run(plan).incomplete
+        plan.cases and "drafts cannot be configured: no such method" in planned_run(plan).incomplete
     )
 
 
@@ -167,7 +167,7 @@ def test_so_is_a_batch_or_a_whole_file_and_a_file_s_other_scenarios_are_named():
         plan_of(scenarios=(decode, prefill), **decodes)
     with pytest.raises(BadInput, match=r"^--scenarios mine matches no case"):
         plan_of(scenarios=(decode, replace(prefill, file="mine")), **decodes)
-    blank = blank_run(
+    blank = planned_run(
         plan_of(scenarios=tuple(replace(s, file="mine") for s in (decode, prefill)), **decodes)
     )
     assert blank.selection.scenarios == ("3q1s9",) and "(a prompt)" in blank.not_checked[0]
@@ -238,7 +238,7 @@ def test_an_engine_counts_with_its_last_peak_only_on_the_scenarios_of_that_run(
     memory = Memory("")
     for name in running_engines(unseen.cases):
         memory.add(SimpleNamespace(engine=SimpleNamespace(id=name), loaded=(), gpu_bytes=GIB), 1)
-    memory.save(blank_run(unseen))
+    memory.save(planned_run(unseen))
     [(key, peaks)] = read_costs("gpu-bytes").items()
     assert (unseen.workers, make_plan(options, replace(unseen.host, peaks=peaks)).workers) == (5, 9)
     others = Selection(profile="nightly"), Selection(scenarios=("mine",)), Selection(model="mine")

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from cgcheck.planning.matrix import read_matrix
 from cgcheck.scenarios.adapters import assign_adapters
-from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.drawing.random_script import draw_script
 from cgcheck.scenarios.schedule import schedule
 from tests.seeded import given
 

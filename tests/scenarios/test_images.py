@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from cgcheck.core.limits import Limits
-from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.drawing.random_script import draw_script
 from cgcheck.scenarios.images import ROWS
 from cgcheck.scenarios.scenario import short_form
 from cgcheck.scenarios.schedule import schedule

@@ -10,8 +10,8 @@ from cgcheck.core.spec import EngineSpec
 def wrong_backend(engine: EngineSpec, facts: EngineFacts) -> Iterator[Finding]:
     """A model that dictates its backends, as it does the recurrent ones, may have several."""
     others = {layer: name for layer, name in facts.backends.items() if name != engine.backend}
-    dictated = engine.setup.recurrent or engine.setup.dictated
-    if others and (len(others) == len(facts.backends) or not dictated):
+    fixed_backends = engine.setup.recurrent or engine.setup.fixed_backends
+    if others and (len(others) == len(facts.backends) or not fixed_backends):
         layer, name = next(iter(others.items()))
         message = (
             f"{layer} runs {name}, and {engine.backend} was asked for. "

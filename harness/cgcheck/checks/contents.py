@@ -26,5 +26,5 @@ def stale_contents(step: StepEvidence) -> Iterator[Finding]:
 
 def _rows(field: StaleField) -> str:
     rest = field.row_count - len(field.rows)
-    listed = ", ".join(map(str, field.rows)) + f" and {rest:,} more" * bool(rest)
-    return f"row{'s' * (field.row_count > 1)} {listed}"
+    listed = ", ".join(map(str, field.rows)) + (f" and {rest:,} more" if rest else "")
+    return f"row{'s' if field.row_count > 1 else ''} {listed}"

@@ -60,7 +60,7 @@ def _own_mtp_layers(setup: Setup, name: str) -> Setup:
 def _small_drafter(setup: Setup, name: str) -> Setup:
     """One layer of a Llama, with the sizes of its target."""
     target = text_of(setup.model)
-    if "head_dim" not in target or setup.dictated or setup.sparse:
+    if "head_dim" not in target or setup.fixed_backends or setup.sparse:
         raise Misfit(f"the attention of {name} could not run on this model's backend")
     shared = ["hidden_size", "vocab_size", "max_position_embeddings", "head_dim"]
     shared += ["num_attention_heads", "num_key_value_heads"]

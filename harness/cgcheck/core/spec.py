@@ -67,7 +67,7 @@ class Setup(Struct, frozen=True, dict=True):
     """Its weights have the quantization of the user's checkpoint."""
     sinks: bool = False
     sparse: bool = False
-    dictated: tuple[str, ...] = ()
+    fixed_backends: tuple[str, ...] = ()
     """The attention backends that its layers take without asking vLLM's selector."""
     most_support: GraphSupport = "ALWAYS"
     """That of the builders which the model puts around or beside any backend."""

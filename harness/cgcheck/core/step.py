@@ -66,7 +66,9 @@ class Step(Struct, frozen=True, omit_defaults=True, dict=True):
         groups = []
         for (query, end), alike in itertools.groupby((q.count, q.end) for q in self.queries):
             count = len(list(alike))
-            groups.append(f"{count if count > 1 else ''}q{query}" + f"s{end}" * (end > query))
+            groups.append(
+                f"{count if count > 1 else ''}q{query}" + (f"s{end}" if end > query else "")
+            )
         return ",".join([*self.pauses, "_".join(groups) or IDLE])
 
     def split(self, homes: Mapping[int, int], ranks: int) -> tuple["Step", ...]:

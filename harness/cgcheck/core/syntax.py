@@ -53,10 +53,12 @@ def where_wrong(text: str, error: ValueError) -> str:
     own = text.split("\n", line)[line - 1]
     at = column - 1 if column else len(own)
     before, rest = own[max(0, at - _AROUND) : at], own[at : at + _AROUND]
-    lead = printable("..." * (at > _AROUND) + before.replace("\t", " "))
+    lead = printable(("..." if at > _AROUND else "") + before.replace("\t", " "))
     name = ""
     if rest and not rest[0].isascii():
         name = f" U+{ord(rest[0]):04X} {unicodedata.name(rest[0], '')}".rstrip()
-    cause = cause.removesuffix(" starting at").removesuffix(" at") + "; is it cut short?" * ended
+    cause = cause.removesuffix(" starting at").removesuffix(" at") + (
+        "; is it cut short?" if ended else ""
+    )
     shown = f"  {lead}{printable(rest)}\n  {' ' * len(lead)}^{name}"
     return f"line {line}, column {at + 1}: {cause}\n{shown}"

@@ -53,7 +53,7 @@ class ShrunkModel(Struct, frozen=True):
     """The backends that its recurrent layers dictate."""
     sinks: bool
     sparse: bool
-    dictated: tuple[str, ...]
+    fixed_backends: tuple[str, ...]
     most_support: GraphSupport
     no_reference: str
     """Why Transformers cannot judge it."""

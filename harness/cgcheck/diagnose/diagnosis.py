@@ -133,7 +133,7 @@ class Diagnosis:
         at_once = max(1, self.workers.count // len(self.twin.engines))
         # A known workaround is likely to pass, and others beside it would only slow it down.
         sizes = itertools.chain(
-            [1] * any(bug.workaround for bug in bugs), itertools.repeat(at_once)
+            [1] if any(bug.workaround for bug in bugs) else [], itertools.repeat(at_once)
         )
         while wave := list(itertools.islice(left, next(sizes))):
             self._say(f"trying {'; '.join(map(describe, wave))}")
@@ -200,8 +200,8 @@ def _progress(trial: Trial, workers: Workers) -> str:
     done, waiting = len(trial.outcomes), len(workers.waiting_for_memory)
     starting = Counter(session.starting for session in list(workers.sessions))
     parts = [f"{min(done, trial.planned)} of {counted(trial.planned, 'case')}"]
-    parts += [f"{done - trial.planned} explored"] * (done > trial.planned)
-    parts += [f"{len(trial.having('fail'))} failed"] * bool(trial.having("fail"))
+    parts += [f"{done - trial.planned} explored"] if done > trial.planned else []
+    parts += [f"{len(trial.having('fail'))} failed"] if trial.having("fail") else []
     parts += [f"{waiting} waiting for memory"] if waiting else []
     parts += [f"{n} starting ({doing[:40]})" for doing, n in starting.items() if doing]
     return ", ".join(parts)

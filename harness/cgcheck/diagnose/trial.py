@@ -19,7 +19,7 @@ from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.matrix import ExploreLimits, MatrixEntry
 from cgcheck.results.run import EngineRecord
 from cgcheck.results.verdict import engine_record
-from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.drawing.random_script import draw_script
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.session.dealing import parts_of
 from cgcheck.session.session import Played

@@ -60,7 +60,7 @@ def make_twin(
         images=images,
         sinks=shrunk.sinks,
         sparse=shrunk.sparse,
-        dictated=shrunk.dictated,
+        fixed_backends=shrunk.fixed_backends,
     )
     drafter_name = models.drafter.name if models.drafter else ""
     breakable = variables.get("VLLM_USE_BREAKABLE_CUDAGRAPH")
@@ -140,7 +140,7 @@ def _setups(setup: Setup, models: Models, resolved: Resolved, images: bool) -> I
     """No one engine can have all checks: steps in flight rule out audits, for example."""
     quantized, ranks = bool(models.shrunk.quantized), models.ranks
     deployed = replace(
-        setup, quantized=quantized, no_reference="its weights are quantized" * quantized
+        setup, quantized=quantized, no_reference="its weights are quantized" if quantized else ""
     )
     if ranks.prefill_context > 1:
         deployed = replace(deployed, drafts=0, drafter=None, speculation={})

@@ -60,6 +60,7 @@ def describe_twin(twin: Twin) -> str:
     engine, resolved = twin.engines[0], twin.resolved
     setup, sizes = engine.setup, engine.setup.limits.capture_sizes
     drafter = setup.speculation.get("method")
+    drafts = counted(setup.drafts, "draft") + (f" from {drafter}" if drafter else "")
     parts = [
         " and ".join(dict.fromkeys([engine.backend, *setup.also_runs])),
         f"{engine.graphs} graphs up to {max(sizes)} tokens"
@@ -67,12 +68,12 @@ def describe_twin(twin: Twin) -> str:
         else "no graphs",
         {"none": "not compiled", "eager": "torch.compile", "inductor": "Inductor"}[setup.compiler],
         f"{setup.dtype}, cache {setup.options.get('kv_cache_dtype', 'auto')}",
-        "quantized weights" * setup.quantized,
-        (counted(setup.drafts, "draft") + f" from {drafter}" * bool(drafter)) * bool(setup.drafts),
-        "LoRA" * any(each.setup.adapters for each in twin.engines),
+        "quantized weights" if setup.quantized else "",
+        drafts if setup.drafts else "",
+        "LoRA" if any(each.setup.adapters for each in twin.engines) else "",
         counted(setup.ranks.count, "rank"),
-        "prefix caching" * resolved.prefix_caching,
-        "async scheduling" * resolved.async_scheduling,
+        "prefix caching" if resolved.prefix_caching else "",
+        "async scheduling" if resolved.async_scheduling else "",
     ]
     return ", ".join(filter(None, parts))
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import filelock
 import triton.compiler
-from triton.backends.nvidia import driver
 
-from cgcheck.engine.patching import around
+from cgcheck.engine.hooks import table as hooks
 
 
 def lock_builds(folder: Path) -> None:
@@ -29,8 +28,7 @@ def lock_builds(folder: Path) -> None:
         name = hashlib.sha256(src.encode()).hexdigest()
         return alone(name, lambda: original(src, *args, **kwargs))
 
-    around(triton.compiler, "compile")(compile_kernel)
-    around(triton, "compile")(compile_kernel)  # Inductor goes by this name.
-    # Up to Triton 3.6, each signature also gets a launcher from the C compiler.
-    if hasattr(driver, "compile_module_from_src"):
-        around(driver, "compile_module_from_src")(compile_launcher)
+    hooks.TRITON_COMPILE.around(compile_kernel)
+    hooks.TRITON_COMPILE.around(compile_kernel, on=triton)  # Inductor goes by this name.
+    if hooks.TRITON_LAUNCHER.exists():
+        hooks.TRITON_LAUNCHER.around(compile_launcher)

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from cgcheck.engine.assumptions import missing_internals
+from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.hooks.startup import missing_internals
 from cgcheck.process.channel import Channel
 from cgcheck.process.messages import Job
 
@@ -63,14 +64,13 @@ def run_emulated() -> None:
     """Runs the script that is the first argument on the emulated platform."""
     preload(emulated=True)
     from vllm.v1.engine.core import EngineCore
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
     from cgcheck.engine.emulation.patches import forwards_skip_their_kernels
     from cgcheck.engine.older_vllm import skip_kernel_warm_up
 
     skip_kernel_warm_up()
     EngineCore.__init__ = forwards_skip_their_kernels()(EngineCore.__init__)
-    GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None  # It crashes the interpreter.
+    hooks.DUMMY_SAMPLER.returns(None)
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
 

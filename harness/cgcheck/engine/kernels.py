@@ -10,7 +10,7 @@ from vllm.utils import flashinfer
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.spec import Kernel
-from cgcheck.engine.assumptions import exists
+from cgcheck.engine.hooks.lookup import exists
 
 _BACKENDS = "vllm.v1.attention.backends"
 _CHOICES = {

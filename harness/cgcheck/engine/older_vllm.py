@@ -15,14 +15,11 @@ from vllm.config import VllmConfig
 from vllm.config.cache import CacheDType
 from vllm.model_executor.models import ModelRegistry
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.core import kv_cache_utils
-from vllm.v1.engine import core
-from vllm.v1.worker import gpu_worker
-from vllm.v1.worker.gpu import model_runner
 
 from cgcheck.core.spec import ReleaseRules, Setup
-from cgcheck.engine.assumptions import exists, is_current
-from cgcheck.engine.patching import after, around, before
+from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.hooks.lookup import exists
+from cgcheck.engine.hooks.startup import is_current
 
 _GPU = "vllm.v1.worker.gpu"
 
@@ -67,12 +64,12 @@ def rules() -> ReleaseRules:
 
 
 def before_sizing_the_cache(notify: Callable[[Any, Any], None]) -> None:
-    """`notify` gets the config and the groups. Before 0.33, the sizing forms them itself."""
-    if hasattr(kv_cache_utils, name := "get_kv_cache_groups"):
-        after(kv_cache_utils, name, lambda groups, config, *_: notify(config, groups))
+    """`notify` gets the config and the cache groups."""
+    if hooks.KV_CACHE_GROUPS.exists():
+        hooks.KV_CACHE_GROUPS.after(lambda groups, config, *_: notify(config, groups))
     else:
-        name = older if hasattr(core, older := "get_kv_cache_configs") else "plan_kv_cache"
-        before(core, name, lambda config, *args: notify(config, args[-1]))
+        sizing = hooks.KV_CACHE_CONFIGS if hooks.KV_CACHE_CONFIGS.exists() else hooks.PLAN_KV_CACHE
+        sizing.before(lambda config, *args: notify(config, args[-1]))
 
 
 def too_old_for(setup: Setup) -> str:
@@ -85,7 +82,7 @@ def too_old_for(setup: Setup) -> str:
         return "cgcheck drives this setup from vLLM 0.35 on"
     needs = (
         *((name, ModelRegistry.models) for name in setup.model.get("architectures", ())),
-        *((name, AttentionBackendEnum.__members__) for name in setup.dictated),
+        *((name, AttentionBackendEnum.__members__) for name in setup.fixed_backends),
         (setup.options.get("kv_cache_dtype", "auto"), get_args(CacheDType)),
     )
     lacking = next((name for name, present in needs if name not in present), None)
@@ -101,22 +98,20 @@ def _sizes_decode_graphs_by_requests() -> bool:
 
 
 def skip_kernel_warm_up() -> None:
-    """Before 0.31, the worker ignores the option that turns the warm-up off."""
     if not is_current():
-        around(gpu_worker, "warmup_kernels")(lambda *args, **kwargs: None)
+        hooks.OLD_KERNEL_WARM_UP.returns(None)
 
 
 @functools.cache
 def allow_drafts() -> None:
-    """Before 0.32, the runner has no proposer without a model. Scenarios bring their own drafts."""
     if is_current() or importlib.util.find_spec(f"{_GPU}.spec_decode.ngram"):
         return
 
-    @around(VllmConfig, "_get_v2_model_runner_unsupported_features")
+    @hooks.UNSUPPORTED_BY_V2.around
     def unsupported(original: Any, config: Any) -> list[str]:
         return [feature for feature in original(config) if "ngram_gpu" not in feature]
 
-    @around(model_runner, "init_speculator")
+    @hooks.INIT_SPECULATOR.around
     def create(original: Any, config: Any, device: torch.device, *args: Any, **kwargs: Any) -> Any:
         return _BlankProposer(config.num_speculative_tokens, device)
 

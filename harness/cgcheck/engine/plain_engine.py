@@ -30,7 +30,7 @@ def plain_engine(spec: EngineSpec, emulated: bool) -> PlainEngine:
     if setup.drafter:
         drafter = _with_architectures(setup.drafter, arguments["speculative_config"]["model"])
         arguments["speculative_config"] = _stated(arguments["speculative_config"])
-    names = *_VARIABLES, *(["VLLM_BATCH_INVARIANT"] * setup.batch_invariant)
+    names = *_VARIABLES, *(["VLLM_BATCH_INVARIANT"] if setup.batch_invariant else [])
     shared = ON_LOOPBACK | SHARING_A_GPU if setup.ranks.count > 1 else {}
     return PlainEngine(
         config,

@@ -3,13 +3,10 @@
 import os
 from typing import Any
 
-from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
-from vllm.v1.executor import uniproc_executor
-
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from cgcheck.core.spec import Setup
-from cgcheck.engine.patching import around
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.process.messages import Rank
 
 _NCCL_THAT_SHARES = 23000
@@ -32,13 +29,13 @@ def join(rank: Rank) -> None:
     if rank.count == 1:
         return
     os.environ.update(ON_LOOPBACK)
-    # Only another launcher sends through these queues, and a kill would leave their shared memory.
-    around(MessageQueue, "create_from_process_group")(lambda *args, **kwargs: None)
+    hooks.MESSAGE_QUEUE.returns(None)
     if 0 < gpus < rank.count:
         _require_nccl_that_shares(rank.count)
         os.environ.update(SHARING_A_GPU)
-        _deny_symmetric_memory()
-        _deny_fused_all_reduce()
+        hooks.SAME_NODE.around(lambda *args, **kwargs: [False])
+        hooks.CROSS_NODE.returns(False)
+        hooks.FUSED_ALL_REDUCE.returns(None)
 
 
 def rank_arguments(setup: Setup) -> dict[str, Any]:
@@ -61,26 +58,9 @@ def rank_arguments(setup: Setup) -> dict[str, Any]:
 
 
 def _meet_in_a_file(address: str) -> None:
-    """A port would be open on every interface, and vLLM's own file would outlive a kill."""
-    if hasattr(uniproc_executor, name := "get_file_store_init_method"):
-        around(uniproc_executor, name)(lambda _: address)
-    launcher = uniproc_executor.ExecutorWithExternalLauncher
-    around(launcher, "_distributed_args")(lambda found, executor: (address, *found(executor)[1:]))
-
-
-def _deny_symmetric_memory() -> None:
-    """Models take it for granted between the ranks of one machine, and PyTorch refuses it here."""
-    from vllm.distributed.device_communicators import nvlink_fabric
-
-    around(nvlink_fabric, "in_the_same_node_as")(lambda *args, **kwargs: [False])
-    around(nvlink_fabric, "has_cross_node_nvlink")(lambda *args, **kwargs: False)
-
-
-def _deny_fused_all_reduce() -> None:
-    """DeepSeek V3.2 asks for it whatever the options say, and it takes minutes to build."""
-    from vllm.distributed.device_communicators import flashinfer_all_reduce
-
-    around(flashinfer_all_reduce, "_create_workspace")(lambda *args, **kwargs: None)
+    if hooks.FILE_STORE.exists():
+        hooks.FILE_STORE.returns(address)
+    hooks.RENDEZVOUS.around(lambda found, executor: (address, *found(executor)[1:]))
 
 
 def _require_nccl_that_shares(ranks: int) -> None:

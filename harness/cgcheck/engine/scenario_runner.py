@@ -23,10 +23,10 @@ from cgcheck.engine.drive.served_steps import run_served_steps
 from cgcheck.engine.explain.explainer import Explainer
 from cgcheck.engine.inspect.inspector import Inspector, StepFollower
 from cgcheck.engine.inspect.patches import beyond_the_recompile_limit
-from cgcheck.engine.models.alone import last_drafts, same_queries
 from cgcheck.engine.models.folders import checkpoints_of
 from cgcheck.engine.models.reference import Reference
 from cgcheck.engine.models.reference_cache import ReferenceCache
+from cgcheck.engine.models.solo_comparison import last_drafts, same_queries
 from cgcheck.engine.models.truths import TrueRows, Truths
 from cgcheck.engine.observe.backends import layer_backends
 from cgcheck.engine.ranks import own_gpus

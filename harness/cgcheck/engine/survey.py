@@ -4,7 +4,6 @@ import functools
 import os
 import traceback
 from typing import Any, get_args
-from unittest import mock
 
 import torch
 from msgspec.structs import replace
@@ -19,13 +18,14 @@ from cgcheck.core.errors import BrokenRun
 from cgcheck.core.secrets import message_of
 from cgcheck.core.spec import GraphConfig, GraphSupport, Kernel, Setup
 from cgcheck.core.survey import AcceptedSetup, Backend, Survey, SurveyTask
+from cgcheck.engine.backend_purpose import GENERATIONS, why_not_offered
 from cgcheck.engine.config import vllm_config
 from cgcheck.engine.environment import environment
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.kernels import kernels_offered, why_not
-from cgcheck.engine.loaded import PACKAGE, plugin_commits, vllm_commit
-from cgcheck.engine.not_offered import GENERATIONS, why_not_offered
 from cgcheck.engine.observe.backends import declared_support
 from cgcheck.engine.older_vllm import too_old_for
+from cgcheck.engine.source_files import PACKAGE, plugin_commits, vllm_commit
 
 
 def survey(task: SurveyTask, emulated: bool) -> Survey:
@@ -76,14 +76,11 @@ def require_cuda() -> None:
             "a GPU is present, but this build of PyTorch or vLLM cannot use it; "
             "install CUDA builds, or pass --emulate"
         )
-    # Backends ask PyTorch for these on import, which would start CUDA. vLLM asks NVML.
     major, minor = current_platform.get_device_capability()
     os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{major}.{minor}")
-    torch.cuda.get_device_capability = lambda device=None: (major, minor)
-    # Each config asks for this. Where NVML cannot say, vLLM starts CUDA in a process for it.
-    current_platform.get_device_total_memory = functools.cache(
-        current_platform.get_device_total_memory
-    )
+    hooks.TORCH_CAPABILITY.replace(lambda device=None: (major, minor))
+    cached = functools.cache(hooks.TOTAL_MEMORY.original(on=current_platform))
+    hooks.TOTAL_MEMORY.replace(cached, on=current_platform)
 
 
 class Question:
@@ -108,8 +105,8 @@ class Question:
             **({"use_dcp": True} if setup.ranks.decode_context > 1 else {}),
             **({"use_pcp": True} if setup.ranks.prefill_context > 1 else {}),
         )
-        self.dictated = {AttentionBackendEnum[name] for name in setup.dictated}
-        self.candidates = self.dictated or self._offered()
+        self.fixed_backends = {AttentionBackendEnum[name] for name in setup.fixed_backends}
+        self.candidates = self.fixed_backends or self._offered()
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -135,9 +132,9 @@ class Question:
             valid, _ = current_platform.get_valid_backends(self._capability, self._selector)
         return [each.backend for each in valid if not self.objections(each.backend.get_class())]
 
-    def objections(self, backend: Any, dictated: bool = False) -> list[str]:
+    def objections(self, backend: Any, fixed_backends: bool = False) -> list[str]:
         with set_current_vllm_config(self._config):
-            if dictated:
+            if fixed_backends:
                 return self._dictated_objections(backend)
             given = self._selector._asdict()
             return list(backend.validate_configuration(device_capability=self._capability, **given))
@@ -170,7 +167,9 @@ def _ask(
     member: Any, questions: list[Question], named: bool, task: SurveyTask, emulated: bool
 ) -> Backend:
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
-    wanted = [q for q in questions if member in q.candidates or (from_plugin and not q.dictated)]
+    wanted = [
+        q for q in questions if member in q.candidates or (from_plugin and not q.fixed_backends)
+    ]
     passed_over = "" if wanted else why_not_offered(member, task.own_setups and not emulated)
     if emulated and not from_plugin and member not in current_platform.dictatable:
         wanted, passed_over = [], passed_over or "cannot be emulated"
@@ -180,7 +179,7 @@ def _ask(
         return Backend(member.name, reason=passed_over)
     try:
         backend = member.get_class()
-        objections = {q: q.objections(backend, member in q.dictated) for q in asked}
+        objections = {q: q.objections(backend, member in q.fixed_backends) for q in asked}
         accepted = tuple(
             AcceptedSetup(question.setup, question.graph_support(backend), by_default=bool(wanted))
             for question in asked
@@ -207,11 +206,11 @@ def _lacks_its_kernels(backend: Any, questions: list[Question]) -> bool:
     `supports_combination` is then what objects, and there backends look for their extensions.
     Some also ask the platform there for its GPU, and would take another.
     """
-    with mock.patch.object(backend, "supports_combination", return_value=None):
+    with hooks.SUPPORTS_COMBINATION.returns(None, on=backend):
         declared = [question for question in questions if not question.objections(backend)]
     for major in GENERATIONS if declared else ():
         other = DeviceCapability(major, 0)
-        with mock.patch.object(type(current_platform), "get_device_capability", return_value=other):
+        with hooks.PLATFORM_CAPABILITY.returns(other, on=type(current_platform)):
             if not all(question.objections(backend) for question in declared):
                 return False
     return bool(declared)

@@ -18,12 +18,12 @@ from cgcheck.core.user_model import ShrunkModel, UserModel
 from cgcheck.engine.build_locks import lock_builds
 from cgcheck.engine.drive.waiting import comes_to_rest
 from cgcheck.engine.exceptions import raised
-from cgcheck.engine.loaded import newly_loaded
 from cgcheck.engine.models.patches import ignore_kernel_packages, let_absent_encoders_read_constants
 from cgcheck.engine.models.reference_cache import ReferenceCache
 from cgcheck.engine.plain_engine import plain_engine
 from cgcheck.engine.ranks import join
 from cgcheck.engine.scenario_runner import ScenarioRunner
+from cgcheck.engine.source_files import newly_loaded
 from cgcheck.engine.survey import survey
 from cgcheck.process import messages
 from cgcheck.process.channel import Channel
@@ -85,7 +85,9 @@ def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | Ba
 
     try:
         shrunk = shrink_config(model, scratch)
-        if emulated and (lacking := current_platform.lacks(shrunk.recurrent, shrunk.dictated)):
+        if emulated and (
+            lacking := current_platform.lacks(shrunk.recurrent, shrunk.fixed_backends)
+        ):
             raise BadInput(f"its {min(lacking)} layers cannot be emulated")
         return shrunk
     except Exception as error:

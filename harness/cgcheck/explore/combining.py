@@ -14,6 +14,8 @@ from cgcheck.core.engine_changes import EngineChanges
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.features import COMPILERS
 from cgcheck.core.spec import EngineSpec
+from cgcheck.explore.config_check import refused_features, refused_modes, survey_of, why_no_case
+from cgcheck.explore.pair_record import Entry, Record, Refusal, pairs_in, refusals_in
 from cgcheck.explore.pairs import (
     GRAPHS,
     Base,
@@ -24,12 +26,10 @@ from cgcheck.explore.pairs import (
     combinations,
     offered,
 )
-from cgcheck.explore.record import Entry, Record, Refusal, pairs_in, refusals_in
 from cgcheck.explore.refusals import NOT_COMPILED, for_the_same_model, why_turned_down
 from cgcheck.explore.rounds import Round, explorable, play
 from cgcheck.explore.trials import Trial, TrialRunner
 from cgcheck.explore.variant import Variant
-from cgcheck.explore.vetting import refused_features, refused_modes, survey_of, why_no_case
 from cgcheck.planning.plan import Plan
 
 _SHARE_OF_STEPS = 0.25
@@ -68,13 +68,13 @@ class Combiner:
         self.refusals: set[Refusal] = set()
         """Those that rounds have met."""
 
-    def vet(self, say: Callable[[str], None]) -> None:
-        vetted = {name for entry in self._earlier for name in entry.vetted}
-        if new := [base for base in self._bases if base.id not in vetted]:
+    def ask_config(self, say: Callable[[str], None]) -> None:
+        asked_about = {name for entry in self._earlier for name in entry.asked_about}
+        if new := [base for base in self._bases if base.id not in asked_about]:
             say("asking vLLM which features each setup takes")
         modes = {each for base in self._bases for each in refused_modes(self._plan, base)}
         self._up_front.refusals = modes | refused_features(self._plan, new)
-        self._up_front.vetted = {base.id for base in new}
+        self._up_front.asked_about = {base.id for base in new}
 
     def rounds(self) -> Iterator[Round]:
         ran, refusals = pairs_in(self._earlier), refusals_in([*self._earlier, self._up_front])
@@ -83,7 +83,7 @@ class Combiner:
 
     def save(self, ran: set[Pair]) -> None:
         refusals = self._up_front.refusals | self.refusals.copy()
-        self._record.add(self._seed, ran, refusals, self._up_front.vetted)
+        self._record.add(self._seed, ran, refusals, self._up_front.asked_about)
 
     def tally(self, ran: set[Pair]) -> PairTally:
         """Of the selection, after `save`."""

@@ -71,7 +71,7 @@ def _explore(plan: Plan, options: argparse.Namespace, say: Callable[[str], None]
         origin = "cgcheck found it with a scenario that it was given."
     else:
         if share != "none":
-            combiner.vet(say)
+            combiner.ask_config(say)
         rounds = itertools.islice(_rounds(plan, seed, combiner, share), options.rounds)
         minutes = options.minutes or (math.inf if options.rounds else _DEFAULT_MINUTES)
         origin = f"cgcheck explore found it with the seed {seed}."

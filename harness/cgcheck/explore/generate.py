@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from random import Random
 
 from cgcheck.explore.variant import Variant
-from cgcheck.scenarios.drawing.story import draw_script
+from cgcheck.scenarios.drawing.random_script import draw_script
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.script import Script
 

@@ -25,7 +25,7 @@ def issue_text(
     blocks = [
         f"# {plain(f'{spec.backend}: {kind} with cudagraph_mode={spec.graphs}')}",
         plain(origin),
-        *[_EMULATED] * environment.emulated,
+        *([_EMULATED] if environment.emulated else []),
         "## Environment",
         markdown_table(text_table(["Part", "Version"], versions)),
         "## Cause",

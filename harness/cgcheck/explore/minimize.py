@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import asdict, replace
 
 from cgcheck.core.engine_changes import EngineChanges
-from cgcheck.explore.moves import MOVES
+from cgcheck.explore.shrink_edits import MOVES
 from cgcheck.explore.variant import Variant
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.script import Action, Script, script_of

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from cgcheck.core.evidence import SETTING_UP, TOO_NOISY, Evidence
 from cgcheck.core.features import COMPILERS
+from cgcheck.explore.pair_record import Refusal
 from cgcheck.explore.pairs import GRAPHS, Base
-from cgcheck.explore.record import Refusal
 
 NOT_COMPILED = "the model does not support torch.compile"
 _A_STATED_LIMIT = re.compile(

@@ -12,8 +12,8 @@ from cgcheck.core.engine_changes import EngineChanges, changed_setup
 from cgcheck.core.errors import BadInput
 from cgcheck.core.features import can_have
 from cgcheck.core.spec import EngineSpec, GraphSupport
-from cgcheck.explore.edges import varied
 from cgcheck.explore.generate import generate
+from cgcheck.explore.random_limits import varied
 from cgcheck.explore.trials import Trial, TrialRunner
 from cgcheck.explore.variant import Variant
 from cgcheck.planning.cases import PlannedCase

@@ -7,7 +7,7 @@ from cgcheck.core.survey import Environment
 from cgcheck.core.text import abridged, counted, printable
 from cgcheck.explore.combining import PairTally
 from cgcheck.explore.coverage import Coverage
-from cgcheck.explore.record import Refusal
+from cgcheck.explore.pair_record import Refusal
 from cgcheck.explore.search import Search
 from cgcheck.explore.trials import ERROR
 from cgcheck.report.summary import EMULATION_NOTE
@@ -20,7 +20,7 @@ def tally(search: Search) -> str:
     coverage, findings = search.coverage, len(search.reports) - errors
     counts = [search.finished_rounds, coverage.scenarios.total(), coverage.steps, findings]
     nouns = "round", "scenario", "step", "finding", "error"
-    return ", ".join(map(counted, counts + [errors] * bool(errors), nouns))
+    return ", ".join(map(counted, counts + ([errors] if errors else []), nouns))
 
 
 def progress(search: Search) -> str:

@@ -118,4 +118,4 @@ def _detail(finding: Finding, failure: EngineFailure | None) -> str:
     """The line that an exception names is left out: an illegal access shows at any later one."""
     if failure and finding.kind == failure.kind != "hang" and not finding.hazard:
         return without_numbers(failure.exception or failure.cause)
-    return without_numbers(finding.field) + " (hazard)" * finding.hazard
+    return without_numbers(finding.field) + (" (hazard)" if finding.hazard else "")

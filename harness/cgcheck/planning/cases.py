@@ -134,7 +134,7 @@ def selecting_options(case: PlannedCase, of_a_model: bool) -> tuple[str, ...]:
     """Those that select this case and no other. The setups of a model add to one name."""
     engine, scenario = case.engine, case.scenario
     own = "--backend", engine.backend, "--mode", case.mode
-    setup = "--engine", f"{engine.setup.name}{'+' * of_a_model}/{engine.graphs}"
+    setup = "--engine", f"{engine.setup.name}{'+' if of_a_model else ''}/{engine.graphs}"
     if scenario.is_short and not (scenario.file and len(scenario.text) > _LONGEST_BATCH):
         return *own, *setup, "--batch", scenario.text
     file = [f"--scenarios={scenario.file}"] if scenario.file else []

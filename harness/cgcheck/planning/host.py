@@ -154,6 +154,6 @@ def _check_configured(options: RunOptions, survey: Survey, first: Setup) -> None
     if options.selection.changes_engines and not any(
         backend.accepted for backend in survey.backends
     ):
-        asked = (b for b in survey.backends if b.declared or b.name in first.dictated)
+        asked = (b for b in survey.backends if b.declared or b.name in first.fixed_backends)
         reasons = (f"{b.name}: {b.reason}" for b in asked)
         raise BadInput(f"no backend takes the setup {first.name} here. {'. '.join(reasons)}")

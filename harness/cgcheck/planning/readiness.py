@@ -63,7 +63,7 @@ def _gpus(gpus: tuple[Gpu, ...], emulate: bool) -> Sign:
     if free < GPU_BYTES_AN_ENGINE:
         remedy = f"an engine needs {GPU_BYTES_AN_ENGINE // GIB} GiB; stop what else runs there"
         return Sign("problem", "GPU", seen, remedy)
-    return Sign("ok", "GPU", seen + ", shared with the host" * gpus[0].unified)
+    return Sign("ok", "GPU", seen + (", shared with the host" if gpus[0].unified else ""))
 
 
 def _vllm() -> Sign:

@@ -111,7 +111,7 @@ def fitted_setup(setup: Setup, name: str, model: ShrunkModel) -> Setup:
         options=options,
         sinks=model.sinks,
         sparse=model.sparse,
-        dictated=model.dictated,
+        fixed_backends=model.fixed_backends,
         most_support=model.most_support,
         no_reference=setup.no_reference or model.no_reference,
         also_runs=model.recurrent,

@@ -27,9 +27,9 @@ from cgcheck.plugin.options import add_options, is_strict, results_folder, shows
 from cgcheck.plugin.runner import Runner
 from cgcheck.process.launcher import interrupt_on_sigterm
 from cgcheck.report.terminal import render_summary
-from cgcheck.results.blank import blank_run
 from cgcheck.results.folder import ResultsFolder, claimed
 from cgcheck.results.known_files import with_known_bugs
+from cgcheck.results.planned_run import planned_run
 from cgcheck.results.stale import mark_stale
 from cgcheck.session.dealing import groups
 
@@ -112,7 +112,7 @@ def pytest_configure(config: pytest.Config) -> None:
         memory = Memory(plan.host.survey.package if plan else "")
         collector = Collector(config.stash[_FOLDER], shows_logs(config), memory)
         if plan:
-            collector.introduce(blank_run(plan), len(plan.cases))
+            collector.introduce(planned_run(plan), len(plan.cases))
         config.pluginmanager.register(collector, "cgcheck-collector")
 
 
@@ -141,7 +141,7 @@ def pytest_report_header(config: pytest.Config) -> list[str] | None:
 
 def _end_with_nothing_to_run(config: pytest.Config, plan: Plan) -> NoReturn:
     """`--changed` has left every engine out, which pytest would take for a mistake."""
-    run = blank_run(plan)
+    run = planned_run(plan)
     if not _is_dry(config):
         config.stash[_FOLDER].replace_run(run)
     print(render_summary(run, colour=False), end="")

@@ -15,8 +15,8 @@ from cgcheck.planning.costs import Costs
 from cgcheck.planning.plan import Plan
 from cgcheck.plugin.case_message import ATTRIBUTE, CaseMessage, pack
 from cgcheck.report.failure import describe_failure
-from cgcheck.results.blank import blank_run
 from cgcheck.results.folder import file_stem, log_of
+from cgcheck.results.planned_run import planned_run
 from cgcheck.results.pointers import pointer_lines
 from cgcheck.results.run import Case
 from cgcheck.results.verdict import decide, engine_record
@@ -42,7 +42,7 @@ class Runner:
         self._session = machine_of(plan).session(worker or 0, rules, only_worker=worker is None)
         self._seconds = durations.get(plan.host.survey.environment.device, {})
         self._dumps: Counter[str] = Counter()
-        self._blank = blank_run(plan) if remote else None
+        self._blank = planned_run(plan) if remote else None
         engines = {case.engine.id: case.engine for case in plan.cases if not case.unsupported}
         models = [engine.setup.model for engine in engines.values()]
         self._sharing = {name for name, e in engines.items() if models.count(e.setup.model) > 1}

@@ -121,7 +121,9 @@ class EngineSlot:
                     log.seek(self._logs[path])
                     text = masked(log.read().decode(errors="replace"))
                     self._logs[path] = log.tell()
-                parts.append(textwrap.indent(text, f"[rank {rank}] " * (len(self._logs) > 1)))
+                parts.append(
+                    textwrap.indent(text, f"[rank {rank}] " if len(self._logs) > 1 else "")
+                )
         if self._patched:
             parts.append(textwrap.indent(self._patched.new_log_text(), "[patched] "))
         return "".join(parts)

@@ -57,7 +57,7 @@ def _summary(run: Run, tables: Iterable[Table]) -> list[str]:
 
 def _table(table: Table) -> list[str]:
     blocks = [markdown_table(table._replace(rows=table.rows[:_MOST_ROWS]))]
-    blocks += [_LEFT_OUT] * (len(table.rows) > _MOST_ROWS)
+    blocks += [_LEFT_OUT] if len(table.rows) > _MOST_ROWS else []
     for text, failure in table.notes[:_MOST_ROWS]:
         blocks.append(f"**{plain(text)}**" if failure else plain(text))
     return blocks

@@ -49,7 +49,7 @@ def _grid(run: Run) -> Table:
         verdicts = counts[backend, mode, batch]
         if not (worst := next((v for v in _WORST_FIRST if verdicts[v]), None)):
             return Cell("")
-        parts = [str(verdicts["pass"])] * bool(verdicts["pass"])
+        parts = [str(verdicts["pass"])] if verdicts["pass"] else []
         parts += [f"{verdicts[v]} {v}" for v in ("known", "error", "fail") if verdicts[v]]
         text = " + ".join(parts) or "-"
         return Cell(text, worst, {"backend": backend, "mode": mode, "batch": batch})

@@ -24,7 +24,7 @@ def issue_text(
     findings = describe_failure(replace(case, repeat=(), log="", dump="", reason=""), 6)
     blocks = [
         f"# [Bug]: {plain(title)}",
-        *[_EMULATED] * environment.emulated,
+        *([_EMULATED] if environment.emulated else []),
         "## Environment",
         markdown_table(text_table(["Part", "Version"], versions)),
         "## To repeat it",

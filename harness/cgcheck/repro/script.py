@@ -139,7 +139,7 @@ def scripts(
         "ranks": setup.ranks.count,
         "fills_with_nan": not (wrong_anyway or leaks.isdisjoint(_LEFTOVERS)),
     }
-    drafting = " with the drafter" * bool(engine.drafter)
+    drafting = " with the drafter" if engine.drafter else ""
     homes = placement(planned.scenario, setup.ranks.data) if setup.ranks.data > 1 else {}
     if not setup.images:
         requests = _requests(planned)

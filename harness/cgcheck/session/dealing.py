@@ -45,6 +45,6 @@ def groups(cases: list[PlannedCase], seconds: Mapping[str, float], workers: int)
         engine = found[case.id] = case.engine.id
         if not case.unsupported:
             part = dealt[engine] * parts[engine] // counts[engine]
-            found[case.id] += f"#{part + 1}" * bool(part)
+            found[case.id] += f"#{part + 1}" if part else ""
             dealt[engine] += 1
     return found

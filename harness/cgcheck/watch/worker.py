@@ -156,7 +156,7 @@ def _group(batch: LiveBatch) -> _Group:
 def _case(facts: LiveFacts, group: _Group, steps: int, findings: tuple[Finding, ...]) -> Case:
     mode, kind, padded = group
     worker = "watched" if facts.rank is None else f"watched+rank{facts.rank}"
-    name = f"{facts.backend}/{worker}/{facts.graphs}/{mode}-{'padded-' * padded}{kind}"
+    name = f"{facts.backend}/{worker}/{facts.graphs}/{mode}-{'padded-' if padded else ''}{kind}"
     checks: tuple[Check, ...] = ("mode",) if mode == "eager" else ("mode", "addresses")
     verdict: Verdict = "fail" if findings else "pass"
     waived = {check: "it takes a driven engine" for check in CHECKS if check not in checks}

@@ -131,7 +131,7 @@ def test_a_reference_that_would_leave_a_weight_unset_is_not_used(shrink):
     experts = {"n_routed_experts": 8, "moe_intermediate_size": 64}
     shrunk = shrink(SETUPS["diffkv"].model | experts | {"hybrid_layer_pattern": [0, 0]})
     assert shrunk.no_reference.startswith("its model lacks model.layers.1.mlp")
-    assert shrunk.dictated == ("TRITON_ATTN_DIFFKV",)
+    assert shrunk.fixed_backends == ("TRITON_ATTN_DIFFKV",)
 
 
 def test_a_reference_with_another_window_than_vllm_s_is_not_used(shrink):

@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import re
 from typing import Any, NoReturn
-from unittest import mock
 
 from vllm import config
 from vllm.engine.arg_utils import EngineArgs
@@ -14,6 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from cgcheck.core.deployment import Deployment, ServeLine
 from cgcheck.core.errors import BadInput
 from cgcheck.core.secrets import masked, revealed
+from cgcheck.engine.hooks import table as hooks
 
 _OUTSIDE_A_STEP = (
     *("LoadConfig", "ObservabilityConfig", "StructuredOutputsConfig", "MultiModalConfig"),
@@ -50,7 +50,7 @@ def _parsed(parser: Any, arguments: tuple[str, ...]) -> Any:
     def refuse(_: Any, message: str) -> NoReturn:
         raise BadInput(f"vllm serve: {' '.join(masked(message).split())[:600]}")
 
-    with mock.patch.object(FlexibleArgumentParser, "error", refuse):
+    with hooks.PARSER_ERROR.replace(refuse):
         try:
             return parser.parse_args(["serve", *arguments])
         except BadInput:

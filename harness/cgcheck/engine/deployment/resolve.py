@@ -17,10 +17,10 @@ from cgcheck.core.secrets import masked, revealed
 from cgcheck.core.spec import Compiler, GraphConfig
 from cgcheck.engine import older_vllm
 from cgcheck.engine.environment import environment
-from cgcheck.engine.loaded import PACKAGE
 from cgcheck.engine.models.folders import write_config
 from cgcheck.engine.models.loading import model_arguments
 from cgcheck.engine.ranks import rank_arguments
+from cgcheck.engine.source_files import PACKAGE
 from cgcheck.engine.survey import Question, require_cuda
 
 _BREAKABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
@@ -47,8 +47,8 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
             lost = f"the drafter, which vLLM cannot configure here ({_one_line(error)[:160]})"
             gaps.append(Gap(lost, "--speculative-config"))
         question = Question(setup, config)
-        chooses = not (setup.recurrent or setup.dictated)
-        backend = question.picked().name if chooses else next(iter(setup.dictated), "")
+        chooses = not (setup.recurrent or setup.fixed_backends)
+        backend = question.picked().name if chooses else next(iter(setup.fixed_backends), "")
         others = [member.name for member in question.valid()] if chooses else []
     except Exception as error:
         traceback.print_exc()

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
-import torch
 from vllm.lora.request import LoRARequest
 
 from cgcheck.core.step import Pause
 from cgcheck.engine.drive.kv_scales import set_kv_scales
+from cgcheck.engine.hooks import table as hooks
 
 _SLEEP_LEVELS = {"sleep1": 1, "sleep2": 2}
 
@@ -39,8 +38,7 @@ class Pauses:
             elif pause == "reload":
                 self._load(1 - self._loaded)
             else:
-                # vLLM asserts that free memory grows, which the engines beside this one upset.
-                with mock.patch.object(torch.accelerator, "get_memory_info", return_value=(0, 0)):
+                with hooks.FREE_MEMORY.returns((0, 0)):
                     self._core.sleep(_SLEEP_LEVELS[pause])
 
     def start_over(self) -> None:

@@ -11,8 +11,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from cgcheck.core.spec import DrafterShape
 from cgcheck.core.step import Query, Role, Step
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.observe.patches import drafter_modules
-from cgcheck.engine.patching import after
 from cgcheck.scenarios.tokens import Tokens
 
 
@@ -40,10 +40,10 @@ class Drafter:
         self._batch: Sequence[Query] = ()
         self._slots: list[int] = []
         self._asked = 0
-        if self._parallel:  # Its inputs are masks, whatever it samples.
-            after(speculator, "_run_model", lambda rows, *_: self._keep_all(rows))
+        if self._parallel:
+            hooks.PARALLEL_DRAFTS.after(lambda rows, *_: self._keep_all(rows), on=speculator)
         else:
-            speculator.sample_draft = self._sample
+            hooks.SAMPLE_DRAFT.replace(self._sample, on=speculator)
 
     @cached_property
     def shape(self) -> DrafterShape:

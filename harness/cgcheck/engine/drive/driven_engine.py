@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
-from unittest import mock
 
 import torch
 from vllm.v1.engine.core import EngineCore
@@ -19,9 +18,9 @@ from cgcheck.engine.drive.drafter import Drafter
 from cgcheck.engine.drive.kv_scales import set_kv_scales
 from cgcheck.engine.drive.verification import AdmittedDrafts
 from cgcheck.engine.drive.waiting import Downloads, hold_the_stream, sleep_while_waiting
-from cgcheck.engine.inspect.taps import Taps
+from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.inspect.layer_outputs import Taps
 from cgcheck.engine.observe.patches import observe
-from cgcheck.engine.patching import after
 from cgcheck.process.channel import Channel
 from cgcheck.process.messages import Repeated
 from cgcheck.scenarios.placement import placement
@@ -110,8 +109,7 @@ class DrivenEngine:
                 self.drafter.prepare((), tokens, set(), drafts)
             launched()
 
-        with mock.patch.object(runner, "execute_model", runner.execute_model):
-            after(runner, "execute_model", after_the_forward)
+        with hooks.EXECUTE_MODEL.after(after_the_forward, on=runner):
             self.core.model_executor.execute_dummy_batch()
 
     def stall(self) -> None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from cgcheck.engine.drive.drafter import Drafter
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output
 from cgcheck.engine.drive.scheduler import ExactScheduler
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.inspector import StepFollower
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.schedule import ScheduledStep, schedule
@@ -20,7 +21,7 @@ def run_exact_steps(
 ) -> Iterator[Output]:
     executor = engine.core.model_executor
     scheduler = ExactScheduler(engine, tokens)
-    engine.runner.sample = scheduler.sample
+    hooks.SAMPLE.replace(scheduler.sample, on=engine.runner)
     if inspector:
         inspector.begin(scenario.seed)
     own_part = engine.own_part(scenario)

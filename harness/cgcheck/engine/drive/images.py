@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 from vllm.multimodal import inputs
-from vllm.v1.core.sched import scheduler
-from vllm.v1.worker.gpu.mm.encoder_runner import EncoderRunner
 
-from cgcheck.engine.patching import around
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.scenarios.images import ROWS
 
 _CONTENT = "cgcheck_tokens"
@@ -41,11 +39,10 @@ def embeddings(model: Any, data: Any, device: torch.device) -> torch.Tensor:
 
 
 def stand_in_for_the_encoder(most_tokens: int) -> None:
-    """vLLM would size the encoder's cache with the model's processor, which needs its files."""
     budget = SimpleNamespace(encoder_compute_budget=most_tokens, encoder_cache_size=most_tokens)
-    around(scheduler, "MultiModalBudget")(lambda *args, **kwargs: budget)
+    hooks.ENCODER_BUDGET.returns(budget)
 
-    @around(EncoderRunner, "execute_mm_encoder")
+    @hooks.ENCODER.around
     def encode(original: Any, runner: Any, items: list[Any]) -> list[torch.Tensor]:
         with torch.inference_mode():
             return [embeddings(runner.model, data, runner.device) for _, data in items]

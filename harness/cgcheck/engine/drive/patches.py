@@ -3,36 +3,31 @@
 import contextlib
 import gc
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from vllm.v1.worker.gpu import model_runner
 
 from cgcheck.core.spec import Setup
 from cgcheck.engine import older_vllm
 from cgcheck.engine.drive.images import stand_in_for_the_encoder
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.observe.backends import choices_of
-from cgcheck.engine.observe.patches import DISPATCH, drafter_modules
-from cgcheck.engine.patching import after, around, before
+from cgcheck.engine.observe.patches import drafter_modules
 from cgcheck.process.channel import Channel
 
 
 def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) -> None:
     """`take_over` gets the runner once its models are loaded, before any backend starts."""
-    runner = model_runner.GPUModelRunner
-    before(runner, "initialize_kv_cache", lambda started, *_: take_over(started))
-    after(runner, "initialize_kv_cache", lambda _, made, *args: channel.send(choices_of(made)))
+    hooks.INITIALIZE_KV_CACHE.before(lambda runner, *_: take_over(runner))
+    hooks.INITIALIZE_KV_CACHE.after(lambda _, runner, *args: channel.send(choices_of(runner)))
     if setup.ranks.decode_context > 1:
-        before(runner, "capture_model", lambda started, *_: _decode_once(started))
-    # These tell a failed capture from other failures of the start.
-    before(runner, "capture_model", lambda *_: channel.enter("capture", "capturing graphs"))
-    after(runner, "capture_model", lambda *_: channel.enter("start", "warming up"))
-    # Nothing is sampled, and its kernels are slow to compile and crash Triton's interpreter.
-    around(runner, "_dummy_sampler_run")(lambda *args, **kwargs: None)
-    after(runner, "load_model", lambda *_: _route_with_cublas())
-    before(runner, "initialize_kv_cache", lambda *_: _mix_streams_unsplit())
+        hooks.CAPTURE_MODEL.before(lambda runner, *_: _decode_once(runner))
+    hooks.CAPTURE_MODEL.before(lambda *_: channel.enter("capture", "capturing graphs"))
+    hooks.CAPTURE_MODEL.after(lambda *_: channel.enter("start", "warming up"))
+    hooks.DUMMY_SAMPLER.returns(None)
+    hooks.LOAD_MODEL.after(lambda *_: _route_with_cublas())
+    hooks.INITIALIZE_KV_CACHE.before(lambda *_: _mix_streams_unsplit())
     _size_the_cache(setup)
     if setup.images:
         stand_in_for_the_encoder(setup.limits.cache_tokens)
@@ -41,7 +36,7 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
 
 def once_loaded(change: Callable[[Any], None]) -> None:
     """`change` gets the runner before its model is compiled."""
-    after(model_runner.GPUModelRunner, "load_model", lambda _, runner, *args: change(runner))
+    hooks.LOAD_MODEL.after(lambda _, runner, *args: change(runner))
 
 
 def force_eager_steps(runner: Any, forced: Callable[[], bool]) -> None:
@@ -51,19 +46,16 @@ def force_eager_steps(runner: Any, forced: Callable[[], bool]) -> None:
         return original(*args, need_eager=need_eager or forced(), **kwargs)
 
     for module in (model_runner, *drafter_modules(runner.speculator)):
-        around(module, DISPATCH)(dispatch)
+        hooks.DISPATCH.around(dispatch, on=module)
 
 
 @contextlib.contextmanager
 def imports_stay_frozen() -> Iterator[None]:
-    """vLLM thaws the heap twice as it starts, and then walks and copies the launcher's pages.
-
-    Its ten collections would also walk what the config and the model have imported.
-    """
+    """Keeps vLLM's collections from walking what the launcher, the config and the model import."""
     freeze = gc.freeze
     freeze()
     once_loaded(lambda _: freeze())
-    with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
+    with hooks.GC_FREEZE.returns(None), hooks.GC_UNFREEZE.returns(None):
         yield
     gc.freeze()
 
@@ -78,23 +70,18 @@ def _decode_once(runner: Any) -> None:
 
 
 def _route_with_cublas() -> None:
-    """For each batch of up to 16 tokens, a router would compile a kernel that no cache keeps."""
-    routers = sys.modules.get("vllm.model_executor.layers.fused_moe.router.gate_linear")
-    if routers and hasattr(routers.GateLinear, "LL_BF16_MAX_TOKENS"):
-        routers.GateLinear.LL_BF16_MAX_TOKENS = 0
-        warm_up = vars(sys.modules["vllm.model_executor.warmup.kernel_warmup"])
-        warm_up["_warmup_ll_bf16_router_gemm"] = lambda model: None
+    if hooks.SMALL_ROUTER_LIMIT.is_loaded():
+        hooks.SMALL_ROUTER_LIMIT.replace(0)
+        if hooks.SMALL_ROUTER_WARM_UP.is_loaded():
+            hooks.SMALL_ROUTER_WARM_UP.returns(None)
 
 
 def _mix_streams_unsplit() -> None:
-    """DeepSeek V4's mixer of residual streams would build two kernels for each number of splits."""
-    if mixers := sys.modules.get("vllm.model_executor.kernels.mhc.warmup"):
-        vars(mixers)["compute_num_split"] = lambda *_: 1
+    if hooks.MIXER_SPLITS.is_loaded():
+        hooks.MIXER_SPLITS.replace(lambda *_: 1)
 
 
 def _size_the_cache(setup: Setup) -> None:
-    """Only now is it known how many cache groups there are, and how large their blocks."""
-
     def configure(config: Any, groups: Any) -> None:
         # A request has a partial block or a state, room to draft, and a state for each draft.
         spare = setup.limits.max_num_seqs * (2 + setup.drafts)

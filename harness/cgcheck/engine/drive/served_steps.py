@@ -6,7 +6,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from msgspec.structs import replace
@@ -17,7 +16,7 @@ from cgcheck.core.evidence import StepEvidence
 from cgcheck.core.step import Query, Step, StepId
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output
 from cgcheck.engine.drive.sampler import forced_samples, new_request
-from cgcheck.engine.patching import after
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.scenarios.placement import placement
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.tokens import Tokens
@@ -73,11 +72,12 @@ class _Follower:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         runner = self._engine.runner
-        runner.sample = self._sample
-        with mock.patch.object(runner, "sample_tokens", runner.sample_tokens):
-            after(runner, "sample_tokens", lambda *_: self._drafted())
-            with self._engine.recorder.following(self._launched, int):
-                yield
+        hooks.SAMPLE.replace(self._sample, on=runner)
+        with (
+            hooks.SAMPLE_TOKENS.after(lambda *_: self._drafted(), on=runner),
+            self._engine.recorder.following(self._launched, int),
+        ):
+            yield
 
     def keep_up(self, launched: bool) -> None:
         """A data-parallel rank that had no batch makes a dummy run, as on a server."""

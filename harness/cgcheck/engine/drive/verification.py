@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cgcheck.engine.patching import around
+from cgcheck.engine.hooks import table as hooks
 
 _FLAT_COSTS = [(1, 1.0)]
 
@@ -20,7 +20,7 @@ class AdmittedDrafts:
         """vLLM would now time each graph, on a GPU that other engines share."""
         manager = self._runner.adaptive_verification
         manager.set_cost_curves(_FLAT_COSTS, _FLAT_COSTS)
-        around(manager, "get_num_tokens")(self._choose_budget)
+        hooks.DRAFT_BUDGET.around(self._choose_budget, on=manager)
 
     def _choose_budget(self, original: Any, *args: Any) -> int:
         """vLLM's kernel still shares the budget out, by confidences that leave it no choice."""

@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from vllm import _custom_ops
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 from cgcheck.core.errors import BrokenRun
-from cgcheck.engine.patching import around
+from cgcheck.engine.hooks import table as hooks
 
 _Function = Callable[[torch.Tensor], torch.Tensor]
 _ACTIVATIONS: dict[str, _Function] = {
@@ -23,10 +21,10 @@ _OAI_SLOPE, _OAI_LIMIT = 1.702, 7.0
 
 
 def install() -> None:
-    UnquantizedFusedMoEMethod.is_monolithic = False  # vLLM's own routers then choose.
-    around(UnquantizedFusedMoEMethod, "apply")(_apply)
-    around(_custom_ops, "topk_softmax")(functools.partial(_top_k, lambda row: row.softmax(-1)))
-    around(_custom_ops, "topk_sigmoid")(functools.partial(_top_k, torch.sigmoid))
+    hooks.MONOLITHIC_EXPERTS.replace(False)
+    hooks.EXPERTS.around(_apply)
+    hooks.TOP_K_SOFTMAX.around(functools.partial(_top_k, lambda row: row.softmax(-1)))
+    hooks.TOP_K_SIGMOID.around(functools.partial(_top_k, torch.sigmoid))
 
 
 def _top_k(

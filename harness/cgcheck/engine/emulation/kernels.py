@@ -3,18 +3,16 @@
 from typing import Any
 
 import torch
-from vllm import _custom_ops
-from vllm.lora.ops.triton_ops import LoRAKernelMeta
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from cgcheck.engine.patching import after, around
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.graphs.tape_memory import note_result
 
 
 def install() -> None:
-    around(_custom_ops, "rms_norm")(_rms_norm)
-    around(_custom_ops, "rotary_embedding")(_rotate)
-    after(LoRAKernelMeta, "make", lambda meta, *_: _note_host_tensors(meta))
+    hooks.RMS_NORM.around(_rms_norm)
+    hooks.ROTARY_EMBEDDING.around(_rotate)
+    hooks.LORA_METADATA.after(lambda meta, *_: _note_host_tensors(meta))
 
 
 def _rms_norm(

@@ -12,6 +12,7 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
 from cgcheck.core.errors import BrokenRun
+from cgcheck.engine.hooks import table as hooks
 
 _SAME_NAME = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "sqrt", "rsqrt"),
@@ -28,8 +29,8 @@ def install() -> None:
         for name, _ in inspect.getmembers(module, inspect.isfunction):
             own = _elementwise(name) if name in _IN_PYTORCH else _lacking(f"libdevice.{name}")
             setattr(module, name, own)
-    interpreter.InterpreterBuilder.create_inline_asm = _lacking("inline assembly")
-    interpreter.InterpreterBuilder.create_extern_elementwise = _lacking("an external function")
+    hooks.INLINE_ASSEMBLY.replace(_lacking("inline assembly"))
+    hooks.EXTERNAL_FUNCTION.replace(_lacking("an external function"))
 
 
 def _elementwise(name: str) -> Callable[..., Any]:

@@ -10,11 +10,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from triton.language import core
-from triton.runtime import interpreter
 
 from cgcheck.engine.emulation import libdevice
-from cgcheck.engine.patching import after, around, before
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.graphs import tape
 from cgcheck.graphs.tape import Tape
 from cgcheck.graphs.tape_memory import note_result, on_host
@@ -36,26 +34,25 @@ def install() -> None:
     _use_the_emulated_platform()
     _use_tapes_as_graphs()
     _refuse_copies_to_the_host()
-    _skip_gpu_warm_up()
+    if hooks.GPU_WARM_UP.exists():
+        hooks.GPU_WARM_UP.returns(None)
     for stand_ins in ("experts", "kernels"):
         importlib.import_module(f"cgcheck.engine.emulation.{stand_ins}").install()
 
 
 def _index_with_scalars() -> None:
-    """The interpreter calls int() on arrays of one element, which NumPy 2.4 refuses."""
 
     def patch_tensor(_: None, tensor: Any, scope: Any) -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    after(interpreter, "_patch_lang_tensor", patch_tensor)
+    hooks.INTERPRETER_TENSOR.after(patch_tensor)
 
 
 def _patch_the_language_once_a_launch() -> None:
-    """The interpreter does it at every call of a device function, which takes most of its time."""
     patched: set[int] = set()
-    before(interpreter.GridExecutor, "__call__", lambda *_: patched.clear())
+    hooks.INTERPRETER_LAUNCH.before(lambda *_: patched.clear())
 
-    @around(interpreter, "_patch_lang")
+    @hooks.INTERPRETER_LANGUAGE.around
     def patch_once(original: Any, function: Any) -> Any:
         if id(function.__globals__) in patched:
             return None
@@ -64,23 +61,19 @@ def _patch_the_language_once_a_launch() -> None:
 
 
 def _skip_unused_overflow_checks() -> None:
-    """They take a third of the interpreter's time, and assert nothing outside its debug mode."""
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    options = hooks.INTERPRETER_OPTIONS.original()
+    hooks.INTERPRETER_OPTIONS.replace(dataclasses.replace(options, sanitize_overflow=False))
 
 
 def _remember_numpy_types() -> None:
-    """The interpreter builds its table of types anew for nearly every operation."""
-    original = interpreter._get_np_dtype
-    of_scalar = functools.cache(original)
-    interpreter._get_np_dtype = lambda kind: (
-        original(kind) if kind.scalar.is_ptr() else of_scalar(kind.scalar)
+    of_scalar = functools.cache(original := hooks.NUMPY_TYPE.original())
+    hooks.NUMPY_TYPE.replace(
+        lambda kind: original(kind) if kind.scalar.is_ptr() else of_scalar(kind.scalar)
     )
 
 
 def _remember_block_types() -> None:
-    """Each operation describes its result anew, and a description never changes."""
-    make_type, make_tensor = core.block_type.__init__, core.tensor.__init__
+    make_type, make_tensor = hooks.BLOCK_TYPE.original(), hooks.TRITON_TENSOR.original()
     types: dict[object, dict[str, Any]] = {}
     tensors: dict[object, dict[str, Any]] = {}
 
@@ -96,7 +89,8 @@ def _remember_block_types() -> None:
             tensors[key] = vars(made)
         made.__dict__ = tensors[key] | {"handle": handle, "type": type, "dtype": type.scalar}
 
-    core.block_type.__init__, core.tensor.__init__ = init_type, init_tensor
+    hooks.BLOCK_TYPE.replace(init_type)
+    hooks.TRITON_TENSOR.replace(init_tensor)
 
 
 def _give_launches_stack_room() -> None:
@@ -104,22 +98,21 @@ def _give_launches_stack_room() -> None:
 
     A frame just over a power of two gets a chunk of twice that, with room for a kernel's calls.
     """
-    launch = interpreter.GridExecutor.__call__
+    launch = hooks.INTERPRETER_LAUNCH.original()
 
     def launch_with_room(*args: Any, **kwargs: Any) -> Any:
         return launch(*args, **kwargs)
 
     launch_with_room.__code__ = launch_with_room.__code__.replace(co_stacksize=1 << 15)
-    interpreter.GridExecutor.__call__ = launch_with_room
+    hooks.INTERPRETER_LAUNCH.replace(launch_with_room)
 
 
 def _count_programs() -> None:
-    """A long kernel shows progress, and is not taken for a hang."""
 
     def count(*_: Any) -> None:
         Channel.progress += 1
 
-    before(interpreter.InterpreterBuilder, "set_grid_idx", count)
+    hooks.PROGRAM.before(count)
 
 
 @contextlib.contextmanager
@@ -130,10 +123,9 @@ def forwards_skip_their_kernels() -> Iterator[None]:
     cache.
     """
     from vllm.forward_context import is_forward_context_available
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
-    launch, replay = interpreter.GridExecutor.__call__, Tape.replay
-    capture_all = CudaGraphManager.capture
+    launch, replay = hooks.INTERPRETER_LAUNCH.original(), Tape.replay
+    capture_all = hooks.CAPTURE_ALL.original()
     replaying: list[Tape] = []
     smallest = False
 
@@ -159,17 +151,16 @@ def forwards_skip_their_kernels() -> Iterator[None]:
         replaying.pop()
 
     with (
-        mock.patch.object(interpreter.GridExecutor, "__call__", maybe_launch),
+        hooks.INTERPRETER_LAUNCH.replace(maybe_launch),
         mock.patch.object(Tape, "replay", noted_replay),
-        mock.patch.object(CudaGraphManager, "capture", capture),
+        hooks.CAPTURE_ALL.replace(capture),
     ):
         yield
 
 
 def _record_triton_launches() -> None:
-    """During capture a kernel does not run, and its grid and scalars are frozen."""
 
-    @around(interpreter.InterpretedFunction, "run")
+    @hooks.TRITON_RUN.around
     def run(original: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         # The interpreter would let a grid function change the kernel's arguments.
         if callable(grid):
@@ -183,40 +174,32 @@ def _record_triton_launches() -> None:
 
 def _use_the_emulated_platform() -> None:
     """vLLM's CPU backend brings the stand-ins for streams, events and pinned memory."""
-    platforms: Any = importlib.import_module("vllm.platforms")
+    importlib.import_module("vllm.platforms")
     from cgcheck.engine.emulation.platform import CAPABILITY, EmulatedPlatform
 
-    platforms._current_platform = EmulatedPlatform()
-    # In older releases, the import of the platform has already settled this.
-    vars(importlib.import_module("vllm.utils.torch_utils"))["PIN_MEMORY"] = False
+    hooks.PLATFORM.replace(EmulatedPlatform())
+    if hooks.PIN_MEMORY.exists():
+        hooks.PIN_MEMORY.replace(False)
     importlib.import_module("vllm.v1.worker.cpu.shm")
-    _torch.cuda.get_device_capability = lambda *args: tuple(CAPABILITY)
-    _torch.accelerator.device_index = lambda *args: contextlib.nullcontext()
+    hooks.TORCH_CAPABILITY.replace(lambda *args: tuple(CAPABILITY))
+    hooks.DEVICE_INDEX.replace(lambda *args: contextlib.nullcontext())
 
 
 def _use_tapes_as_graphs() -> None:
-    """A tape holds its tensors, so a weak reference to one can be the tensor itself."""
-    _torch.cuda.CUDAGraph, _torch.cuda.graph = Tape, tape.capture
-    _torch.cuda.is_current_stream_capturing = lambda: Tape.recording is not None
+    hooks.CUDA_GRAPH.replace(Tape)
+    hooks.CUDA_CAPTURE.replace(tape.capture)
+    hooks.IS_CAPTURING.replace(lambda: Tape.recording is not None)
+    # This op is missing without a GPU. A tape holds its tensors, so each can stand for itself.
     _torch.ops._C.weak_ref_tensor = lambda tensor: tensor
 
 
 def _refuse_copies_to_the_host() -> None:
-    """On CPU tensors these reach no ATen op, but on a GPU they break a capture."""
-    for name in ("tolist", "numpy", "cpu"):
+    for hook in (hooks.TO_LIST, hooks.TO_NUMPY, hooks.TO_CPU):
 
-        def guarded(tensor: Any, *args: Any, _name: str = name, **kwargs: Any) -> Any:
+        def guarded(tensor: Any, *args: Any, _name: str = hook.name, **kwargs: Any) -> Any:
             if Tape.recording is not None and not on_host(tensor):
                 tape.refuse_sync(f"Tensor.{_name}()")
             return getattr(torch._C.TensorBase, _name)(tensor, *args, **kwargs)
 
-        setattr(torch.Tensor, name, guarded)
-    # The ranks' token counts are a tensor of the host that NumPy never sees.
-    counts = importlib.import_module("vllm.forward_context").DPMetadata
-    before(counts, "make", lambda *args: note_result(args[-1], of_host_tensors=True))
-
-
-def _skip_gpu_warm_up() -> None:
-    """It tunes compiled GPU kernels."""
-    worker: Any = importlib.import_module("vllm.v1.worker.gpu_worker")
-    worker.kernel_warmup = lambda *args, **kwargs: None
+        hook.replace(guarded)
+    hooks.DP_METADATA.before(lambda *args: note_result(args[-1], of_host_tensors=True))

@@ -44,9 +44,9 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     get_static_graph_wrapper_cls = _answer("vllm.compilation.cuda_graph.CUDAGraphWrapper")
 
     @classmethod
-    def lacks(cls, recurrent: Iterable[str], dictated: Iterable[str]) -> set[str]:
+    def lacks(cls, recurrent: Iterable[str], fixed_backends: Iterable[str]) -> set[str]:
         """Those of a model's own backends that cannot run here."""
-        picked = set(dictated) - {backend.name for backend in cls.dictatable}
+        picked = set(fixed_backends) - {backend.name for backend in cls.dictatable}
         return picked | _RECURRENT_ON_A_GPU_ONLY.intersection(recurrent)
 
     @classmethod

@@ -5,13 +5,13 @@ import itertools
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 
 from cgcheck.core.evidence import RUNNER
 from cgcheck.engine.explain.held_step import HeldStep
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.observe.snapshot import Key, take_snapshot
 
 Candidates = Mapping[Key, torch.Tensor]
@@ -63,7 +63,7 @@ def _of_new_builders(step: HeldStep, with_graphs: bool) -> Candidates:
     try:
         with (
             set_current_vllm_config(runner.vllm_config),
-            mock.patch.object(compilation, "cudagraph_mode", mode),
+            hooks.GRAPH_MODE.replace(mode, on=compilation),
         ):
             arguments[_GROUPS] = [[_renewed(step, g) for g in each] for each in arguments[_GROUPS]]
             by_layer = runner.model_state.prepare_attn(*arguments)

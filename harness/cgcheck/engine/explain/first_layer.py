@@ -9,8 +9,8 @@ import torch
 from cgcheck.core.step import Query
 from cgcheck.engine.drive.driven_engine import DrivenEngine
 from cgcheck.engine.explain.held_step import HeldStep
+from cgcheck.engine.inspect.layer_outputs import Taps, uncompiled
 from cgcheck.engine.inspect.repeater import Outcome
-from cgcheck.engine.inspect.taps import Taps, uncompiled
 from cgcheck.engine.models.truths import Truths
 from cgcheck.engine.tensors import row_errors
 from cgcheck.scenarios.tokens import Tokens

@@ -7,6 +7,7 @@ import torch
 
 from cgcheck.core.evidence import Inspection, Poison
 from cgcheck.core.step import Query, StepId
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect import patches
 from cgcheck.engine.inspect.allowed_writes import AllowedWrites, Blocks
 from cgcheck.engine.inspect.audit import Audit
@@ -17,7 +18,6 @@ from cgcheck.engine.inspect.repeater import Outcome, Repeater
 from cgcheck.engine.models.truths import TrueRows
 from cgcheck.engine.observe.recorder import Recorder
 from cgcheck.engine.observe.snapshot import Key, take_snapshot
-from cgcheck.engine.patching import before
 from cgcheck.engine.tensors import row_errors
 from cgcheck.graphs.memory import as_bytes
 from cgcheck.process.channel import Channel
@@ -114,7 +114,7 @@ class StepHolder:
         self._recorder, self._inspector, self._channel = recorder, inspector, channel
         self._due = False
         patches.before_forward(recorder.runner, self._before_forward)
-        before(recorder.runner.model_state, "prepare_attn", self._building)
+        hooks.PREPARE_ATTN.before(self._building, on=recorder.runner.model_state)
 
     def wait_for(self, step: StepId, look_into: Callable[..., None]) -> None:
         """It gets the first arguments of `HeldStep`."""

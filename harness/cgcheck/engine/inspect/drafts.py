@@ -9,13 +9,13 @@ from torch.utils._pytree import tree_map_only
 from cgcheck.core.evidence import Inspection, Leak, Poison, RowError
 from cgcheck.core.step import Query
 from cgcheck.engine import older_vllm
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect import patches, poison
 from cgcheck.engine.inspect.allowed_writes import AllowedWrites
 from cgcheck.engine.inspect.audit import Audit
 from cgcheck.engine.inspect.cache_layers import Layer
 from cgcheck.engine.inspect.contrast import any_on_any_rank, blame_poisons
 from cgcheck.engine.observe.recorder import Recorder
-from cgcheck.engine.patching import around
 from cgcheck.engine.tensors import row_errors
 from cgcheck.process.channel import Channel
 
@@ -48,7 +48,7 @@ class DraftRepeater:
         self._propose: Callable[[], object] | None = None
         self.due = False
         """The next proposal is to be repeated."""
-        around(self._runner.speculator, "propose")(self._remember)
+        hooks.PROPOSE.around(self._remember, on=self._runner.speculator)
 
     def inspect(
         self, allowed: AllowedWrites, spans: Sequence[Query], take_rows: Callable[[], torch.Tensor]

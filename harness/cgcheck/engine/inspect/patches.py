@@ -3,30 +3,28 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.model_inputs import ModelInputs
 from cgcheck.engine.observe.recorder import Recorder
-from cgcheck.engine.patching import after, around
 
 
 def before_forward(runner: Any, notify: Callable[[ModelInputs], None]) -> None:
-    """The model's inputs are the last thing that a step prepares."""
     state, embedded = runner.model_state, []
     if runner.uses_inputs_embeds:
-        after(state, "prepare_inputs_embeds", lambda rows, *_: embedded.append(rows))
+        hooks.PREPARE_EMBEDDINGS.after(lambda rows, *_: embedded.append(rows), on=state)
 
     def prepared(own: dict[str, Any], batch: Any, *_: Any) -> None:
         notify(ModelInputs(runner, batch, embedded.pop() if embedded else None, own))
 
-    after(state, "prepare_inputs", prepared)
+    hooks.PREPARE_INPUTS.after(prepared, on=state)
 
 
 @contextlib.contextmanager
 def new_tensors_hold(value: float) -> Iterator[None]:
-    """Uninitialised memory may hold anything. A dispatch mode would disturb compiled code."""
+    """Uninitialised memory may hold anything."""
 
     def fill(original: Any, *args: Any, **kwargs: Any) -> Any:
         tensor = original(*args, **kwargs)
@@ -37,11 +35,9 @@ def new_tensors_hold(value: float) -> Iterator[None]:
 
     with torch.device("meta"):  # On first use, it notes for good which functions make tensors.
         torch.empty(0)
-    makers = (torch, "empty"), (torch, "empty_like"), (torch, "empty_strided")
     with contextlib.ExitStack() as undo:
-        for owner, name in (*makers, (torch.Tensor, "new_empty")):
-            undo.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
-            around(owner, name)(fill)
+        for maker in (hooks.EMPTY, hooks.EMPTY_LIKE, hooks.EMPTY_STRIDED, hooks.NEW_EMPTY):
+            undo.enter_context(maker.around(fill))
         yield
 
 

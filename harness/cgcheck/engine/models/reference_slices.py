@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.masking_utils import eager_mask
 
-from cgcheck.engine.patching import around
+from cgcheck.engine.hooks import table as hooks
 
 _IMPLEMENTATION = "cgcheck_reference"
 _SCORES_AT_ONCE = 1 << 24
@@ -20,8 +20,8 @@ def run_in_slices(model: Any) -> None:
         transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
         transformers.AttentionMaskInterface.register(_IMPLEMENTATION, eager_mask)
         model.config._attn_implementation = _IMPLEMENTATION
-    if hasattr(code, "mamba2_chunk_scan") and code.__name__.startswith("transformers."):
-        around(code, "mamba2_chunk_scan")(_scan)
+    if hasattr(code, hooks.MAMBA_SCAN.name) and code.__name__.startswith("transformers."):
+        hooks.MAMBA_SCAN.around(_scan, on=code)
 
 
 def _attention(

@@ -133,7 +133,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         recurrent=tuple(sorted(recurrent)),
         sinks=any(getattr(layer, "has_sink", False) for layer in attending),
         sparse=model.skeleton.sparse,
-        dictated=model.skeleton.dictated_backends,
+        fixed_backends=model.skeleton.dictated_backends,
         most_support=model.skeleton.most_support,
         no_reference=no_reference,
         with_images=multimodal,

@@ -20,16 +20,15 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention import selector
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from cgcheck.core.errors import BadInput
 from cgcheck.core.spec import GraphSupport, least_support
+from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.patches import new_tensors_hold
 from cgcheck.engine.models.loading import model_arguments
 from cgcheck.engine.observe.backends import declared_support
-from cgcheck.engine.patching import after
 
 _NOT_GEOMETRY = (
     *("training", "hidden_size", "embed_dim", "max_position"),
@@ -211,7 +210,7 @@ def _configured(folder: Path, serving: Serving, images: bool) -> Any:
 def _selected() -> set[type]:
     """The backends that vLLM's selector gives from the first call on."""
     backends: set[type] = set()
-    after(selector, "_cached_get_attn_backend", lambda backend, *_: backends.add(backend))
+    hooks.SELECTOR.after(lambda backend, *_: backends.add(backend))
     return backends
 
 

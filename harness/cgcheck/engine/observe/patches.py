@@ -7,35 +7,34 @@ from typing import Any
 
 import torch
 from torch._dynamo.callback import on_compile_start
-from vllm.v1.worker.gpu import cudagraph_utils, model_runner
+from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.utils import AttentionGroup
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.step import Role
 from cgcheck.engine import older_vllm
+from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.hooks.hook import Hook
 from cgcheck.engine.observe.observer import Observer
 from cgcheck.engine.observe.recorder import Recorder
-from cgcheck.engine.patching import after, around, before
 from cgcheck.engine.source_line import culprit
 from cgcheck.graphs.memory import Allocator, cuda_allocator
 from cgcheck.graphs.tape_memory import tape_allocator
 
-DISPATCH = "dispatch_cg_and_sync_dp"
 _DRAFTERS = "vllm.v1.worker.gpu.spec_decode."
 
 
 def observe(emulated: bool) -> Recorder:
-    """Must precede the start of the process's engine."""
+    """Installs the hooks that record graphs and metadata. Call it before the engine starts."""
     recorder = Recorder(allocator(emulated))
 
     def take(runner: Any, *_: Any) -> None:
         recorder.runner = runner
         watch_runner(recorder, runner, emulated)
 
-    before(model_runner.GPUModelRunner, "initialize_kv_cache", take)
-    after(model_runner.GPUModelRunner, "execute_model", lambda *_: recorder.step_launched())
-    after(model_runner, "init_kv_cache", lambda caches, *_: recorder.caches.update(caches))
+    hooks.INITIALIZE_KV_CACHE.before(take)
+    hooks.EXECUTE_MODEL.after(lambda *_: recorder.step_launched())
+    hooks.INIT_KV_CACHE.after(lambda caches, *_: recorder.caches.update(caches))
     watch_process(recorder, emulated)
     _watch_compilation(recorder)
     _note_how_builders_are_made(recorder)
@@ -48,8 +47,8 @@ def allocator(emulated: bool) -> Allocator:
 
 def watch_process(recorder: Observer, emulated: bool) -> None:
     _watch_dispatch(recorder, model_runner, "target")
-    _watch_slot_mappings(recorder, model_runner)
-    _watch_slot_mappings(recorder, cudagraph_utils)
+    _watch_slot_mappings(recorder, hooks.SLOT_MAPPINGS)
+    _watch_slot_mappings(recorder, hooks.CAPTURE_SLOT_MAPPINGS)
     _watch_graphs(recorder, emulated)
 
 
@@ -60,7 +59,6 @@ def watch_runner(recorder: Observer, runner: Any, emulated: bool) -> None:
 
 
 def _watch_graphs(recorder: Observer, emulated: bool) -> None:
-    """Every mechanism, full or piecewise, captures and replays through this one class."""
     base: Any = torch.cuda.CUDAGraph
     if not emulated:
         from cgcheck.graphs.cuda import ReadableGraph
@@ -84,24 +82,19 @@ def _watch_graphs(recorder: Observer, emulated: bool) -> None:
             replayed(self)
             super().replay()
 
-    torch.cuda.CUDAGraph = WatchedGraph  # type: ignore[misc]
+    hooks.CUDA_GRAPH.replace(WatchedGraph)
 
 
 def _watch_dispatch(recorder: Observer, module: Any, role: Role) -> None:
-    """Learns the mode and the padding."""
     hook = recorder.guarded(lambda found, manager, *_: recorder.dispatched(role, manager, found[0]))
-    after(module, DISPATCH, hook)
+    hooks.DISPATCH.after(hook, on=module)
 
 
-def _watch_slot_mappings(recorder: Observer, module: Any) -> None:
-    """The cache is written through these, which reach a layer beside its metadata."""
-    hook = recorder.guarded(lambda slots, *_: recorder.slots_mapped(slots))
-    after(module, "build_slot_mappings_by_layer", hook)
+def _watch_slot_mappings(recorder: Observer, hook: Hook, module: Any = None) -> None:
+    hook.after(recorder.guarded(lambda slots, *_: recorder.slots_mapped(slots)), on=module)
 
 
 def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
-    """Captures and steps both build their metadata through the runner's model state."""
-
     def prepared(by_layer: Any, *args: Any) -> None:
         batch, _mode, tables, _slots, groups, *_ = args
         names = ("input_ids", "positions", "query_start_loc", "seq_lens", "dcp_local_seq_lens")
@@ -120,7 +113,7 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
 
             scrub_stack()
 
-    after(runner.model_state, "prepare_attn", recorder.guarded(prepared))
+    hooks.PREPARE_ATTN.after(recorder.guarded(prepared), on=runner.model_state)
 
 
 def _multimodal_inputs(state: Any) -> dict[str, Any]:
@@ -142,20 +135,19 @@ def _watch_drafter(recorder: Observer, runner: Any) -> None:
     def built(by_layer: Any, *_: Any) -> None:
         recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
 
-    after(speculator, "_build_attn_metadata", recorder.guarded(built))
+    hooks.DRAFTER_METADATA.after(recorder.guarded(built), on=speculator)
     for name, module in list(sys.modules.items()):
-        if name.startswith(_DRAFTERS) and hasattr(module, "build_slot_mappings_by_layer"):
-            _watch_slot_mappings(recorder, module)
-        # Some build the metadata of their captures apart from that of their steps.
+        if name.startswith(_DRAFTERS) and hasattr(module, hooks.SLOT_MAPPINGS.name):
+            _watch_slot_mappings(recorder, hooks.SLOT_MAPPINGS, module)
         own = name.startswith(_DRAFTERS) and name != f"{_DRAFTERS}speculator"
-        if own and hasattr(module, "build_attn_metadata"):
-            after(module, "build_attn_metadata", recorder.guarded(built))
+        if own and hasattr(module, hooks.DRAFTER_CAPTURE_METADATA.name):
+            hooks.DRAFTER_CAPTURE_METADATA.after(recorder.guarded(built), on=module)
 
 
 def drafter_modules(speculator: Any) -> dict[Any, Role]:
     """The modules in which it dispatches, in the order of their passes."""
     modules = dict.fromkeys(sys.modules[cls.__module__] for cls in type(speculator).__mro__)
-    if not (dispatching := [module for module in modules if hasattr(module, DISPATCH)]):
+    if not (dispatching := [module for module in modules if hasattr(module, hooks.DISPATCH.name)]):
         return {}
     parallel = older_vllm.drafts_in_parallel(speculator.speculative_config)
     first: Role = "parallel drafts" if parallel else "first draft"
@@ -171,9 +163,7 @@ def _drafter_inputs(runner: Any) -> object:
 
 
 def _note_how_builders_are_made(recorder: Recorder) -> None:
-    """The search for a failure's cause makes new ones."""
-
-    @around(AttentionGroup, "create_metadata_builders")
+    @hooks.CREATE_BUILDERS.around
     def create(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         recorder.builder_arguments[tuple(group.layer_names)] = args, kwargs
         return original(group, *args, **kwargs)

@@ -35,8 +35,10 @@ def affected(
         reasons[_why(footprints.get(engine), package, modules)].append(engine)
     skipped = reasons.pop("", [])
     why = [f"{_named(found)}: {reason}" for reason, found in reasons.items()]
-    why += [f"{counted(len(skipped), 'engine')} left out: none loads a changed file"] * bool(
-        skipped
+    why += (
+        [f"{counted(len(skipped), 'engine')} left out: none loads a changed file"]
+        if skipped
+        else []
     )
     return Changed(diff.ref, tuple(sorted(skipped)), tuple(why[-_MOST_REASONS:]))
 

@@ -7,12 +7,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from vllm.v1.worker.worker_base import WorkerWrapperBase
-
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.live import Watcher
-from cgcheck.engine.assumptions import missing_internals
-from cgcheck.engine.patching import after, before
+from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.hooks.startup import missing_internals
 
 if TYPE_CHECKING:
     from cgcheck.engine.observe.live.recorder import LiveRecorder
@@ -23,7 +21,7 @@ _PAUSE_FOR_A_SECOND_S_WORK = 200
 
 
 def attach(new_watcher: Callable[[], Watcher]) -> None:
-    """vLLM also loads plugins in its frontend, where the runner's imports could start CUDA."""
+    """Imports the runner only in a worker, since that could start CUDA in vLLM's frontend."""
 
     def started(_: None, wrapper: Any) -> None:
         watcher = new_watcher()
@@ -32,7 +30,7 @@ def attach(new_watcher: Callable[[], Watcher]) -> None:
         except Exception as error:
             watcher.turned_off(str(error) if isinstance(error, BrokenRun) else repr(error))
 
-    after(WorkerWrapperBase, "init_device", started)
+    hooks.INIT_DEVICE.after(started)
 
 
 def _watch(worker: Any, watcher: Watcher) -> None:
@@ -57,7 +55,7 @@ def _watch(worker: Any, watcher: Watcher) -> None:
     def loaded(*_: Any) -> None:
         patches.watch_runner(recorder, runner, emulated)
         prepared = guarded(lambda batch, *_: recorder.batch_prepared(runner.req_states, batch))
-        before(runner.model_state, "prepare_attn", prepared)
+        hooks.PREPARE_ATTN.before(prepared, on=runner.model_state)
 
     def captured(*_: Any) -> None:
         recorder.captured_all(live_facts(runner, emulated))
@@ -76,14 +74,14 @@ def _watch(worker: Any, watcher: Watcher) -> None:
         recorder.off = True
 
     patches.watch_process(recorder, emulated)
-    after(runner, "load_model", guarded(loaded))
-    after(runner, "capture_model", guarded(captured))
-    after(worker, "compile_or_warm_up_model", guarded(warmed_up))
-    after(runner, "execute_model", guarded(lambda *_: recorder.step_launched()))
-    before(runner, "sample", guarded(lambda rows, batch, *_: recorder.sampling(rows, batch)))
+    hooks.LOAD_MODEL.after(guarded(loaded), on=runner)
+    hooks.CAPTURE_MODEL.after(guarded(captured), on=runner)
+    hooks.WARM_UP.after(guarded(warmed_up), on=worker)
+    hooks.EXECUTE_MODEL.after(guarded(lambda *_: recorder.step_launched()), on=runner)
+    hooks.SAMPLE.before(guarded(lambda rows, batch, *_: recorder.sampling(rows, batch)), on=runner)
     for module in (torch.cuda, torch.accelerator):
-        after(module, "empty_cache", guarded(lambda *_: recorder.cache_emptied()))
-    before(worker, "shutdown", guarded(end))
+        hooks.EMPTY_CACHE.after(guarded(lambda *_: recorder.cache_emptied()), on=module)
+    hooks.SHUTDOWN.before(guarded(end), on=worker)
     atexit.register(guarded(end))
 
 

@@ -128,7 +128,6 @@ class LiveRecorder(Observer):
             self._watcher.not_finite(batch)
 
     def cache_emptied(self) -> None:
-        """A replay that reads unmapped memory kills the worker, before any later look."""
         if self.facts:
             self.look_for_frees()
 

@@ -29,7 +29,7 @@ class Entry(Struct):
     seed: int
     ran: set[Pair] = set()
     refusals: set[Refusal] = set()
-    vetted: set[str] = set()
+    asked_about: set[str] = set()
     """The bases about whose features vLLM's config was asked."""
 
 
@@ -44,7 +44,7 @@ class Record:
         return list(itertools.takewhile(lambda entry: entry.seed != seed, self.entries))
 
     def add(
-        self, seed: int, ran: set[Pair], refusals: set[Refusal], vetted: Iterable[str] = ()
+        self, seed: int, ran: set[Pair], refusals: set[Refusal], asked_about: Iterable[str] = ()
     ) -> None:
         """Other explorations may have added theirs since. Without room, only this one knows."""
         with contextlib.ExitStack() as lock:
@@ -55,7 +55,7 @@ class Record:
                 self.entries.append(Entry(seed))
             self.entries[-1].ran |= ran - pairs_in(self.entries)
             self.entries[-1].refusals |= refusals.difference(*(e.refusals for e in self.entries))
-            self.entries[-1].vetted |= set(vetted)
+            self.entries[-1].asked_about |= set(asked_about)
             with contextlib.suppress(BadInput):
                 write_atomically(self.file, msgspec.json.encode(self.entries, order="sorted"))
 

@@ -4,10 +4,11 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, Self
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
+
+from cgcheck.engine.hooks import table as hooks
 
 
 class Taps:
@@ -54,6 +55,6 @@ def uncompiled(model: Any) -> Iterator[None]:
     """Compiled code would not call a hook that came later."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():
-            if hasattr(module, "do_not_compile"):
-                undo.enter_context(mock.patch.object(module, "do_not_compile", True))
+            if hasattr(module, hooks.DO_NOT_COMPILE.name):
+                undo.enter_context(hooks.DO_NOT_COMPILE.replace(True, on=module))
         yield

@@ -25,7 +25,7 @@ _ALLOCATOR = "the allocator cudaMallocAsync, since it cannot list its blocks"
 _NOT_EMULATED = "compiled kernels, streams and GPU memory, since this run is emulated"
 
 
-def blank_run(plan: Plan) -> Run:
+def planned_run(plan: Plan) -> Run:
     host, named = plan.host, plan.selection.backends
     used = {(case.engine.backend, case.engine.setup.name) for case in plan.every_case}
     in_matrix = {backend for backend, _ in used}
@@ -73,7 +73,7 @@ def _absent_setups(plan: Plan) -> list[str]:
     for name, why in plan.host.survey.absent.items():
         by_reason[why].append(name)
     return [
-        f"the setup{'s' * (len(names) > 1)} {', '.join(names)}, since {why}"
+        f"the setup{'s' if len(names) > 1 else ''} {', '.join(names)}, since {why}"
         for why, names in by_reason.items()
     ]
 

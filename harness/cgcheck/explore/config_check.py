@@ -10,8 +10,8 @@ from cgcheck.core.engine_changes import EngineChanges, changed_setup
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.spec import Setup, least_support
 from cgcheck.core.survey import Survey, SurveyTask
+from cgcheck.explore.pair_record import Refusal
 from cgcheck.explore.pairs import GRAPHS, Base
-from cgcheck.explore.record import Refusal
 from cgcheck.explore.rounds import support_of
 from cgcheck.explore.variant import Variant
 from cgcheck.planning.host import first_gpu, on_these_gpus
@@ -48,10 +48,12 @@ def refused_features(plan: Plan, bases: Sequence[Base]) -> set[Refusal]:
     for base in bases:
         by_setup[base.engine.setup.name].append(base)
     with ThreadPoolExecutor(plan.workers) as pool:
-        return set().union(*pool.map(lambda alike: set(_vetted(plan, alike)), by_setup.values()))
+        return set().union(
+            *pool.map(lambda alike: set(_refusals_of(plan, alike)), by_setup.values())
+        )
 
 
-def _vetted(plan: Plan, bases: Sequence[Base]) -> Iterator[Refusal]:
+def _refusals_of(plan: Plan, bases: Sequence[Base]) -> Iterator[Refusal]:
     """The bases have one setup."""
     features = [name for name in bases[0].additions if name not in GRAPHS]
     plain = bases[0].engine.setup

@@ -1,15 +1,12 @@
-"""The internals of vLLM that every engine relies on, so that a run can name those that moved."""
+"""What cgcheck reads or calls inside vLLM without patching it.
 
-import functools
-import importlib
-import inspect
-from collections.abc import Iterator, Mapping
-from importlib import metadata
-from typing import Any
+Each table goes from a module or a class to its names, with the parameters that they must take.
+"""
+
+from collections.abc import Mapping
 
 _GPU = "vllm.v1.worker.gpu"
-_OBSERVED: Mapping[str, str] = {
-    f"{_GPU}.attn_utils": "build_attn_metadata",
+OBSERVED: Mapping[str, str] = {
     f"{_GPU}.input_batch:InputBatch": "input_ids positions query_start_loc seq_lens "
     "dcp_local_seq_lens",
     f"{_GPU}.mm.encoder_runner:EncoderRunner": "inputs_embeds",
@@ -19,7 +16,7 @@ _OBSERVED: Mapping[str, str] = {
     f"{_GPU}.spec_decode.speculator:DraftModelSpeculator": "attn_groups draft_attn_layer_names",
 }
 """What the observer reads. Only some engines have each, so a new name could go unnoticed."""
-_CURRENT: Mapping[str, str] = {
+CURRENT: Mapping[str, str] = {
     "vllm.config.compilation:CompilationConfig": "prefill_cudagraph_capture_token_sizes "
     "max_decode_cudagraph_capture_tokens decode_cudagraph_capture_request_sizes",
     "vllm.config.speculative:SpeculativeConfig": "speculator_config",
@@ -32,12 +29,12 @@ _CURRENT: Mapping[str, str] = {
     f"{_GPU}.model_runner:GPUModelRunner": "draft_context",
 }
 """What cgcheck does without on an older release. A current one must have all of it."""
-_ONLY_IN_CURRENT = (
+ONLY_IN_CURRENT = (
     ("vllm.v1.kv_cache_interface:KVCacheGroup", "kv_cache_specs"),
     (f"{_GPU}.model_runner:GPUModelRunner", "draft_context"),
 )
 """Both came with vLLM 0.35. Either is enough, so that a new name for one is still an error."""
-_DRIVEN: Mapping[str, str] = {
+DRIVEN: Mapping[str, str] = {
     "vllm.envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_BREAKABLE_CUDAGRAPH VLLM_PLUGINS "
     "VLLM_BATCH_INVARIANT",
     "vllm.config": "set_current_vllm_config CUDAGraphMode.PIECEWISE CUDAGraphMode.FULL",
@@ -51,17 +48,15 @@ _DRIVEN: Mapping[str, str] = {
     "vllm.model_executor.layers.vocab_parallel_embedding": "ParallelLMHead VocabParallelEmbedding",
     "vllm.model_executor.model_loader": "BaseModelLoader register_model_loader get_model_loader",
     "vllm.model_executor.models.interfaces": "requires_raw_input_tokens",
-    "vllm.model_executor.models.utils": "no_init_weights",
     "vllm.multimodal.inputs": "MultiModalFeatureSpec MultiModalKwargsItem MultiModalFieldElem "
     "MultiModalBatchedField PlaceholderRange",
     "vllm.transformers_utils.config": "_CONFIG_REGISTRY get_config",
     "vllm.plugins": "load_general_plugins",
     "vllm.utils.flashinfer": "has_nvidia_artifactory can_use_trtllm_attention",
     "vllm.utils.torch_utils": "async_tensor_h2d",
-    "vllm.v1.worker.utils:AttentionGroup": "backend layer_names kv_cache_spec metadata_builders "
-    "create_metadata_builders",
+    "vllm.v1.worker.utils:AttentionGroup": "backend layer_names kv_cache_spec metadata_builders",
     "vllm.v1.worker.workspace": "init_workspace_manager",
-    "vllm.v1.attention.backend": "AttentionImplBase AttentionBackend.supports_combination "
+    "vllm.v1.attention.backend": "AttentionImplBase "
     "AttentionBackend.supports_compute_capability AttentionBackend.is_sparse "
     "AttentionBackend.supports_block_size AttentionBackend.supports_dtype "
     "AttentionBackend.validate_configuration "
@@ -71,7 +66,6 @@ _DRIVEN: Mapping[str, str] = {
     "vllm.v1.attention.backends.fa_utils": "get_flash_attn_version(head_size)",
     "vllm.v1.attention.backends.registry": "AttentionBackendEnum.is_overridden "
     "MambaAttentionBackendEnum.is_overridden",
-    "vllm.v1.attention.selector": "_cached_get_attn_backend",
     "vllm.v1.attention.selector:AttentionSelectorConfig": "use_mla has_sink has_sliding_window "
     "use_sparse use_mm_prefix use_batch_invariant",
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "allocate_slots get_block_ids block_pool "
@@ -79,7 +73,6 @@ _DRIVEN: Mapping[str, str] = {
     "vllm.v1.core.sched.output": "NewRequestData.from_request SchedulerOutput.make_empty "
     "SchedulerOutput.new_block_ids_to_zero SchedulerOutput.kv_cache_block_copies "
     "SchedulerOutput.preempted_req_ids SchedulerOutput.num_spec_tokens_to_schedule",
-    "vllm.v1.core.sched.scheduler": "MultiModalBudget",
     "vllm.v1.core.sched.scheduler:Scheduler": "_get_new_block_ids_to_zero kv_cache_manager "
     "num_spec_tokens num_lookahead_tokens dynamic_sd_lookup",
     "vllm.v1.engine.core": "EngineCore.step_fn EngineCore.post_step "
@@ -88,85 +81,19 @@ _DRIVEN: Mapping[str, str] = {
     "vllm.v1.kv_cache_interface": "AttentionSpec.real_page_size_bytes MambaSpec KVQuantMode "
     "AttentionSpec.num_states get_kv_quant_mode",
     f"{_GPU}.attn_utils": "get_attn_cg_support",
-    f"{_GPU}.cudagraph_utils": "build_slot_mappings_by_layer BatchExecutionDescriptor.cg_mode "
+    f"{_GPU}.cudagraph_utils": "BatchExecutionDescriptor.cg_mode "
     "BatchExecutionDescriptor.num_reqs BatchExecutionDescriptor.num_tokens has_compiled_submodule",
-    f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode capture run_fullgraph "
-    "run_pw_graph",
+    f"{_GPU}.cudagraph_utils:CudaGraphManager": "graphs cudagraph_mode run_fullgraph run_pw_graph",
     f"{_GPU}.input_batch:InputBatch": "req_ids is_padding num_tokens num_tokens_after_padding "
     "num_scheduled_tokens",
-    f"{_GPU}.mm.encoder_runner:EncoderRunner": "execute_mm_encoder",
-    f"{_GPU}.model_runner": "build_slot_mappings_by_layer init_kv_cache "
-    "dispatch_cg_and_sync_dp(need_eager)",
     f"{_GPU}.model_runner:ExecuteModelState": "input_batch attn_metadata hidden_states "
     "aux_hidden_states slot_mappings_by_layer",
-    f"{_GPU}.model_runner:GPUModelRunner": "initialize_kv_cache capture_model sample speculator "
-    "_dummy_sampler_run attn_groups cudagraph_manager execute_model_state kv_cache_config "
+    f"{_GPU}.model_runner:GPUModelRunner": "speculator "
+    "attn_groups cudagraph_manager execute_model_state kv_cache_config "
     "kv_caches lora_config model_state req_states uses_inputs_embeds vocab_size "
     "pcp_manager _dummy_run(uniform_decode,context_len)",
-    f"{_GPU}.model_states.interface:ModelState": "prepare_inputs prepare_inputs_embeds "
-    "prepare_attn(input_batch,cudagraph_mode,block_tables,slot_mappings,attn_groups)",
     f"{_GPU}.sample.output": "SamplerOutput",
     f"{_GPU}.states:RequestState": "req_id_to_index draft_tokens prefill_len "
     "num_computed_tokens_np",
 }
-"""By module or class: its names, each with the parameters that it must take."""
-
-
-def missing_internals(driven: bool) -> str:
-    """Names all that this vLLM lacks for observing an engine, or also for driving one."""
-    tables = _OBSERVED, _CURRENT if is_current() else {}, _DRIVEN if driven else {}
-    if not (gaps := [gap for table in tables for gap in unmet(table)]):
-        return ""
-    return f"vLLM {metadata.version('vllm')} lacks what cgcheck relies on: {', '.join(gaps)}"
-
-
-@functools.cache
-def is_current() -> bool:
-    """Whether this vLLM has the internals of 0.35 and later, whatever its version number says."""
-    return any(exists(*marker) for marker in _ONLY_IN_CURRENT)
-
-
-def exists(place: str, names: str = "") -> bool:
-    return not unmet({place: names})
-
-
-def unmet(assumed: Mapping[str, str]) -> list[str]:
-    return [gap for place, names in assumed.items() for gap in _gaps(place, names.split())]
-
-
-def _gaps(place: str, names: list[str]) -> Iterator[str]:
-    module, _, inner = place.partition(":")
-    try:
-        root: Any = importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        # Any other module that is missing is a fault of the installation.
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        yield f"the module {module}"
-        return
-    if inner and not hasattr(root, inner):
-        yield f"{module}.{inner}"
-        return
-    for name in names:
-        name, _, parameters = name.rstrip(")").partition("(")
-        *owners, last = path = [*filter(None, [inner]), *name.split(".")]
-        owner = functools.reduce(lambda outer, part: getattr(outer, part, None), owners, root)
-        where = ".".join([module, *path])
-        if not _has(owner, last):
-            yield where
-        elif parameters:
-            taken = inspect.signature(getattr(owner, last)).parameters
-            absent = (wanted for wanted in parameters.split(",") if wanted not in taken)
-            yield from (f"the parameter {wanted} of {where}" for wanted in absent)
-
-
-def _has(owner: Any, name: str) -> bool:
-    """An attribute of instances shows in the class's annotations, or in the code of its methods."""
-    if hasattr(owner, name):
-        return True
-    for cls in getattr(owner, "__mro__", ()):
-        methods = (inspect.unwrap(m) for m in vars(cls).values() if inspect.isfunction(m))
-        used = (getattr(method, "__code__", None) for method in methods)
-        if name in inspect.get_annotations(cls) or any(c and name in c.co_names for c in used):
-            return True
-    return False
+"""What driving an engine reads or calls."""
