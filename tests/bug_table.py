@@ -1,11 +1,11 @@
-"""Writes the table of docs/bugs.md from the records in bugs/: python -m tests.bug_table"""
+"""Writes the table of bugs/README.md from the records: python -m tests.bug_table"""
 
 import re
 from pathlib import Path
 
 from cgcheck.bugs.records import PATCH, read_records
 
-PAGE = Path(__file__).parents[1] / "docs/bugs.md"
+PAGE = Path(__file__).parents[1] / "bugs/README.md"
 HEADINGS = (
     "Bug",
     "Effect",
@@ -26,7 +26,7 @@ def rows():
     for folder, bug in sorted(read_records().items(), key=order):
         seen = " to ".join(dict.fromkeys([bug.first, bug.confirmed]))
         patch = "yes" if (folder / PATCH).exists() else ""
-        link = f"[{bug.title}](../bugs/{folder.name}/README.md)"
+        link = f"[{bug.title}]({folder.name}/README.md)"
         yield link, bug.effect, seen, bug.fixed, patch, bug.reached, bug.upstream
 
 

@@ -125,5 +125,5 @@ def test_a_release_that_keeps_prompt_chunks_out_of_decode_graphs_is_not_held_to_
 def test_make_releases_covers_all_from_the_oldest_supported_release_to_the_installed_one():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     assert f"vllm>={RELEASES[0]}" in project["dependencies"] and RELEASES[-1] == VLLM
-    manual = (CHECKOUT / "docs/versions.md").read_text()
+    manual = (CHECKOUT / "docs/machines.md").read_text()
     assert all(f"| {release} | pass |" in manual for release in RELEASES)

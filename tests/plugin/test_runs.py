@@ -55,7 +55,7 @@ def test_a_fault_fails_the_run_and_is_told_cause_first(home, faulty):
 def test_the_run_says_that_it_is_emulated_and_what_it_left_out(home, faulty):
     run = read_run(home / "faulty")
     assert run.environment.device == "emulated" and "FLASH_ATTN" in run.backends_not_run
-    for words in ("emulated", "docs/emulation.md", "/llama/FULL] starting"):
+    for words in ("emulated", "Gate a merge on a GPU", "/llama/FULL] starting"):
         assert words in faulty[1]
 
 

@@ -7,7 +7,7 @@ from cgcheck.core.evidence import NOT_FINITE, EngineFacts, RowError, StepEvidenc
 from cgcheck.core.finding import Check, Finding, Kind
 
 MARGIN, EAGER_MARGIN = 3, 2
-"""How many times its comparison's rounding noise a row may be off. See docs/tolerances.md."""
+"""How many times its comparison's rounding noise a row may be off. See docs/checks.md."""
 _TRUTHS: dict[Check, tuple[Kind, str]] = {
     "eager": ("output-mismatch", "eager execution"),
     "reference": ("reference-mismatch", "Transformers"),

@@ -1,4 +1,4 @@
-"""Saves a step's tensors as safetensors. docs/debugging.md names the keys."""
+"""Saves a step's tensors as safetensors. docs/backends.md names the keys."""
 
 from pathlib import Path
 
