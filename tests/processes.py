@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -63,3 +64,12 @@ def marked(env):
         if (process.info["environ"] or {}).get("RUN_MARK") == env["RUN_MARK"]
         and process.info["status"] != psutil.STATUS_ZOMBIE
     ]
+
+
+def until(
+    holds,
+):
+    deadline = time.monotonic() + 300
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

@@ -24,3 +24,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("cgcheck.api"), name)
+
+
+def __dir__() -> list[str]:
+    """Where pytest looks for the fixture, given `pytest_plugins = ["cgcheck"]`."""
+    return __all__

@@ -85,6 +85,9 @@ def engines():
 
 def test_findings(checker):
     result = checker.check("triton_attn", "3q1s5")
+    with pytest.raises(AssertionError) as failed:
+        assert result.passed, result
+    assert all(line in str(failed.value) for line in repr(result).splitlines())
     assert not result and result.kinds[0] == "moved-pointer" and result.padded
     assert result.findings[0].field.startswith("seq_lens of") and "seq_lens" in repr(result)
 
@@ -96,6 +99,8 @@ def test_shared_engine_and_the_long_form(checker):
 
 def test_arguments_and_bad_ones(checker):
     assert checker.check("TRITON_ATTN", "q1s40", graphs="none", engine_args={"block_size": 32})
+    eager = checker.check("TRITON_ATTN", "q1s40", engine_args={"graphs": "NONE", "block_size": 32})
+    assert eager and eager.mode == "eager"
     for backend, steps, more in [
         ("TRITON", "q1", {}), ("TRITON_ATTN", "1x", {}), ("TRITON_ATTN", [3], {}),
         ("TRITON_ATTN", "q1", {"setup": "lama"}), ("TRITON_ATTN", "q1", {"graphs": "ALL"}),

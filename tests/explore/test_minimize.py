@@ -108,6 +108,9 @@ class RuleRunner(TrialRunner):
         self._history, self._on = () if failure else history, target
         return Trial(target, history, Evidence(failure=failure), case(), (SYMPTOM,) * fails, False)
 
+    def has_just_run(self, trial):
+        return self._history is trial.history
+
     def close(self):
         self._history = ()
 

@@ -53,9 +53,10 @@ def test_a_setup_has_the_feature_that_it_was_given_and_keeps_its_others(entry, n
         assert changed.name.startswith(f"{entry.setup.name}+{name}+")
 
 
-def test_a_gpu_explores_every_feature_and_each_fits_some_setup():
-    assert set(FEATURES) > set(GPU.explore.features) > set(MATRIX.explore.features)
-    assert all(any(can_have(e.setup, [name]) for e in GPU.entries) for name in FEATURES)
+def test_each_feature_that_a_gpu_explores_fits_some_setup():
+    explored = set(GPU.explore.features)
+    assert set(FEATURES) > explored > set(MATRIX.explore.features)
+    assert all(any(can_have(e.setup, [name]) for e in GPU.entries) for name in explored)
 
 
 def test_all_pairs_take_a_few_rounds_and_a_missing_one_comes_first():

@@ -116,7 +116,7 @@ except ValueError as error:
     ("backend", "status", "words"),
     [
         ("FLASHINFER", 0, "1 test collected"),
-        ("TRITON_MLA", 4, "Engines with cases: FLASHINFER/"),
+        ("TRITON_MLA", 4, "Engines with cases: TRITON_MLA/"),
     ],
 )
 def test_a_failure_s_command_is_planned_as_the_whole_survey_would_have_it(

@@ -66,7 +66,6 @@ def test_a_backend_that_cannot_run_is_refused_with_those_that_can(name, cause):
     ("selection", "cause"),
     [
         (Selection(modes=("eager",), engines=("FULL",)), "no case matches"),
-        (Selection(engines=("lama",)), "unknown engine"),
         (Selection(("DECODES",), ("full",), only=("q1s3_q7",)), "no selected case can run"),
         (Selection(modes=("eager",), shard=Shard(0, 3)), "only 2 engines"),
     ],
@@ -158,6 +157,19 @@ def plan_of(survey=SURVEY, scenarios=(), **filters):
     return make_plan(
         RunOptions(selection, scenarios, (), False, True, False, 120), Host("", (), survey)
     )
+
+
+@pytest.mark.parametrize(
+    ("engine", "cause"),
+    [
+        ("EVERYTHING/lama", "unknown setup or graph mode in --engine: 'lama'. Did you mean llama"),
+        ("llama/FUL", "'FUL'. Did you mean FULL"),
+        ("dp2-eagle", "the setup dp2-eagle runs only with --profile nightly"),
+    ],
+)
+def test_an_unknown_engine_is_refused_with_the_part_that_is_wrong(engine, cause):
+    with pytest.raises(BadInput, match=cause):
+        plan_of(engines=(engine,))
 
 
 def test_so_is_a_batch_or_a_whole_file_and_a_file_s_other_scenarios_are_named():

@@ -3,7 +3,7 @@
 import pytest
 
 from cgcheck.results.run import read_run
-from tests.processes import CGCHECK, call, environment
+from tests.processes import CGCHECK, call, environment, finish, start, until
 
 SMALL = ["--engine-arg=capture_sizes=[4]", "--engine-arg=max_num_seqs=4"]
 RUN = [*CGCHECK, "run", "--engine=TRITON_ATTN/llama/NONE", *SMALL]
@@ -18,10 +18,12 @@ def test_an_engine_that_is_killed_from_outside_is_an_error(tmp_path):
 
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_a_disk_that_fills_ends_the_run_in_a_line_and_keeps_its_cases(tmp_path, workers):
-    (folder := tmp_path / "results/latest").mkdir(parents=True)
-    (folder / "pointers.jsonl").symlink_to("/dev/full")
-    batches = [f"--batch=q1s{n}" for n in range(2, 12)]
-    status, output = call([*RUN, "-n", workers, *batches], tmp_path)
+    folder, batches = tmp_path / "results/latest", [f"--batch=q1s{n}" for n in range(2, 12)]
+    process = start([*RUN, "-n", workers, *batches], tmp_path)
+    until((folder / "pointers.jsonl").exists)  # The engine has yet to start.
+    (tmp_path / "full").symlink_to("/dev/full")
+    (tmp_path / "full").replace(folder / "pointers.jsonl")
+    status, output = finish(process)
     run = read_run(folder)
     assert status == 3 and "INTERNALERROR" not in output, output
     assert "No space left" in run.incomplete and 0 < run.count()["pass"] == len(run.cases)

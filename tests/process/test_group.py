@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 
@@ -6,6 +7,7 @@ from cgcheck.process import messages
 from cgcheck.process.child import Stopped
 from cgcheck.process.group import Group
 from cgcheck.process.launcher import launch, new_log
+from tests.processes import CHECKOUT
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +19,10 @@ def ask():
             group.send(topics)
             return {n: sent for n, sent in group.receive(messages.Done) if isinstance(sent, list)}
 
-    with launch("tests.process.agreeing", emulated=True) as folder:
-        yield call
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(CHECKOUT), prepend=os.pathsep)
+        with launch("tests.process.agreeing", emulated=True) as folder:
+            yield call
 
 
 def test_every_rank_gets_the_values_of_all_in_their_order(ask):

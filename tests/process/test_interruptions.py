@@ -1,23 +1,15 @@
 import os
 import signal
-import time
 
 import psutil
 import pytest
 
 from cgcheck.core.errors import BadInput
 from cgcheck.results.run import read_run
-from tests.processes import CGCHECK, environment, finish, marked, start
+from tests.processes import CGCHECK, environment, finish, marked, start, until
 
 # The second case never ends, so the run is certain to be in the middle of it.
 RUN = [*CGCHECK, "run", "-n", "1", "--mode", "eager", "--batch", "q1s4", "--batch", "q1s13"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 def has_a_case(folder):
@@ -49,12 +41,12 @@ def test_a_stopped_run_keeps_its_cases_leaves_no_engine_and_fails_the_gate(
     env, results = environment("endless-wait-on-one-batch"), tmp_path / "results/latest"
     process = start([*RUN, "--max-worker-restart=0"], tmp_path, env)
     try:
-        wait_until(lambda: has_a_case(results))
+        until(lambda: has_a_case(results))
         stop(process)
     finally:
         outcome = finish(process)
     assert outcome[0] == status, outcome[1]
-    wait_until(lambda: not marked(env))
+    until(lambda: not marked(env))
     run = read_run(results)
     assert run.incomplete and [case.verdict for case in run.cases] == ["pass"]
     assert cgcheck("report", results, results)[0] == 3

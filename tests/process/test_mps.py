@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -22,6 +21,7 @@ from cgcheck.process.messages import Explain, Scrutiny
 from cgcheck.process.mps_slot import MpsSlot
 from cgcheck.process.variables import engine_variables
 from cgcheck.scenarios.scenario import short_form
+from tests.processes import CHECKOUT, until
 
 SPEC = EngineSpec("TRITON_ATTN", read_matrix(True, "gate").entries[0].setup, "NONE")
 UUID = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6"
@@ -31,15 +31,9 @@ def named(name):
     return replace(short_form(None, ["q1s2"]), name=name)
 
 
-def until(holds):
-    deadline = time.monotonic() + 30
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @pytest.fixture
 def folder(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=os.pathsep)
     with launch("tests.process.crashing", emulated=True) as launcher:
         monkeypatch.setattr(mps, "_KEEPER", "tests.process.crashing.serve_nobody")
         yield launcher

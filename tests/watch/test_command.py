@@ -37,11 +37,11 @@ def test_a_signal_reaches_the_command(tmp_path, number):
 
 
 def test_a_watch_that_is_killed_takes_its_command_and_that_one_s_children_along(tmp_path):
-    variables, stubborn = environment(), "trap '' TERM; setsid sleep 120 & echo; sleep 120"
+    variables, stubborn = environment(), "trap '' TERM; setsid sleep 900 & echo; sleep 900"
     process = start([*WATCH, "sh", "-c", stubborn], tmp_path, variables)
     process.stdout.readline()
     process.kill()
-    finish(process)  # Its output ends once they have all gone.
+    process.communicate(timeout=60)  # Its output ends once they have all gone.
     assert not [each for each in marked(variables) if each.name() in ("sh", "sleep")]
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import psutil
 
@@ -21,23 +23,33 @@ def end_tree(root: psutil.Process) -> None:
 
 
 @contextlib.contextmanager
-def ending_with_this_block(pid: int) -> Iterator[None]:
-    """Ends the tree of that child if it outlives the block, even if this process is killed.
+def guarded(
+    command: list[str], prepare: Callable[[], object] = tuple, **options: Any
+) -> Iterator["subprocess.Popen[Any]"]:
+    """Starts a child, and ends its tree if it outlives the block, even if this process is killed.
 
-    A killed process can do nothing, so a second one waits for its end of a pipe to close.
+    A killed process can do nothing, so a guard waits for its end of a pipe to close. The guard is
+    there before the child, which reports to it, and then calls `prepare`, before its `exec`.
     """
-    root, (closed, held) = psutil.Process(pid), os.pipe()
+    closed, held = os.pipe()
     if not (guard := os.fork()):
         try:
             os.setsid()
             os.close(held)
+            root = psutil.Process(int(os.read(closed, 32)))
             os.read(closed, 1)
             end_tree(root)
         finally:
             os._exit(0)
     os.close(closed)
-    try:
-        yield
-    finally:
-        os.close(held)
-        os.waitpid(guard, 0)
+
+    def report() -> None:
+        os.write(held, b"%d" % os.getpid())
+        prepare()
+
+    with contextlib.ExitStack() as child:
+        try:
+            yield child.enter_context(subprocess.Popen(command, preexec_fn=report, **options))
+        finally:
+            os.close(held)
+            os.waitpid(guard, 0)

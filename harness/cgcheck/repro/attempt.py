@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cgcheck.core.secrets import masked, secret_variables
 from cgcheck.core.text import without_numbers
 from cgcheck.process.python import python_calling
-from cgcheck.process.trees import ending_with_this_block
+from cgcheck.process.trees import guarded
 from cgcheck.process.variables import engine_variables
 
 _SECONDS = 3600
@@ -56,10 +56,7 @@ def attempt(script: Path, gpu: str | None, *arguments: str) -> Attempt:
     # vLLM's log then stays out of the script's own output.
     variables |= {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     pipes: Any = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with (
-        subprocess.Popen(command, env=variables, text=True, errors="replace", **pipes) as process,
-        ending_with_this_block(process.pid),
-    ):
+    with guarded(command, env=variables, text=True, errors="replace", **pipes) as process:
         try:
             printed, log = map(masked, process.communicate(timeout=_SECONDS))
         except subprocess.TimeoutExpired:

@@ -1,5 +1,6 @@
 """Runs the user's command with the plugin turned on, and sums up what its workers have seen."""
 
+import functools
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from cgcheck.core.errors import BadInput, BrokenRun, Status
 from cgcheck.core.text import counted, printable
-from cgcheck.process.trees import ending_with_this_block
+from cgcheck.process.trees import guarded
 from cgcheck.results.folder import OF_A_WATCH, claimed
 from cgcheck.results.ownership import STEPS, WORKER_RESULTS
 from cgcheck.results.run import Run
@@ -70,20 +71,17 @@ def _run(command: list[str], environment: Mapping[str, str]) -> int:
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
-        # Python ignores these two, and the command would inherit that.
-        defaults = signal.SIGPIPE, signal.SIGXFSZ
-        pid = os.posix_spawnp(command[0], command, environment, setsigmask=mask, setsigdef=defaults)
-        with ending_with_this_block(pid):
-            while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+        unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        with guarded(command, unblock, env=environment, close_fds=False) as child:
+            while (code := child.poll()) is None:
                 got = signal.sigwaitinfo(awaited)
                 if got.si_signo != signal.SIGCHLD and got.si_code != _FROM_A_TERMINAL:
                     time.sleep(_SECONDS_TO_SAVE)
-                    os.kill(pid, got.si_signo)
+                    child.send_signal(got.si_signo)
     except OSError as error:
         raise BadInput(f"cannot run {command[0]!r}: {error.strerror}") from None
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    code = os.waitstatus_to_exitcode(ended[1])
     return code if code >= 0 else 128 - code
 
 
