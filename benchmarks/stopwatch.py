@@ -47,8 +47,9 @@ class _TimedConnection(Connection):
         self._engine, self._patched = "", False
 
     def send(self, obj: Any) -> None:
-        if isinstance(obj, messages.Job) and isinstance(obj.task, messages.EngineTask):
-            self._engine, self._patched = obj.task.spec.id, bool(obj.overlay)
+        match obj:
+            case (messages.Job(task=messages.EngineTask() as task) as job, _):
+                self._engine, self._patched = task.spec.id, bool(job.overlay)
         super().send(obj)
 
     def recv(self) -> Any:

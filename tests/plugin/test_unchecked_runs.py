@@ -10,8 +10,7 @@ from cgcheck.core.errors import BrokenRun
 from cgcheck.planning.selection import Selection, Shard
 from cgcheck.results.run import read_run
 from cgcheck.results.stale import STALE, mark_stale
-from tests.process.test_interruptions import wait_until
-from tests.processes import CGCHECK, SOURCE, call, environment, finish, start
+from tests.processes import CGCHECK, SOURCE, call, environment, finish, start, until
 from tests.samples import case, run, saved
 
 ONE_CASE = [*CGCHECK, "run", "-n0", "--mode", "eager", "--batch", "q1s13"]
@@ -93,7 +92,7 @@ def test_a_second_run_or_a_merge_into_a_folder_is_refused_while_the_first_lasts(
     first = start(ONE_CASE, tmp_path, environment("endless-wait-on-one-batch"))
     folder, shard = tmp_path / "results/latest", run(case(), selection=Selection(shard=Shard(0, 1)))
     try:
-        wait_until((folder / "results.json").exists)
+        until((folder / "results.json").exists)
         status, output = call(ONE_CASE, tmp_path)
         merged = cgcheck("merge", "-o", folder, saved(tmp_path / "shard", shard))
     finally:

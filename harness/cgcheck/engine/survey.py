@@ -132,9 +132,9 @@ class Question:
             valid, _ = current_platform.get_valid_backends(self._capability, self._selector)
         return [each.backend for each in valid if not self.objections(each.backend.get_class())]
 
-    def objections(self, backend: Any, fixed_backends: bool = False) -> list[str]:
+    def objections(self, backend: Any, fixed: bool = False) -> list[str]:
         with set_current_vllm_config(self._config):
-            if fixed_backends:
+            if fixed:
                 return self._dictated_objections(backend)
             given = self._selector._asdict()
             return list(backend.validate_configuration(device_capability=self._capability, **given))
