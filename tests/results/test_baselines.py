@@ -52,10 +52,7 @@ def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_12
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_nothing_failed(name, request):
-    if name == "nvidia-h200/nightly":
-        reason = "two cases fail in it: see bugs/flash-attn-dcp-padding/README.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_nothing_failed(name):
     assert not [case.id for case in RUNS[name].cases if case.verdict in ("fail", "error")]
 
 
@@ -112,7 +109,7 @@ def test_each_backend_has_passed_the_exact_checks(run):
 
 def test_every_known_case_has_a_record_and_a_proof_if_that_has_a_patch(run):
     records = {bug.name: bug for bug in built_in_bugs()}
-    for case in (case for case in run.cases if case.verdict != "fail"):
+    for case in run.cases:
         assert bool(case.bugs) == (case.verdict == "known"), case.id
         for met in case.bugs:
             assert met.outcome in EXCUSED and records[met.name].confirmed == VLLM, case.id
