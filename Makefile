@@ -26,7 +26,7 @@ test: $(call setup_for,$(TEST_NEEDS))
 	$(call python_for,$(TEST_NEEDS)) -m ruff format --check .
 	$(call python_for,$(TEST_NEEDS)) -m mypy
 	$(call python_for,$(TEST_NEEDS)) -c 'from importlinter.cli import lint_imports_command as c; c()'
-	$(call python_for,$(TEST_NEEDS)) -m pytest -n 2 --dist loadfile tests $(ARGS)
+	$(call python_for,$(TEST_NEEDS)) -m pytest -n 3 --dist loadfile tests $(ARGS)
 
 report: $(call setup_for,$(REPORT_NEEDS))
 	@$(call python_for,$(REPORT_NEEDS)) -m cgcheck report \

@@ -16,10 +16,19 @@ CGCHECK = [sys.executable, "-m", "cgcheck"]
 PYTEST = [sys.executable, "-m", "pytest"]
 
 
-def environment(fault="", **more):
-    """Hides any GPU, and marks every process that the run starts."""
+WARM_IMPORT = "WARM_IMPORT"
+"""Names the folder of this session's templates; see warm_import/."""
+
+
+def environment(fault="", cold=False, **more):
+    """Hides any GPU, and marks every process that the run starts.
+
+    The run imports vLLM itself only if it is `cold` or has `more` variables.
+    """
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     paths = [SOURCE, CHECKOUT, CHECKOUT / "tests/faults"]
+    if not cold and set(more) <= {"TOLD"} and WARM_IMPORT in os.environ:
+        paths.append(CHECKOUT / "tests/warm_import")
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     return inherited | {
         "CUDA_VISIBLE_DEVICES": "",
@@ -58,6 +67,7 @@ def call(command, folder, env=None):
 
 def marked(env):
     """The living processes of the run that was started with `env`."""
+    assert "warm_import" not in env["PYTHONPATH"], "a template's forks have no mark"
     return [
         process
         for process in psutil.process_iter(["environ", "status"])

@@ -118,7 +118,7 @@ def test_a_bad_option_has_the_status_that_it_has_for_a_run(folder, options):
 
 
 def test_an_interruption_gives_no_verdict_and_leaves_no_process(folder):
-    variables = environment()
+    variables = environment(cold=True)
     process = start(diagnose("tiny", *ONE_RANK, options=["--minutes=5"]), folder, variables)
     next(line for line in process.stdout if line.endswith("] starting\n"))
     process.send_signal(signal.SIGTERM)

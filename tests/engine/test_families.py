@@ -3,6 +3,7 @@
 import pytest
 
 from cgcheck.core.features import with_features
+from cgcheck.scenarios.file import scenario_of
 from tests.engines import SETUPS, kinds, with_known_failures
 from tests.processes import CGCHECK, call, environment
 
@@ -20,7 +21,8 @@ SHORT = {"sizes": (4,), "length": 32}
 )
 def test_it_passes_under_a_full_graph_unless_a_tensor_moves(start, setup, backend, fault):
     def case(planted):
-        return start(planted, "FULL_DECODE_ONLY", setup=setup, backend=backend, **SHORT)("3q1s20")
+        limits = {"sizes": (2,), "seats": 2, "length": 12}
+        return start(planted, "FULL_DECODE_ONLY", setup=setup, backend=backend, **limits)("q1s9")
 
     assert case("").verdict == "pass"
     assert {"moved-pointer", "output-mismatch"} <= set(kinds(case(fault)))
@@ -34,9 +36,12 @@ def test_chunked_local_attention_is_right_across_its_chunks(start):
 
 
 def test_turboquant_s_drafts_lose_their_context_under_a_full_graph(start):
-    options = {"setup": "turboquant-drafts", "backend": "TURBOQUANT", "sizes": (16,), "length": 32}
-    run = start("", "FULL_AND_PIECEWISE", **options)
-    assert kinds(run("drafts 3"))[:2] == ["frozen-launch", "output-mismatch"]
+    options = {"setup": "turboquant-drafts", "backend": "TURBOQUANT", "sizes": (4,), "length": 16}
+    run = start("", "FULL_AND_PIECEWISE", seats=1, **options)
+    assert kinds(run(scenario_of([{"a": "draft 3"}], {"a": 7})))[:2] == [
+        "frozen-launch",
+        "output-mismatch",
+    ]
     assert with_known_failures(run).verdict == "known"
 
 

@@ -80,7 +80,7 @@ def test_a_user_s_crash_is_shrunk_and_its_report_repeats_it_in_another_folder(tm
 
 
 def test_a_search_that_is_stopped_keeps_its_finding_and_leaves_no_process(tmp_path):
-    env = environment("scale-off-by-a-tenth")
+    env = environment("scale-off-by-a-tenth", cold=True)
     process = start_process([*EXPLORE, "--mode=eager", "--seed=5", "-n1"], tmp_path, env)
     assert any("seen: reference-mismatch" in line for line in process.stdout)
     process.send_signal(signal.SIGTERM)

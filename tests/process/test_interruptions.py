@@ -38,7 +38,8 @@ def kill_the_worker(process):
 def test_a_stopped_run_keeps_its_cases_leaves_no_engine_and_fails_the_gate(
     tmp_path, cgcheck, stop, status
 ):
-    env, results = environment("endless-wait-on-one-batch"), tmp_path / "results/latest"
+    env = environment("endless-wait-on-one-batch", cold=True)
+    results = tmp_path / "results/latest"
     process = start([*RUN, "--max-worker-restart=0"], tmp_path, env)
     try:
         until(lambda: has_a_case(results))

@@ -4,6 +4,7 @@ import ast
 import os
 import re
 import sys
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -22,10 +23,15 @@ from cgcheck.repro.script import Script, engines_to_try, require_scriptable, scr
 from cgcheck.results.run import write_run
 from cgcheck.scenarios.file import scenario_of
 from tests.engines import SETUPS
-from tests.processes import CGCHECK, CHECKOUT, call, environment
+from tests.processes import CGCHECK, call, environment
 from tests.samples import case, run
 
 SMALL = ["--engine-arg=capture_sizes=[4]", "--engine-arg=max_num_seqs=4"]
+
+
+def run_script(script, fault=""):
+    with mock.patch.dict(os.environ, environment(fault), clear=True):
+        return attempt(script, None)
 
 
 def imported(script):
@@ -44,7 +50,7 @@ def test_a_fault_gets_a_script_with_the_public_llm_which_passes_once_it_is_gone(
     assert imported(script) == {"torch", "vllm"} and "cgcheck" not in script.read_text()
     assert script.read_text().strip() in issue and "moved-pointer" in issue and "emulated" in issue
     assert str(tmp_path) not in issue
-    assert attempt(script, None).status == 0
+    assert run_script(script).status == 0
 
 
 def test_a_real_bug_that_only_forced_batches_show_is_said_to_be_one(tmp_path):
@@ -80,7 +86,7 @@ def test_ranks_and_images_get_scripts(tmp_path, fault, engine, batch, reach):
     assert status == 0 and reach in output, output
     assert imported(tmp_path / "repro.py") == {"torch", "vllm"}
     if fault:
-        assert attempt(tmp_path / "repro.py", None).status == 0
+        assert run_script(tmp_path / "repro.py").status == 0
 
 
 def test_a_leak_of_unwritten_memory_gets_a_script_that_leaves_nan_there(launcher, tmp_path):
@@ -95,7 +101,7 @@ def test_a_leak_of_unwritten_memory_gets_a_script_that_leaves_nan_there(launcher
     # On a GPU, the model's weights depend on this.
     on_a_device = "with torch.device('meta'):\n    assert torch.empty(1).is_meta\nerrors = "
     (script := tmp_path / "repro.py").write_text(forced.text.replace("errors = ", on_a_device))
-    tried = attempt(script, None)
+    tried = run_script(script)
     assert "holding_nan" in forced.text and tried.status == 0, tried.log
 
 
@@ -115,7 +121,7 @@ def test_a_script_gives_an_fp8_cache_scales(launcher, tmp_path):
     text = re.sub("[\"']fp8[\"']", "'auto'", forced.text)
     shown = "print([m._k_scale_float for m in model.modules() if hasattr(m, 'impl')]); return model"
     (script := tmp_path / "repro.py").write_text(text.replace("return model\n", f"{shown}\n"))
-    tried = attempt(script, None)
+    tried = run_script(script)
     assert tried.status == 0 and "[0.21, 0.21]" in tried.output, tried.log
 
 
@@ -136,13 +142,13 @@ def test_forced_batches_of_every_kind_are_right_on_healthy_vllm(launcher, tmp_pa
     failed = replace(case("a", "fail"), findings=())
     _, forced = scripts(planned, failed, ask(folder, spec, None), Environment(""), 0)
     (script := tmp_path / "repro.py").write_text(forced.text)
-    tried = attempt(script, None)
+    tried = run_script(script)
     counts = re.findall(r"^0 of (\d+) rows", tried.output, re.MULTILINE)
     assert (tried.status, sum(map(int, counts))) == (0, 25), tried.log
 
 
 def test_a_crash_that_needs_a_drafter_and_an_idle_rank_shows_with_the_public_llm(
-    launcher, tmp_path, monkeypatch
+    launcher, tmp_path
 ):
     folder, choice = launcher
     choice.write_text("")
@@ -155,9 +161,7 @@ def test_a_crash_that_needs_a_drafter_and_an_idle_rank_shows_with_the_public_llm
     assert with_ngrams.drafter is None
     public, _ = scripts(planned, crashed, with_eagle, Environment(""), 0)
     (script := tmp_path / "repro.py").write_text(public.text)
-    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests/faults"), prepend=os.pathsep)
-    monkeypatch.setenv("PLANTED_FAULT", "idle-rank-s-drafter-asserts")
-    assert "reusing a DP sync" in _shown(crashed, attempt(script, None))
+    assert "reusing a DP sync" in _shown(crashed, run_script(script, "idle-rank-s-drafter-asserts"))
     # Wrong rows would be those of another bug.
     assert "ALLOWED" not in public.text and imported(script) == {"torch", "vllm"}
 
@@ -201,7 +205,7 @@ def test_a_script_for_a_hang_ends_itself_and_shows_only_a_hang(launcher, tmp_pat
     text = public.text.replace("later(60,", "later(1,")
     script = tmp_path / "repro.py"
     script.write_text(text.replace("engine.step()", "__import__('signal').pause()"))
-    tried = attempt(script, None)
+    tried = run_script(script)
     assert (tried.status, tried.output) == (1, "Timeout (0:00:01)!")
     assert _shown(hung, tried) and not _shown(replace(hung, findings=()), tried)
 

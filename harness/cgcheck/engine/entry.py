@@ -1,6 +1,7 @@
 """What the fork server calls. This module imports nothing heavy until the environment is set."""
 
 import contextlib
+import gc
 import importlib
 import os
 import runpy
@@ -44,6 +45,7 @@ _EMULATION |= {"FLASHINFER_NO_DOWNLOAD": "1", "VLLM_HAS_FLASHINFER_CUBIN": "1"}
 
 
 def preload(emulated: bool) -> None:
+    gc.disable()  # The imports make a million objects and little garbage.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     os.environ.update(_ENVIRONMENT | (_EMULATION if emulated else {}))
     with _hidden("sklearn"):  # Transformers would import it, pandas and more, for nothing.
@@ -58,6 +60,9 @@ def preload(emulated: bool) -> None:
     # Most models bring this in. Their own modules are left to the engines: some start CUDA.
     with contextlib.suppress(ImportError):
         importlib.import_module("openai")
+    # A child that collects garbage would walk all that is imported each time.
+    gc.freeze()
+    gc.enable()
 
 
 def run_emulated() -> None:
@@ -72,7 +77,8 @@ def run_emulated() -> None:
     EngineCore.__init__ = forwards_skip_their_kernels()(EngineCore.__init__)
     hooks.DUMMY_SAMPLER.returns(None)
     del sys.argv[0]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    with hooks.GC_UNFREEZE.returns(None):
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def prepare_forks() -> None:

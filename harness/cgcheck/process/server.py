@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
-import gc
 import importlib
 import os
 import pickle
@@ -102,12 +101,8 @@ def _mask_prints() -> None:
 
 
 def _preloaded(entry: str, emulated: bool) -> ModuleType:
-    gc.disable()  # The imports make a million objects and little garbage.
     program = importlib.import_module(entry)
     program.preload(emulated)
-    # A child that collects garbage would walk all that is imported each time.
-    gc.freeze()
-    gc.enable()
     return program
 
 
