@@ -1,10 +1,13 @@
-"""The arithmetic of `make bench`, on made-up timings."""
+"""`make bench`: its arithmetic on made-up timings, and one real run."""
+
+import sys
 
 from benchmarks import conditions, gate
 from benchmarks.stopwatch import IMPORT, START, STEPS, SURVEY, Lap
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.matrix import read_matrix
 from cgcheck.scenarios.file import read_scenarios
+from tests.processes import call
 from tests.samples import case, run
 
 
@@ -50,3 +53,10 @@ def test_ten_times_the_scenarios_all_run_and_mostly_have_tokens_of_their_own(tmp
     assert len(assign_scenarios(matrix.entries, more)[0].scenarios) == 10 * len(
         assign_scenarios(matrix.entries, matrix.scenarios)[0].scenarios
     )
+
+
+def test_a_real_run_books_its_time_to_the_engine_s_name(tmp_path):
+    case = "--engine=TRITON_ATTN/llama/NONE", "--batch=q1s2"
+    command = [sys.executable, "-m", "benchmarks.gate", "--sample=0", "-n0", *case]
+    status, output = call(command, tmp_path)
+    assert status == 0 and " s  TRITON_ATTN/llama/NONE" in output, output
