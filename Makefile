@@ -15,7 +15,7 @@ has = $(shell $(PYTHON) -c 'import sys, importlib.util as u; \
 python_for = $(if $(call has,$(1)),$(PYTHON),.venv/bin/python)
 setup_for = $(if $(call has,$(1)),,.venv/ready)
 
-.PHONY: check test report baseline faults rare-faults watch-faults releases bench bench-report \
+.PHONY: check test report baseline pairs faults rare-faults watch-faults releases bench bench-report \
 	bench-watch
 
 check: $(call setup_for,$(RUN_NEEDS))
@@ -34,6 +34,9 @@ report: $(call setup_for,$(REPORT_NEEDS))
 
 baseline: $(call setup_for,$(REPORT_NEEDS))
 	@$(call python_for,$(REPORT_NEEDS)) -m cgcheck baseline $(ARGS)
+
+pairs: $(call setup_for,$(RUN_NEEDS))
+	@$(call python_for,$(RUN_NEEDS)) -m tests.pair_cover
 
 faults: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m tests.fault_table $(FAULTS) -- $(ARGS)

@@ -15,9 +15,9 @@ from cgcheck.bugs.records import built_in_bugs
 from cgcheck.core.limits import Limits
 from cgcheck.core.spec import EngineSpec
 from cgcheck.core.survey import EMULATED, Environment
-from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.host import launch_vllm
 from cgcheck.planning.matrix import read_matrix
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.engine_slot import EngineSlot
 from cgcheck.results.verdict import decide
 from cgcheck.scenarios.scenario import short_form
@@ -65,12 +65,13 @@ def start(launcher):
         engine = EngineSlot(folder, (), patience)
         engines.append(engine)
 
-        def run(batch):
+        def run(batch, forced=None):
+            played = replace(spec, forced=forced)
             scenario = batch
             if isinstance(batch, str):
                 scenario = SCENARIOS.get(batch) or short_form(None, batch.split(","))
-            run.evidence = engine.run(spec, scenario, shares)
-            run.planned = PlannedCase(spec, scenario, None)
+            run.evidence = engine.run(played, scenario, shares)
+            run.planned = PlannedCase(played, scenario, None)
             case = decide(run.planned, run.evidence)
             if explains and (asked := what_to_explain(run.planned, run.evidence, case)):
                 engine.explain(asked, run.evidence)

@@ -15,10 +15,10 @@ from cgcheck.core.errors import BadInput, choose
 from cgcheck.core.finding import KINDS
 from cgcheck.core.spec import EngineSpec
 from cgcheck.planning.assignment import assign_scenarios
-from cgcheck.planning.cases import cases_of
 from cgcheck.planning.gpus import visible_gpus
 from cgcheck.planning.machine import engines_that_fit
 from cgcheck.planning.matrix import read_matrix
+from cgcheck.planning.planned_case import cases_of
 from cgcheck.results.run import read_run
 from tests.faults.planted_faults.catalogue import EXPECTED
 

@@ -19,7 +19,7 @@ from cgcheck.core.limits import Limits
 from cgcheck.core.spec import EngineSpec, Setup
 from cgcheck.core.step import StepId
 from cgcheck.core.survey import Environment
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.results.run import Case, Run, write_run
 from cgcheck.scenarios.scenario import short_form
 

@@ -80,11 +80,11 @@ def test_a_pass_lists_only_checks_that_ran_whole_and_gives_a_reason_for_each_oth
     assert all(reason in case.waived[check] for check in checks)
 
 
-def test_an_engine_under_vllm_s_scheduler_says_why_it_has_no_reruns():
+def test_an_engine_under_vllm_s_scheduler_does_not_pass_without_its_audit():
     case = planned()
     served = replace(case.engine, setup=replace(case.engine.setup, vllm_scheduler=True))
-    waived = decide(replace(case, engine=served), evidence(inspection=None)).waived
-    assert all("vLLM's scheduler" in waived[check] for check in ("writes", "poison", "bits"))
+    found = decide(replace(case, engine=served), evidence(inspection=None))
+    assert found.verdict == "error" and "the cache was not audited" in found.reason
 
 
 def test_a_float_that_the_graph_has_frozen_fails_however_little_it_changes():

@@ -9,8 +9,9 @@ import pytest
 from cgcheck.checks.outputs import eager_tolerance, tolerance
 from cgcheck.core.evidence import Evidence
 from cgcheck.core.spec import EngineSpec
-from cgcheck.planning.cases import PlannedCase
-from cgcheck.results.verdict import decide, engine_record
+from cgcheck.planning.planned_case import PlannedCase
+from cgcheck.results.engine_records import engine_record
+from cgcheck.results.verdict import decide
 from cgcheck.scenarios.scenario import Scenario
 
 FOLDER = Path(__file__).parents[1] / "evidence"

@@ -3,7 +3,7 @@
 import pytest
 
 from cgcheck.core.finding import CHECKS
-from cgcheck.results.verdict import engine_record
+from cgcheck.results.engine_records import engine_record
 from tests.engines import kinds
 
 DECODES = "q1s5_q1s20_q1s9"

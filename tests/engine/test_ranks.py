@@ -5,8 +5,8 @@ import ipaddress
 import psutil
 import pytest
 
+from cgcheck.results.engine_records import engine_record
 from cgcheck.results.pointers import pointer_lines
-from cgcheck.results.verdict import engine_record
 from tests.engines import SETUPS, kinds
 from tests.faults.planted_faults.catalogue import EXPECTED
 

@@ -8,8 +8,9 @@ import numpy
 import pytest
 
 from cgcheck.core.spec import EngineSpec
-from cgcheck.planning.cases import PlannedCase, running_engines
+from cgcheck.planning.cases import running_engines
 from cgcheck.planning.costs import read_costs, remember_costs
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.scenarios.scenario import short_form
 from cgcheck.session.dealing import groups, slowest_first
 from tests.engines import kinds

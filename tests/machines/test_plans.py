@@ -35,6 +35,7 @@ def described(tmp_path_factory):
         env = environment(DESCRIBED_MACHINE=name, LD_LIBRARY_PATH=str(folder), **more)
         del env["CUDA_VISIBLE_DEVICES"]
         paths = f"{CHECKOUT / 'tests/machines/site'}:{env['PYTHONPATH']}"
+        env["FLASHINFER_NO_DOWNLOAD"] = "1"
         # Nothing listens there.
         return env | {"PYTHONPATH": paths, "FLASHINFER_CUBINS_REPOSITORY": "http://127.0.0.1:1"}
 

@@ -11,13 +11,14 @@ from cgcheck.core.step import Step
 from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Survey
 from cgcheck.planning import machine
 from cgcheck.planning.assignment import assign_scenarios
-from cgcheck.planning.cases import backend_names, cases_of, cross, running_engines, select
+from cgcheck.planning.cases import backend_names, cross, running_engines, select
 from cgcheck.planning.costs import peaks_key, read_costs
 from cgcheck.planning.gpus import Gpu
 from cgcheck.planning.host import Host
 from cgcheck.planning.matrix import MatrixEntry, read_matrix
 from cgcheck.planning.options import RunOptions
 from cgcheck.planning.plan import make_plan
+from cgcheck.planning.planned_case import cases_of
 from cgcheck.planning.promised_mode import promised_mode
 from cgcheck.planning.selection import Selection, Shard
 from cgcheck.plugin.memory import Memory

@@ -36,7 +36,7 @@ def test_it_passes_with_the_support_that_it_declares(installed, tmp_path):
     env = environment(PYTHONPATH=f"{SOURCE}:{installed}")
     status, output = call([*RUN, *BATCHES, "--engine", "llama"], tmp_path, env)
     assert status == 0 and "5 pass, 1 unsupported" in output
-    assert "EXAMPLE_ATTN  UNIFORM_SINGLE_TOKEN_DECODE  UNIFORM_SINGLE_TOKEN_DECODE\n" in output
+    assert "EXAMPLE_ATTN  UNIFORM_SINGLE_TOKEN_DECODE  UNIFORM_SINGLE_TOKEN_DECODE  a" in output
 
 
 def test_its_own_suite_runs_under_xdist_with_the_fixture_of_the_wheel(installed, site, tmp_path):

@@ -26,7 +26,7 @@ def serve(job, channel):
             (job.log.parent / f"explained-{'under' if job.mps else 'without'}-mps").touch()
             channel.send(messages.Done())
             continue
-        what, _, where = asked.name.partition(" ")
+        what, _, where = asked.scenario.name.partition(" ")
         due = {"": True, "under mps": job.mps, "after arm": "arm" in ran}[where]
         ran.append(what)
         if due and what == "raise":

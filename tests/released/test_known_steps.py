@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from cgcheck.bugs.matcher import Matcher
 from cgcheck.core.evidence import CachePosition, Evidence, RowError, StrayWrite, TensorField
 from cgcheck.core.step import Query, Step
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.results.migrations import known_bug
 from cgcheck.results.verdict import decide
 from cgcheck.scenarios.scenario import Scenario

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from cgcheck.report.content import make_report
 from cgcheck.report.html import render_html
-from cgcheck.results.run import EngineRecord, StepErrors
+from cgcheck.results.run import EngineRecord, StepErrors, read_run
+from tests.processes import CHECKOUT
 from tests.samples import MOVED, case, run
 
 HOSTILE = "</script><img src=x onerror=document.title='owned'><!--{{ 7*7 }}\"'"
@@ -52,6 +53,7 @@ def test_the_grid_and_the_filters_narrow_the_list(show):
     assert len(listed(page)) == 5 and listed(page)[0].endswith("/b")
     page.click("#grid button.fail")
     assert listed(page) == ["ANY/llama/full/b", "ANY/llama/full/gone", "ANY/llama/full/a"]
+    assert page.input_value("[name=padded]") == "true"
     page.select_option("[name=verdict]", "pass")
     assert listed(page) == ["ANY/llama/full/a"]
     page.click("text=Clear")
@@ -88,3 +90,14 @@ def test_text_stays_text(show):
     page.click("a[data-case]")
     assert page.inner_text(".addresses td") == HOSTILE
     assert page.locator("img").count() == 0 and page.title() == "cgcheck: 1 failure"
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_no_table_of_the_gate_is_clipped(show, width):
+    gate = read_run(CHECKOUT / "results/baselines/nvidia-h200")
+    page = show(gate, gate)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.evaluate("document.querySelectorAll('#fields details').forEach(d => d.open = true)")
+    edges = "[...document.querySelectorAll('td, th')].map(e => e.getBoundingClientRect().right)"
+    assert len(rights := page.evaluate(edges)) > 1000 and max(rights) <= width
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -146,7 +146,7 @@ def hostile_report():
 
 def test_text_stays_text_in_markdown():
     page = MarkdownIt("commonmark").enable("table").render(render_markdown(hostile_report()))
-    ours = {"h2", "h3", "p", "pre", "code", "blockquote", "ul", "li", "strong"}
+    ours = {"h2", "h3", "h4", "p", "pre", "code", "blockquote", "ul", "li", "strong"}
     ours |= {"table", "thead", "tbody", "tr", "th", "td"}
     assert set(re.findall(r"<(\w+)", page)) <= ours
     assert "<strong>b" not in page and page.count("<td") == 2 + 3 and "&amp;lt;" in page

@@ -10,6 +10,7 @@ from cgcheck.report.html import render_html
 from cgcheck.report.markdown import render_markdown
 from cgcheck.report.support import support_table
 from cgcheck.report.terminal import render_terminal
+from cgcheck.results.run import EngineRecord
 from tests.samples import case, run
 
 SINGLE = "UNIFORM_SINGLE_TOKEN_DECODE"
@@ -49,7 +50,19 @@ def test_a_claim_is_verified_by_its_own_kind_of_batch_and_refuted_only_by_its_gr
     cases, verified
 ):
     (row,) = support_table(run(*cases, declared={"ANY": ("ALWAYS",)})).rows
-    assert [cell.text for cell in row] == ["ANY", "ALWAYS", verified]
+    assert [cell.text for cell in row[:3]] == ["ANY", "ALWAYS", verified]
+
+
+def test_a_claim_is_not_verified_for_a_kind_of_batch_that_did_not_run():
+    def last_cells(*cases, drafter=False):
+        engines = [EngineRecord("ANY/llama/FULL", "ALWAYS", "FULL", 0.01, 0.03, drafter=drafter)]
+        (row,) = support_table(run(*cases, declared={"ANY": ("ALWAYS",)}, engines=engines)).rows
+        return [cell.text for cell in row[2:]]
+
+    mixed = full("FULL", "mixed")
+    assert last_cells(DECODE, mixed, drafter=True) == [SINGLE, "draft tokens"]
+    assert last_cells(DECODE, DRAFTS, mixed) == ["ALWAYS", "a drafter's passes"]
+    assert last_cells(DECODE, DRAFTS, mixed, drafter=True) == ["ALWAYS", ""]
 
 
 @pytest.mark.parametrize(

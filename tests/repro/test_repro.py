@@ -14,7 +14,7 @@ from cgcheck.core.finding import Finding
 from cgcheck.core.limits import Limits
 from cgcheck.core.spec import EngineSpec
 from cgcheck.core.survey import Environment
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.group import ask
 from cgcheck.repro.attempt import Attempt, attempt
 from cgcheck.repro.command import _shown

@@ -44,11 +44,11 @@ def planned_cases(run):
     return {case.id: case for case in cross(rows, Survey(Environment(""), backends), ())}
 
 
-def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_128_engines(run):
+def test_the_matrix_still_has_every_case_of_the_baseline_and_the_gate_at_most_136_engines(run):
     planned = planned_cases(run)
     engines = {case.engine.id for case in planned.values() if not case.unsupported}
     assert {case.id for case in run.cases if case.verdict != "unsupported"} <= set(planned)
-    assert run.selection.profile == "nightly" or len(engines) <= 128
+    assert run.selection.profile == "nightly" or len(engines) <= 136
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -7,7 +7,7 @@ preload(emulated=True)
 from vllm.entrypoints.cli.main import main  # noqa: E402
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner  # noqa: E402
 
-from cgcheck.engine.older_vllm import skip_kernel_warm_up  # noqa: E402
+from cgcheck.engine.drive.patches import skip_kernel_warm_up  # noqa: E402
 
 skip_kernel_warm_up()
 GPUModelRunner._dummy_sampler_run = lambda *args, **kwargs: None  # It crashes the interpreter.

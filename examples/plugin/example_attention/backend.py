@@ -1,4 +1,4 @@
-"""Decodes go to vLLM's Triton kernel, and all other batches to PyTorch, a request at a time."""
+"""Causal prompts go to PyTorch, a request at a time, and all else to vLLM's Triton kernel."""
 
 import math
 from dataclasses import dataclass
@@ -17,13 +17,20 @@ class ExampleMetadata(triton_attn.TritonAttentionMetadata):  # type: ignore[misc
     bounds: list[int]
     """No request is longer than this."""
 
+    @property
+    def is_causal(self) -> bool:
+        """DFlash's draft tokens see each other, and so may the tokens of an image."""
+        return self.causal is True and self.mm_prefix_range_tensor is None
+
 
 class ExampleBuilder(triton_attn.TritonAttentionMetadataBuilder):  # type: ignore[misc]
     # The loop over requests runs on the host, so a graph would freeze it.
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **options: Any) -> Any:
-        built = super().build(common_prefix_len, common_attn_metadata, **options)
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        built = super().build(common_prefix_len, common_attn_metadata, fast_build)
         return ExampleMetadata(
             **vars(built),
             offsets=common_attn_metadata.query_start_loc_cpu.tolist(),
@@ -49,7 +56,7 @@ class ExampleImpl(triton_attn.TritonAttentionImpl):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         batch = attn_metadata
-        if batch is None or batch.max_query_len == 1:
+        if batch is None or batch.max_query_len == 1 or not batch.is_causal:
             return super().forward(layer, query, key, value, kv_cache, batch, output, **options)
         spans = zip(batch.offsets, batch.offsets[1:], batch.bounds, strict=False)
         for request, (start, end, bound) in enumerate(spans):

@@ -13,7 +13,7 @@ import msgspec
 from cgcheck.core.errors import BadInput, choose
 from cgcheck.core.spec import EngineSpec, GraphConfig, least_support
 from cgcheck.planning.assignment import assign_scenarios
-from cgcheck.planning.cases import PlannedCase, backend_names
+from cgcheck.planning.cases import backend_names
 from cgcheck.planning.engine_args import read_engine_args
 from cgcheck.planning.host import (
     Host,
@@ -25,6 +25,7 @@ from cgcheck.planning.host import (
 )
 from cgcheck.planning.matrix import Matrix
 from cgcheck.planning.options import RunOptions
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.planning.promised_mode import why_unsupported
 from cgcheck.planning.selection import Selection, names_engine
 from cgcheck.planning.user_model import read_model
@@ -57,9 +58,10 @@ class SingleCases:
             self._hosts[key] = self._surveyed(*key)
         host, matrix = self._hosts[key]
         (name,) = backend_names([backend], host.survey)
-        (offers,) = (each.accepted for each in host.survey.backends if each.name == name)
-        support = {offer.setup: offer.graph_support for offer in offers}
-        entries = [e for e in matrix.entries if e.setup.name in support and e.takes(name)]
+        (found,) = (each for each in host.survey.backends if each.name == name)
+        offers = {offer.setup: offer for offer in found.accepted}
+        accepted = (entry for entry in matrix.entries if entry.setup.name in offers)
+        entries = [entry for entry in accepted if entry.takes(name, found.from_plugin)]
         if setup is not None:
             named = [entry for entry in entries if names_engine(setup, entry.setup.name)]
             if not named:
@@ -70,8 +72,9 @@ class SingleCases:
         entry = next(
             e for e in assign_scenarios(entries, [scenario], [scenario.slug]) if e.scenarios
         )
-        engine = EngineSpec(name, entry.setup, read_engine_args(arguments).graphs or graphs)
-        claim = least_support(support[entry.setup.name], entry.setup.most_support)
+        offer, graphs = offers[entry.setup.name], read_engine_args(arguments).graphs or graphs
+        engine = host.survey.engine(name, entry.setup, graphs)
+        claim = least_support(offer.graph_support, entry.setup.most_support)
         last = last_batches(scenario, entry.setup.ranks.data)
         return PlannedCase(engine, scenario, why_unsupported(engine, claim, last))
 

@@ -14,7 +14,7 @@ from cgcheck.checks import findings_of_all_steps, first_of_each
 from cgcheck.core.evidence import Evidence
 from cgcheck.core.finding import DEATHS, Finding
 from cgcheck.core.known import BugMet, KnownBug, Outcome
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.overlay import Sources
 
 _MISFITS = ("NameError", "AttributeError", "TypeError", "SyntaxError", "IndentationError")

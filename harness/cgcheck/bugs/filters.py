@@ -14,7 +14,7 @@ from cgcheck.core.known import Bounds, RequestFilter, StepFilter
 from cgcheck.core.spec import EngineSpec, Mode
 from cgcheck.core.step import Query, Step, StepId
 from cgcheck.core.user_model import text_of
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.scenarios.images import image_spans
 from cgcheck.scenarios.placement import placement
 from cgcheck.scenarios.schedule import schedule
@@ -76,7 +76,7 @@ def engine_traits(engine: EngineSpec, choices: Choices) -> Traits:
     overlaps = setup.vllm_scheduler and setup.options.get("async_scheduling") is not False
     return {
         "graphs": engine.graphs,
-        "compiler": setup.compiler,
+        "compiler": choices.compiler or setup.compiler,
         "dtype": setup.dtype,
         "cache": str(setup.options.get("kv_cache_dtype", "auto")),
         "model_type": str(model.get("model_type")),

@@ -18,7 +18,7 @@ from cgcheck.bugs.filters import (
 from cgcheck.core.evidence import Evidence
 from cgcheck.core.finding import ADDRESSES, DEATHS, Finding
 from cgcheck.core.known import KnownBug, StepFilter, Trigger
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.planning.selection import names_engine
 from cgcheck.scenarios.scenario import slug_meant_by
 
@@ -67,6 +67,8 @@ class Matcher:
 
     def must_fail(self, bug: KnownBug) -> bool:
         """Whether the bug always shows in this case."""
+        if self._case.engine.forced:  # A trigger's `graphs` say nothing about such steps.
+            return False
         sure = (t for t in bug.triggers if self._is_sure(t) and self._is_for_the_case(t))
         return any(not (t.step or t.request) or any(self._hits(t)) for t in sure)
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from cgcheck.core.evidence import Evidence
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.engine_slot import EngineSlot
 from cgcheck.process.overlay import Sources
 

@@ -1,5 +1,6 @@
 """Reads cgcheck's own records: bugs/NAME/bug.toml, and the fix.patch beside it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from cgcheck.planning.matrix import shipped_folder
 
 BUGS = shipped_folder("bugs")
 RECORD, PATCH = "bug.toml", "fix.patch"
+_WORKAROUND = re.compile(r"^## Workaround$(.*?)(?=^## |\Z)", re.MULTILINE | re.DOTALL)
+_MARKUP = re.compile(r"`|\[([^]]*)\]\([^)]*\)")
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,3 +49,11 @@ def _bug(folder: Path, record: Record) -> KnownBug:
     patch = read_text(folder / PATCH) if (folder / PATCH).exists() else ""
     keys = {key: getattr(record, key) for key in shared}
     return KnownBug(name=folder.name, triggers=record.trigger, patch=patch, **keys)
+
+
+def workarounds() -> dict[str, str]:
+    """By bug, the section of that name in its page, as plain text."""
+    pages = {file.parent.name: read_text(file) for file in BUGS.glob("*/README.md")}
+    found = {name: _WORKAROUND.search(page) for name, page in pages.items()}
+    plain = {name: _MARKUP.sub(r"\1", section[1]) for name, section in found.items() if section}
+    return {name: " ".join(text.split()) for name, text in plain.items()}

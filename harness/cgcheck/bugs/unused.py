@@ -10,7 +10,7 @@ from cgcheck.bugs.installed import InstalledVllm
 from cgcheck.bugs.matcher import Matcher
 from cgcheck.core.evidence import Evidence
 from cgcheck.core.known import KnownBug, Trigger
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.planning.selection import names_engine
 from cgcheck.scenarios.scenario import slug_meant_by
 

@@ -10,7 +10,6 @@ from cgcheck.core.finding import CHECKS, Check
 from cgcheck.core.spec import EngineSpec
 
 _NO_GRAPH = "no graph ran"
-_OVERLAP = "steps overlap under vLLM's scheduler"
 _CHANCE = "the kernels give other bits from run to run"
 
 
@@ -57,9 +56,7 @@ def completeness(engine: EngineSpec, evidence: Evidence) -> Completeness:
 
 def _why_never_due(check: Check, engine: EngineSpec, facts: EngineFacts) -> str:
     reasons: dict[Check, str] = {"addresses": _NO_GRAPH, "bits": _NO_GRAPH}
-    if engine.setup.vllm_scheduler:
-        reasons |= dict.fromkeys(("writes", "poison", "bits"), _OVERLAP)
-    if engine.graphs == "NONE":
+    if engine.graphs_in_use == "NONE":
         reasons["eager"] = _NO_GRAPH
     if facts.no_reference:
         reasons["reference"] = f"Transformers cannot judge, as {facts.no_reference}"
@@ -92,13 +89,12 @@ def _checks_of(
             yield "solo", _unless(step.against_solo, "its requests never ran alone")
         if facts.batch_invariant and of_target and step.id.is_last:
             yield "invariance", _unless(step.against_alone, "no request repeated its steps alone")
-        if engine.graphs != "NONE":
+        if engine.graphs_in_use != "NONE":
             ran = step.against_eager and step.repeat_replayed == ()
             yield "eager", _unless(ran, "the step was not repeated without graphs")
-        repeated = not (step.id.context or engine.setup.vllm_scheduler)
-        if step.id.role == facts.drafter.roles[0] and repeated:
+        if step.id.role == facts.drafter.roles[0] and not step.id.context:
             yield "poison", _poison(seen, "the drafter did not run again")
-    if engine.setup.vllm_scheduler or not of_target:
+    if not of_target:
         return
     yield "writes", _unless(seen.audited, "the cache was not audited")
     if step.step.queries and not step.id.context:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cgcheck.core.evidence import (
+    DRAFT_LOGITS,
     NOT_FINITE,
     CachePosition,
     EagerRerun,
@@ -20,6 +21,8 @@ def describe_row(row: RowError) -> str:
 
 
 def describe_position(position: CachePosition) -> str:
+    if position.layer == DRAFT_LOGITS:
+        return f"request slot {position.block} of {DRAFT_LOGITS}, which is not in the batch"
     where = f"block {position.block} of {position.layer}"
     if position.request is None:
         return f"{where}, which no request holds"

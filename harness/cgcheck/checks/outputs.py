@@ -28,15 +28,32 @@ def eager_tolerance(facts: EngineFacts) -> float:
     return EAGER_MARGIN * facts.eager_noise
 
 
+def main_tolerance(facts: EngineFacts) -> float:
+    """Against Transformers, or else against the solo truth."""
+    return tolerance(facts) or solo_tolerance(facts)
+
+
+def comparisons(
+    facts: EngineFacts, step: StepEvidence
+) -> dict[Check, tuple[tuple[RowError, ...], float]]:
+    """For each truth, the rows that it judges and how far they may be off."""
+    return {
+        "eager": (step.against_eager, eager_tolerance(facts)),
+        "reference": (step.exact(step.against_reference), tolerance(facts)),
+        "solo": (step.exact(step.against_solo), solo_tolerance(facts)),
+    }
+
+
 def output_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """A graph computes what the same engine computes eagerly and unpadded."""
-    return _mismatches("eager", step.against_eager, eager_tolerance(facts), step)
+    return _mismatches("eager", *comparisons(facts, step)["eager"], step)
 
 
 def reference_mismatches(facts: EngineFacts, step: StepEvidence) -> Iterator[Finding]:
     """Every mode computes what Transformers does in float32, and what a request gives alone."""
-    yield from _mismatches("reference", step.exact(step.against_reference), tolerance(facts), step)
-    yield from _mismatches("solo", step.exact(step.against_solo), solo_tolerance(facts), step)
+    compared = comparisons(facts, step)
+    yield from _mismatches("reference", *compared["reference"], step)
+    yield from _mismatches("solo", *compared["solo"], step)
 
 
 def _mismatches(

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("new", nargs="?", type=user_path, metavar="NEW", help=f"default: {LATEST}")
     add("--markdown", type=user_path, metavar="FILE", help="also write Markdown")
     add("--html", type=user_path, metavar="FILE", help="also write an HTML page")
+    add("--addresses", action="store_true", help="list the data_ptr of each metadata field")
     add_baselines_option(parser)
 
 
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
         if file:
             write_output(file, render(report))
     colour = terminal.isatty() and not os.environ.get("NO_COLOR")
-    terminal.write(render_terminal(report, colour))
+    terminal.write(render_terminal(report, colour, options.addresses))
     return report.status
 
 

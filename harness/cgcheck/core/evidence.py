@@ -5,13 +5,15 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cgcheck.core.spec import DrafterShape, GraphConfig, GraphSupport, Mode, ReleaseRules
+from cgcheck.core.spec import Compiler, DrafterShape, GraphConfig, GraphSupport, Mode, ReleaseRules
 from cgcheck.core.step import Step, StepId
 
 NOT_FINITE = 1e9
 """Stands for the error of a row that holds NaN or infinity, which JSON cannot spell."""
 RUNNER = "the runner"
 """Stands for the layer of the runner's own inputs."""
+DRAFT_LOGITS = "the cache of draft logits"
+"""Stands for a layer. Its blocks are the runner's request slots."""
 LOADING, SETTING_UP = "loading the model", "setting up the backend"
 """What an engine does between loading its models and capturing its graphs."""
 TOO_NOISY = "so no fault would show"
@@ -237,6 +239,7 @@ class Choices(Struct, frozen=True):
     head_size: int = 0
     window: int = 0
     """The sliding window, if all attention layers have the same."""
+    compiler: Compiler | None = None
 
 
 class EngineFacts(Struct, frozen=True):
@@ -274,6 +277,7 @@ class EngineFacts(Struct, frozen=True):
     """Those that its ranks run on. Under emulation there are none."""
     has_pieces: bool = True
     """False if torch.compile was to cut the model into pieces, and the model has no support."""
+    overrides: dict[str, str] = {}
 
     def in_step(self, step: StepEvidence) -> "EngineFacts":
         """With the noises that hold for this step."""

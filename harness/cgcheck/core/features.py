@@ -39,8 +39,12 @@ def _fit_heads(setup: Setup, name: str) -> Setup:
     return setup
 
 
+def has_experts(model: dict[str, Any]) -> bool:
+    return any("experts" in key and value for key, value in text_of(model).items())
+
+
 def _needs_experts(setup: Setup, name: str) -> Setup:
-    if not any("experts" in key and value for key, value in text_of(setup.model).items()):
+    if not has_experts(setup.model):
         raise Misfit(f"{name} needs experts; without them, ranks are engines of their own")
     return setup
 
@@ -85,6 +89,12 @@ def _small_drafter(setup: Setup, name: str) -> Setup:
         },
     }
     return replace(setup, drafter=config | own[name])
+
+
+def _needs_a_drafter(setup: Setup, name: str) -> Setup:
+    if not setup.drafter:
+        raise Misfit(f"{name} needs a drafter with a model")
+    return setup
 
 
 def _fit_lora(setup: Setup, name: str) -> Setup:
@@ -146,11 +156,18 @@ FEATURES: dict[str, Feature] = {
     "adaptive": Feature(
         "verification", {"speculation": {"enable_adaptive_verification": True}}, explored="never"
     ),
+    "probabilistic": Feature(
+        "draft sampling",
+        {"speculation": {"draft_sample_method": "probabilistic"}},
+        _needs_a_drafter,
+        "never",
+    ),
     "lora": Feature(
         "adapters", _options(enable_lora=True, max_loras=2, max_lora_rank=8), _fit_lora
     ),
     "compiled": Feature("compiler", {"compiler": "eager"}),
     "inductor": Feature("compiler", {"compiler": "inductor"}, explored="on a GPU"),
+    "defaults": Feature("compiler", {"defaults": True}, explored="never"),
     "served": Feature("scheduler", {"vllm_scheduler": True}),
     "sleep": Feature("sleep", _options(enable_sleep_mode=True)),
     "invariant": Feature("invariance", {"batch_invariant": True}, explored="never"),
@@ -161,7 +178,7 @@ FEATURES: dict[str, Feature] = {
     "fa2": _attention(flash_attn_version=2),
 }
 """In the order in which they are added: a drafter takes its heads from the finished model."""
-COMPILERS = [name for name, feature in FEATURES.items() if feature.kind == "compiler"]
+COMPILERS = [name for name, feature in FEATURES.items() if "compiler" in feature.sets]
 
 
 def with_features(setup: Setup, names: Iterable[str]) -> Setup:
@@ -205,6 +222,7 @@ def features_of(setup: Setup) -> dict[str, str]:
         "ranks": "-".join(f"{short}{size}" for short, size in sizes.items() if size > 1),
         "drafter": setup.drafts and _drafter_of(setup),
         "adapters": setup.adapters and "lora",
+        "compiler": exact.get("compiler", setup.defaults and "defaults"),
     }
     return {kind: str(name) for kind, name in found.items() if name}
 

@@ -13,15 +13,21 @@ from cgcheck.core.step import Role, Step
 
 Mode = Literal["eager", "piecewise", "full"]
 GraphConfig = Literal["NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL"]
+ForcedMode = Literal["eager", "piecewise"]
 Compiler = Literal["none", "eager", "inductor"]
 GraphSupport = Literal["NEVER", "UNIFORM_SINGLE_TOKEN_DECODE", "UNIFORM_BATCH", "ALWAYS"]
 MODES: tuple[Mode, ...] = ("eager", "piecewise", "full")
+ONE_MODE: dict[ForcedMode, GraphConfig] = {"eager": "NONE", "piecewise": "PIECEWISE"}
 DRAFT_MODEL = "draft_model"
 DRAFTS_BY_BATCH = "num_speculative_tokens_per_batch_size"
 
 
 def least_support(*levels: GraphSupport) -> GraphSupport:
     return min(levels, key=get_args(GraphSupport).index, default="ALWAYS")
+
+
+def most_support(*levels: GraphSupport) -> GraphSupport:
+    return max(levels, key=get_args(GraphSupport).index, default="NEVER")
 
 
 def merged(table: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,6 +59,8 @@ class Setup(Struct, frozen=True, dict=True):
     batch_invariant: bool = False
     compiler: Compiler = "none"
     """The backend of torch.compile. Without one, piecewise graphs are breakable graphs."""
+    defaults: bool = False
+    """vLLM picks the compiler, the kernels and the kind of KV cache, as it does for a server."""
     compilation: dict[str, Any] = {}
     """Keys of vLLM's `compilation_config` that leave the mode and the sizes alone."""
     must_fuse: bool = False
@@ -149,24 +157,33 @@ class EngineSpec(Struct, frozen=True):
     backend: str
     setup: Setup
     graphs: GraphConfig
+    unnamed: bool = False
+    """vLLM is not told the backend, since it picks this one itself."""
+    forced: ForcedMode | None = None
+    """The highest mode that one case's steps may take. The engine stays the same."""
 
     @property
     def id(self) -> str:
         return f"{self.backend}/{self.setup.name}/{self.graphs}"
 
     @property
+    def graphs_in_use(self) -> GraphConfig:
+        """The configuration that would dispatch as this engine does, with its forced mode."""
+        return ONE_MODE[self.forced] if self.forced else self.graphs
+
+    @property
     def mode(self) -> Mode:
         """The mode of its graphs."""
-        if self.graphs == "NONE":
+        if self.graphs_in_use == "NONE":
             return "eager"
-        return "piecewise" if self.graphs == "PIECEWISE" else "full"
+        return "piecewise" if self.graphs_in_use == "PIECEWISE" else "full"
 
     def mode_of(self, *last: Step) -> Mode:
         """That of a case which ends in these batches. Decode graphs leave others to another."""
         if self.setup.is_full_decode(*last):
             return self.mode
         others: dict[str, Mode] = {"FULL_AND_PIECEWISE": "piecewise", "FULL_DECODE_ONLY": "eager"}
-        return others.get(self.graphs, self.mode)
+        return others.get(self.graphs_in_use, self.mode)
 
 
 class PlainEngine(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from cgcheck.core.spec import GraphSupport, Setup
+from cgcheck.core.spec import Compiler, EngineSpec, GraphConfig, GraphSupport, Setup, merged
 
 EMULATED = "emulated"
 
@@ -35,6 +35,7 @@ class Backend(Struct, frozen=True):
     declared: GraphSupport | None = None
     broken: bool = False
     """vLLM would pick it on this GPU, and its installation is at fault."""
+    from_plugin: bool = False
 
     @property
     def complaint(self) -> str:
@@ -79,6 +80,15 @@ class Environment(Struct, frozen=True, forbid_unknown_fields=True):
         ]
 
 
+class Picks(Struct, frozen=True):
+    """What vLLM picks for a setup that leaves the choice to it."""
+
+    backend: str
+    compiler: Compiler
+    has_experts_kernel: bool
+    """The files that its default kernel for experts is built from can be had here."""
+
+
 class Survey(Struct, frozen=True):
     environment: Environment
     backends: tuple[Backend, ...]
@@ -90,3 +100,13 @@ class Survey(Struct, frozen=True):
     """The folder that vLLM is imported from."""
     narrow: bool = False
     """It knows only what the selection needs."""
+    picks: dict[str, Picks] = {}
+    """By setup, for those with `defaults`."""
+
+    def engine(self, backend: str, setup: Setup, graphs: GraphConfig) -> EngineSpec:
+        """With all that vLLM picks for it."""
+        if not (picks := self.picks.get(setup.name)):
+            return EngineSpec(backend, setup, graphs)
+        kernels = {"kernel_config": {"moe_backend": "auto"}} if picks.has_experts_kernel else {}
+        changes = {"compiler": picks.compiler, "options": merged(kernels, setup.options)}
+        return EngineSpec(backend, setup.changed(changes), graphs, backend == picks.backend)

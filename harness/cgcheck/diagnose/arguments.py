@@ -44,7 +44,6 @@ _NEVER_EXERCISED = {
     "mm_encoder_only": (True, "the twin has no encoder"),
     "compilation_config.cudagraph_mm_encoder": (True, "the twin has no encoder"),
     "compilation_config.compile_mm_encoder": (True, "the twin has no encoder"),
-    "speculative_config.draft_sample_method": ("probabilistic", "scenarios bring their own drafts"),
 }
 """With these values, a line asks for something that a twin would accept and never run."""
 _SET_BY_CGCHECK = re.compile(

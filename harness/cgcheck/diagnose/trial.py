@@ -15,10 +15,10 @@ from cgcheck.core.evidence import Evidence
 from cgcheck.core.limits import Limits
 from cgcheck.core.spec import EngineSpec, Mode
 from cgcheck.planning.assignment import fits
-from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.matrix import ExploreLimits, MatrixEntry
+from cgcheck.planning.planned_case import PlannedCase
+from cgcheck.results.engine_records import engine_record
 from cgcheck.results.run import EngineRecord
-from cgcheck.results.verdict import engine_record
 from cgcheck.scenarios.drawing.random_script import draw_script
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.session.dealing import parts_of

@@ -25,7 +25,7 @@ _ABOUT_ADAPTERS = re.compile(r"\w*lora\w*")
 _ABOUT_THE_CHECKPOINT = re.compile(
     r"model|method|num_speculative_tokens|\w*revision|quantization|max_model_len|subfolder"
     r"|\w*tensor_parallel_size|draft_load_config|moe_backend|prompt_lookup_\w+|suffix_\w+"
-    r"|\w+_sample_method|synthetic_\w+"
+    r"|rejection_sample_method|synthetic_\w+"
 )
 
 

@@ -10,32 +10,41 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.secrets import revealed
-from cgcheck.core.spec import DRAFT_MODEL, GraphConfig, Setup, merged
+from cgcheck.core.spec import DRAFT_MODEL, EngineSpec, GraphConfig, Setup, merged
 from cgcheck.engine import older_vllm
+from cgcheck.engine.kernels import VLLM_COMPILE
 from cgcheck.engine.models.folders import config_folder, model_folder
 from cgcheck.engine.models.loading import DRAWN, model_arguments
 from cgcheck.engine.ranks import rank_arguments
 
-_VLLM_COMPILE = 3
+BREAKABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
 _INVARIANT_BY_THE_USER = envs.VLLM_BATCH_INVARIANT
 
 
 def vllm_config(setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool) -> Any:
-    arguments = revealed(engine_arguments(setup, backend, graphs, emulated))
-    return EngineArgs(**arguments).create_engine_config()
+    return config_of(engine_arguments(setup, backend, graphs, emulated), setup)
+
+
+def config_of(arguments: dict[str, Any], setup: Setup) -> Any:
+    """vLLM gives up its extensible KV cache if it sees a stated size as it makes the config."""
+    stated = revealed(arguments) | ({"kv_cache_memory_bytes": None} if setup.defaults else {})
+    config = EngineArgs(**stated).create_engine_config()
+    config.cache_config.kv_cache_memory_bytes = arguments["kv_cache_memory_bytes"]
+    return config
+
+
+def named_backend(spec: EngineSpec) -> str | None:
+    return None if spec.setup.recurrent or spec.unnamed else spec.backend
 
 
 def engine_arguments(
     setup: Setup, backend: str | None, graphs: GraphConfig, emulated: bool
 ) -> dict[str, Any]:
-    """It also sets the variables that go with them."""
+    """It also sets the variables that go with them. `core/overrides.py` has the reasons."""
     if emulated and (
         setup.dtype == "bfloat16" or "fp8" in str(setup.options.get("kv_cache_dtype"))
     ):
         raise BrokenRun("Triton's interpreter computes wrong values in bfloat16 and fp8")
-    compiled = setup.compiler != "none"
-    # vLLM overwrites the config field of this name with the variable.
-    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "0" if compiled else "1"
     _set_batch_invariance(setup.batch_invariant or _INVARIANT_BY_THE_USER)
     limits = setup.limits
     # A draft model reads one more token for each request.
@@ -48,40 +57,35 @@ def engine_arguments(
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens + drafter_room,
-        # With a stated size, vLLM does not measure free memory, which other engines would upset.
-        # The real one is set in blocks, once vLLM has laid the cache out.
         "kv_cache_memory_bytes": 1,
         "gpu_memory_utilization": 0.01,
         "compilation_config": {
-            **({"mode": _VLLM_COMPILE, "backend": setup.compiler} if compiled else {"mode": 0}),
+            **_choose_compiler(setup),
             "cudagraph_mode": graphs,
             "cudagraph_capture_sizes": list(limits.capture_sizes),
             **({"custom_ops": ["none"]} if emulated else {}),
             **setup.compilation,
         },
-        # These compile every kernel that a server might need, and the scenarios need few.
         "kernel_config": {
             "enable_flashinfer_autotune": False,
             "enable_cutedsl_warmup": False,
             "enable_jit_warmup": False,
-            # vLLM's first choice for experts has to be downloaded.
             "moe_backend": "triton",
         },
     }
-    if setup.must_fuse:  # A hit in Inductor's own cache would skip the pass, and its count.
+    if setup.must_fuse:
         arguments["compilation_config"]["inductor_compile_config"] = {"force_disable_caches": True}
     arguments |= rank_arguments(setup)
-    if arguments.get("disable_custom_all_reduce"):  # The fused one is of the same kind.
+    if arguments.get("disable_custom_all_reduce"):
         arguments["compilation_config"].setdefault("pass_config", {"fuse_allreduce_rms": False})
     if not setup.vllm_scheduler:
         arguments |= {"enable_prefix_caching": False, "async_scheduling": False}
     if setup.prefix_block and not setup.vllm_scheduler:
-        # By default a window's blocks are cached only at a prompt's end, and a share ends anywhere.
         arguments["prefix_cache_retention_interval"] = None
     if setup.drafts:
         older_vllm.allow_drafts()
         arguments["speculative_config"] = _speculation(setup, backend)
-    if setup.takes_pauses and setup.drafter:  # A reload restores only the target.
+    if setup.takes_pauses and setup.drafter:
         arguments["sleep_preserve_parameter_names"] = ["draft.*"]
     if setup.adapters and setup.no_reference:
         raise BrokenRun("enable_lora needs a model that Transformers builds, to draw adapters for")
@@ -97,6 +101,16 @@ def require_fusions(setup: Setup) -> None:
 
         if not get_match_table().get("attn_quant_fusion"):
             raise BrokenRun("vLLM has fused no attention layer with its output's quantization")
+
+
+def _choose_compiler(setup: Setup) -> dict[str, Any]:
+    """vLLM overwrites the config's field for breakable graphs with the variable."""
+    if setup.defaults:
+        os.environ.pop(BREAKABLE, None)
+        return {}
+    compiled = setup.compiler != "none"
+    os.environ[BREAKABLE] = "0" if compiled else "1"
+    return {"mode": VLLM_COMPILE, "backend": setup.compiler} if compiled else {"mode": 0}
 
 
 def _set_batch_invariance(invariant: bool) -> None:

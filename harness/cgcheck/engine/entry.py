@@ -9,30 +9,21 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from cgcheck.core.overrides import VARIABLES
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.hooks.startup import missing_internals
 from cgcheck.process.channel import Channel
 from cgcheck.process.messages import Job
 
 _ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_USE_V2_MODEL_RUNNER": "1",
-    # Before vLLM 0.33, attention stays out of breakable graphs only if this is set at the import.
-    "VLLM_USE_BREAKABLE_CUDAGRAPH": "1",
+    # Before vLLM 0.33, attention stays out of breakable graphs only if they are on at the import.
+    **{name: value for name, (value, _) in VARIABLES.items()},
     # No network, but for the kernels that vLLM itself would fetch.
     "HF_HUB_OFFLINE": "1",
     "USE_HUB_KERNELS": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    # Nothing is sampled, and this sampler would have to be compiled first.
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    # Tuning compiles every variant of a kernel, and picks by timings that differ from run to run.
-    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
-    # It would compile a kernel for every number of tokens, for minutes.
-    "VLLM_DEEP_GEMM_WARMUP": "skip",
-    # A cached model would hide a change to the code under test.
-    "VLLM_DISABLE_COMPILE_CACHE": "1",
     # The workers already take a core each, and thread pools do not survive a fork.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -70,8 +61,8 @@ def run_emulated() -> None:
     preload(emulated=True)
     from vllm.v1.engine.core import EngineCore
 
+    from cgcheck.engine.drive.patches import skip_kernel_warm_up
     from cgcheck.engine.emulation.patches import forwards_skip_their_kernels
-    from cgcheck.engine.older_vllm import skip_kernel_warm_up
 
     skip_kernel_warm_up()
     EngineCore.__init__ = forwards_skip_their_kernels()(EngineCore.__init__)

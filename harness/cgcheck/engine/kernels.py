@@ -1,6 +1,9 @@
-"""Which of its alternative kernels vLLM offers on this machine, and which an engine took."""
+"""Which kernels vLLM offers on this machine, and which kernels and compiler an engine took."""
 
+import functools
+import importlib
 import itertools
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +12,10 @@ from vllm.platforms import current_platform
 from vllm.utils import flashinfer
 
 from cgcheck.core.errors import BrokenRun
-from cgcheck.core.spec import Kernel
+from cgcheck.core.spec import Compiler, Kernel
 from cgcheck.engine.hooks.lookup import exists
 
+VLLM_COMPILE = 3
 _BACKENDS = "vllm.v1.attention.backends"
 _CHOICES = {
     f"{_BACKENDS}.flash_attn:FlashAttentionImpl": "vllm_flash_attn_version",
@@ -29,6 +33,12 @@ def kernels_taken(runner: Any) -> tuple[str, ...]:
     choices = filter(None, (choice for owner in owners for choice in _choices(owner)))
     names = {f"FA{choice}" if isinstance(choice, int) else choice.name for choice in choices}
     return (*sorted(names), *_of_the_gpu())
+
+
+def compiler_of(config: Any) -> Compiler:
+    if config.compilation_config.mode != VLLM_COMPILE:
+        return "none"
+    return "eager" if config.compilation_config.backend == "eager" else "inductor"
 
 
 def kernels_offered(config: Any) -> tuple[Kernel, ...]:
@@ -49,6 +59,19 @@ def why_not(kernel: Kernel) -> str:
             "run `vllm download-kernels`"
         )
     return f"vLLM does not take {kernel} kernels here"
+
+
+@functools.cache
+def can_build_experts_kernel() -> bool:
+    """vLLM's first choice for experts is FlashInfer's, which needs headers from NVIDIA's server."""
+    if not flashinfer.has_nvidia_artifactory():
+        return False
+    try:
+        importlib.import_module("flashinfer.jit.moe_utils").gen_moe_utils_module()
+    except (ImportError, RuntimeError, AssertionError, OSError, ValueError):
+        traceback.print_exc()
+        return False
+    return True
 
 
 def _choices(owner: Any) -> Iterator[Any]:

@@ -97,11 +97,6 @@ def _sizes_decode_graphs_by_requests() -> bool:
     return exists("vllm.config:CompilationConfig", "decode_cudagraph_capture_request_sizes")
 
 
-def skip_kernel_warm_up() -> None:
-    if not is_current():
-        hooks.OLD_KERNEL_WARM_UP.returns(None)
-
-
 @functools.cache
 def allow_drafts() -> None:
     if is_current() or importlib.util.find_spec(f"{_GPU}.spec_decode.ngram"):

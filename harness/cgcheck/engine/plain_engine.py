@@ -7,7 +7,7 @@ from typing import Any
 
 from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from cgcheck.core.spec import EngineSpec, PlainEngine
-from cgcheck.engine.config import engine_arguments
+from cgcheck.engine.config import engine_arguments, named_backend
 
 _VARIABLES = (
     *("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_USE_V2_MODEL_RUNNER", "VLLM_NO_USAGE_STATS"),
@@ -24,8 +24,7 @@ _CACHE_BYTES = {False: 2 << 30, True: 256 << 20}
 def plain_engine(spec: EngineSpec, emulated: bool) -> PlainEngine:
     """The script writes the folders of the models, and draws their weights."""
     setup, drafter = spec.setup, None
-    backend = None if setup.recurrent else spec.backend
-    arguments = engine_arguments(setup, backend, spec.graphs, emulated)
+    arguments = engine_arguments(setup, named_backend(spec), spec.graphs_in_use, emulated)
     config = _with_architectures(setup.model, arguments["model"])
     if setup.drafter:
         drafter = _with_architectures(setup.drafter, arguments["speculative_config"]["model"])

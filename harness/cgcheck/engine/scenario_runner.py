@@ -11,24 +11,26 @@ from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.evidence import LOADING, EngineFacts, RowError
-from cgcheck.core.spec import DrafterShape
+from cgcheck.core.spec import DrafterShape, ForcedMode
 from cgcheck.core.step import Query
 from cgcheck.engine import older_vllm
-from cgcheck.engine.config import require_fusions, vllm_config
+from cgcheck.engine.config import config_of, engine_arguments, named_backend, require_fusions
 from cgcheck.engine.drive.cache_reset import CacheReset
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output, Purpose
 from cgcheck.engine.drive.exact_steps import run_exact_steps
 from cgcheck.engine.drive.page_layouts import page_layouts
-from cgcheck.engine.drive.served_steps import run_served_steps
+from cgcheck.engine.drive.served_steps import ServedSteps
 from cgcheck.engine.explain.explainer import Explainer
 from cgcheck.engine.inspect.inspector import Inspector, StepFollower
-from cgcheck.engine.inspect.patches import beyond_the_recompile_limit
+from cgcheck.engine.inspect.recompiles import beyond_the_recompile_limit
+from cgcheck.engine.kernels import compiler_of
 from cgcheck.engine.models.folders import checkpoints_of
 from cgcheck.engine.models.reference import Reference
 from cgcheck.engine.models.reference_cache import ReferenceCache
 from cgcheck.engine.models.solo_comparison import last_drafts, same_queries
 from cgcheck.engine.models.truths import TrueRows, Truths
 from cgcheck.engine.observe.backends import layer_backends
+from cgcheck.engine.overrides import overrides_of
 from cgcheck.engine.ranks import own_gpus
 from cgcheck.engine.tensors import row_errors
 from cgcheck.graphs.memory import release_spare_memory
@@ -49,8 +51,8 @@ class ScenarioRunner:
         self._spec, self._channel, self._shared = spec, channel, shared
         self._worst, self._max_length = 0.0, spec.setup.limits.max_model_len
         channel.enter("load", LOADING)
-        backend = None if spec.setup.recurrent else spec.backend
-        config = vllm_config(spec.setup, backend, spec.graphs, emulated)
+        arguments = engine_arguments(spec.setup, named_backend(spec), spec.graphs, emulated)
+        config = config_of(arguments, spec.setup)
         self._engine = engine = DrivenEngine(
             spec.setup, config, checkpoints_of(spec.setup), channel, emulated, task.scrutiny.dump
         )
@@ -61,9 +63,8 @@ class ScenarioRunner:
         channel.enter("reference", "loading the reference model")
         dtype = config.model_config.dtype
         self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
-        inspected = not spec.setup.vllm_scheduler
-        layouts = page_layouts(engine) if inspected else {}
-        self._inspector = Inspector(engine.recorder, channel, layouts) if inspected else None
+        layouts = page_layouts(engine)
+        self._inspector = Inspector(engine.recorder, channel, layouts)
         self._truths = truths = Truths(engine, self._cache)
         groups = runner.kv_cache_config.kv_cache_groups
         invariant = envs.VLLM_BATCH_INVARIANT and not emulated  # The CPU's own kernels are not.
@@ -86,17 +87,19 @@ class ScenarioRunner:
             batch_invariant=spec.setup.batch_invariant or invariant,
             ranks=channel.rank.count,
             gpus=own_gpus(),
-            has_pieces=spec.setup.compiler == "none" or has_compiled_submodule(runner.model),
+            has_pieces=compiler_of(config) == "none" or has_compiled_submodule(runner.model),
+            overrides=overrides_of(spec.setup, arguments, runner),
         )
 
-    def run(self, scenario: Scenario) -> None:
+    def run(self, scenario: Scenario, forced: ForcedMode | None) -> None:
         print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
+        self._engine.forced = forced
         tokens = Tokens(scenario, self._engine.runner.vocab_size, self._spec.setup)
         outputs = self._check_against_references(scenario, tokens)
         # Graphs came first: an eager pass could leave the right values in a stale buffer.
-        if self._spec.graphs != "NONE":
+        if self._spec.graphs != "NONE" and forced != "eager":
             repeated = self._run_steps(scenario, tokens, "eager repeat")
-            with beyond_the_recompile_limit(self._engine.recorder):
+            with beyond_the_recompile_limit():
                 for eager, output in zip(repeated, outputs, strict=True):
                     if list(eager.spans) != list(output.spans):
                         raise BrokenRun("the eager repeat was given other batches")
@@ -118,7 +121,6 @@ class ScenarioRunner:
 
     @functools.cached_property
     def _explainer(self) -> Explainer:
-        assert self._inspector
         return Explainer(self._engine, self._inspector, self._truths)
 
     def _check_against_solo(
@@ -172,15 +174,23 @@ class ScenarioRunner:
             self._worst = max(self._worst, *(row.error for row in worst))
             self._channel.send(Compared(output.step, source, worst))
 
-        self._engine.downloads.start(row_errors(output.rows, truth), send)
+        # Transformers has no counterpart for a drafter's sampling state, which ends its rows.
+        self._engine.downloads.start(row_errors(output.rows[:, : truth.shape[1]], truth), send)
 
     def _run_steps(self, scenario: Scenario, tokens: Tokens, purpose: Purpose) -> Iterator[Output]:
-        self._engine.begin(purpose)
-        eagerly = self._engine.eager_only
-        self._cache.reset(scenario.seed + eagerly)
-        if self._spec.setup.vllm_scheduler:
-            return run_served_steps(self._engine, scenario, tokens)
-        return run_exact_steps(self._engine, scenario, tokens, None if eagerly else self._inspector)
+        engine = self._engine
+        engine.begin(purpose)
+        self._cache.reset(scenario.seed + engine.eager_only)
+        inspector = None if engine.eager_only else self._inspector
+        if not self._spec.setup.vllm_scheduler:
+            yield from run_exact_steps(engine, scenario, tokens, inspector)
+            return
+        served = ServedSteps(engine, scenario, tokens)
+        yield from served.run()
+        if inspector:
+            engine.begin("audit")
+            self._cache.reset(scenario.seed + 2)
+            served.audit(inspector)
 
 
 def _worst_rows(spans: Iterable[Query], errors: list[float]) -> Iterator[RowError]:

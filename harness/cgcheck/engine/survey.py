@@ -3,7 +3,8 @@
 import functools
 import os
 import traceback
-from typing import Any, get_args
+from collections.abc import Iterable, Set
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -15,14 +16,15 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAtten
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from cgcheck.core.errors import BrokenRun
+from cgcheck.core.features import has_experts
 from cgcheck.core.secrets import message_of
-from cgcheck.core.spec import GraphConfig, GraphSupport, Kernel, Setup
-from cgcheck.core.survey import AcceptedSetup, Backend, Survey, SurveyTask
+from cgcheck.core.spec import GraphConfig, GraphSupport, Kernel, Setup, most_support
+from cgcheck.core.survey import AcceptedSetup, Backend, Picks, Survey, SurveyTask
 from cgcheck.engine.backend_purpose import GENERATIONS, why_not_offered
 from cgcheck.engine.config import vllm_config
 from cgcheck.engine.environment import environment
 from cgcheck.engine.hooks import table as hooks
-from cgcheck.engine.kernels import kernels_offered, why_not
+from cgcheck.engine.kernels import can_build_experts_kernel, compiler_of, kernels_offered, why_not
 from cgcheck.engine.observe.backends import declared_support
 from cgcheck.engine.older_vllm import too_old_for
 from cgcheck.engine.source_files import PACKAGE, plugin_commits, vllm_commit
@@ -67,7 +69,26 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     ]
     backends.sort(key=lambda backend: backend.name)
     found = replace(environment(emulated), vllm_commit=vllm_commit(), plugins=plugin_commits())
-    return Survey(found, tuple(backends), refusals, absent, str(PACKAGE), task.narrow)
+    picks = _picks(task.setups, questions, refusals.keys() | absent, emulated)
+    return Survey(found, tuple(backends), refusals, absent, str(PACKAGE), task.narrow, picks)
+
+
+def _picks(
+    setups: Iterable[Setup], questions: list["Question"], left_out: Set[str], emulated: bool
+) -> dict[str, Picks]:
+    """A recurrent model is not configured here. Its compiler changes no promised mode."""
+    asked = {question.setup: question for question in questions}
+    found = {}
+    for setup in (each for each in setups if each.defaults and each.name not in left_out):
+        experts = has_experts(setup.model) and not emulated and can_build_experts_kernel()
+        if setup.recurrent:
+            found[setup.name] = Picks(setup.recurrent, setup.compiler, experts)
+        else:
+            question = asked[setup.name]
+            found[setup.name] = Picks(
+                question.first_choice(), compiler_of(question.config), experts
+            )
+    return found
 
 
 def require_cuda() -> None:
@@ -88,7 +109,7 @@ class Question:
 
     def __init__(self, setup: Setup, config: Any) -> None:
         self.setup = setup.name
-        self._config = config
+        self.config = config
         model, cache = config.model_config, config.cache_config
         self._capability = current_platform.get_device_capability()
         self._selector = AttentionSelectorConfig(
@@ -105,35 +126,42 @@ class Question:
             **({"use_dcp": True} if setup.ranks.decode_context > 1 else {}),
             **({"use_pcp": True} if setup.ranks.prefill_context > 1 else {}),
         )
-        self.fixed_backends = {AttentionBackendEnum[name] for name in setup.fixed_backends}
+        self.fixed_backends = [AttentionBackendEnum[name] for name in setup.fixed_backends]
         self.candidates = self.fixed_backends or self._offered()
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return kernels_offered(self._config)
+        return kernels_offered(self.config)
 
     def _offered(self) -> set[Any]:
-        with set_current_vllm_config(self._config):
+        with set_current_vllm_config(self.config):
             valid, invalid = current_platform.get_valid_backends(self._capability, self._selector)
         return {candidate.backend for candidate in valid} | set(invalid)
 
     def picked(self) -> Any:
         """Raises if the backend that the config names is turned down."""
-        named = self._config.attention_config.backend
-        heads = self._config.model_config.get_num_attention_heads(self._config.parallel_config)
-        with set_current_vllm_config(self._config):
+        named = self.config.attention_config.backend
+        heads = self.config.model_config.get_num_attention_heads(self.config.parallel_config)
+        with set_current_vllm_config(self.config):
             path = current_platform.get_attn_backend_cls(named, self._selector, num_heads=heads)
         members = (m for m in AttentionBackendEnum if m.value or m.is_overridden())
         return named or next(member for member in members if member.get_path() == path)
 
+    def first_choice(self) -> str:
+        """Empty if no backend takes the setup."""
+        if self.fixed_backends:
+            able = (m for m in self.fixed_backends if not self.objections(m.get_class(), True))
+            return next((str(member.name) for member in able), "")
+        return str(self.picked().name) if self.valid() else ""
+
     def valid(self) -> list[Any]:
         """vLLM's first choice first."""
-        with set_current_vllm_config(self._config):
+        with set_current_vllm_config(self.config):
             valid, _ = current_platform.get_valid_backends(self._capability, self._selector)
         return [each.backend for each in valid if not self.objections(each.backend.get_class())]
 
     def objections(self, backend: Any, fixed: bool = False) -> list[str]:
-        with set_current_vllm_config(self._config):
+        with set_current_vllm_config(self.config):
             if fixed:
                 return self._dictated_objections(backend)
             given = self._selector._asdict()
@@ -156,11 +184,11 @@ class Question:
     def _has_kernels_for(self, backend: Any) -> bool:
         """Models ask this of some backends, but not of one that their user has named."""
         ask = getattr(backend, "is_supported_on_current_device", None)
-        keys, model = self._selector.head_size, self._config.model_config.hf_text_config
+        keys, model = self._selector.head_size, self.config.model_config.hf_text_config
         return not ask or ask(keys, getattr(model, "v_head_dim", keys), self._selector.has_sink)
 
     def graph_support(self, backend: Any) -> GraphSupport:
-        return declared_support(backend, self._config)
+        return declared_support(backend, self.config)
 
 
 def _ask(
@@ -192,7 +220,7 @@ def _ask(
             raise BrokenRun(f"the backend {member.name} cannot be loaded: {cause}") from error
         return Backend(member.name, reason=cause if asked else passed_over, broken=bool(wanted))
     if accepted and wanted:
-        return Backend(member.name, accepted, declared=declared)
+        return Backend(member.name, accepted, declared=declared, from_plugin=from_plugin)
     fewest: list[str] = min(objections.values(), key=len, default=[])
     unpicked = f"vLLM runs these models on it only if it is named: pass --backend {member.name}"
     reason = "; ".join(fewest) or passed_over or unpicked
@@ -231,7 +259,7 @@ def _ask_recurrent(member: Any, task: SurveyTask, question: Question) -> Backend
     backend = member.get_class()
     variants = (each for each in backend.__subclasses__() if each.__module__ == backend.__module__)
     claims = map(question.graph_support, (backend, *variants))
-    graph_support = max(claims, key=get_args(GraphSupport).index)
+    graph_support = most_support(*claims)
     return Backend(
         member.name, tuple(AcceptedSetup(name, graph_support, by_default=True) for name in names)
     )

@@ -74,7 +74,7 @@ def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, fol
         if isinstance(asked := channel.receive(), messages.Explain):
             runner.explain(asked)
         else:
-            runner.run(asked)
+            runner.run(asked.scenario, asked.forced)
         channel.send(
             messages.Done(newly_loaded(), 0 if emulated else torch.cuda.max_memory_reserved())
         )

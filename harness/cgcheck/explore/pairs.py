@@ -13,7 +13,7 @@ Pair = tuple[str, str]
 GRAPHS: tuple[GraphConfig, ...] = get_args(GraphConfig)
 Refusals = Mapping[str, Collection[frozenset[str]]]
 """By base, the sets of additions that it does not take."""
-_MOST_ADDED = 5
+_MOST_ADDED = 6
 """Each one makes an engine slower, and likelier to be refused."""
 
 
@@ -23,6 +23,8 @@ class Base(NamedTuple):
     engine: EngineSpec
     additions: tuple[str, ...]
     """The graph modes and the features that it can be given."""
+    anonymous: bool = False
+    """Its backend and its model are in no pair."""
 
     @property
     def id(self) -> str:
@@ -32,13 +34,18 @@ class Base(NamedTuple):
     def own(self) -> dict[str, str]:
         setup = self.engine.setup
         family = f"{setup.model.get('model_type')} model"
-        return {"backend": self.engine.backend, "family": family} | features_of(setup)
+        names = {} if self.anonymous else {"backend": self.engine.backend, "family": family}
+        return names | features_of(setup)
 
 
 class Combination(NamedTuple):
     base: Base
     added: tuple[str, ...]
     """What it aims at comes first. One of them is a graph mode."""
+
+    @property
+    def pairs(self) -> set[Pair]:
+        return _pairs(self.base.own, self.added)
 
 
 def base_id(engine: EngineSpec) -> str:
@@ -69,7 +76,11 @@ def offered(bases: Iterable[Base], refusals: Refusals) -> dict[Pair, list[Combin
 
 
 def combinations(
-    rng: Random, bases: Sequence[Base], ran: Collection[Pair], refusals: Refusals
+    rng: Random,
+    bases: Sequence[Base],
+    ran: Collection[Pair],
+    refusals: Refusals,
+    most: int = _MOST_ADDED,
 ) -> Iterator[Combination]:
     """Endless. Each pair that has not run is aimed at once, and then all are, again and again."""
     offers = offered(bases, refusals)
@@ -77,18 +88,21 @@ def combinations(
     while offers:
         for aim in rng.sample(sorted(left), len(left)):
             if aim in left:
-                tries = [_filled(rng, rng.choice(offers[aim]), left, refusals) for _ in range(8)]
-                best = max(tries, key=lambda each: len(left & _pairs(each.base.own, each.added)))
-                left -= _pairs(best.base.own, best.added) | {aim}
+                starts = (rng.choice(offers[aim]) for _ in range(8))
+                tries = [_filled(rng, each, left, refusals, most) for each in starts]
+                best = max(tries, key=lambda each: len(left & each.pairs))
+                left -= best.pairs | {aim}
                 yield best
         left = set(offers)
 
 
-def _filled(rng: Random, least: Combination, left: set[Pair], refusals: Refusals) -> Combination:
+def _filled(
+    rng: Random, least: Combination, left: set[Pair], refusals: Refusals, most: int
+) -> Combination:
     """With a graph mode, and whatever else brings the most of the pairs that are left."""
     (base, added), own = least, least.base.own
     refused = refusals.get(base.id, ())
-    while len(added) <= _MOST_ADDED:
+    while len(added) < most:
         has_graphs = any(name in GRAPHS for name in added)
         names = rng.sample(base.additions, len(base.additions))
         wider = [(*added, n) for n in names if has_graphs or n in GRAPHS]

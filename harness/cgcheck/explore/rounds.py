@@ -16,16 +16,23 @@ from cgcheck.explore.generate import generate
 from cgcheck.explore.random_limits import varied
 from cgcheck.explore.trials import Trial, TrialRunner
 from cgcheck.explore.variant import Variant
-from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.plan import Plan
+from cgcheck.planning.planned_case import PlannedCase
 
 Round = Callable[[TrialRunner], Iterator[Trial]]
 _USUAL_BLOCK = 16
 
 
+def _unforced(plan: Plan) -> list[PlannedCase]:
+    """A saved scenario cannot force a mode."""
+    if cases := [case for case in plan.cases if not (case.unsupported or case.engine.forced)]:
+        return cases
+    raise BadInput("the gate has no engine for the selected mode; pass --profile nightly")
+
+
 def explorable(plan: Plan) -> dict[str, EngineSpec]:
     # A saved scenario can name only a setup of the matrix, not one that another has changed.
-    running = (case for case in plan.cases if not (case.unsupported or case.scenario.engine))
+    running = (case for case in _unforced(plan) if not case.scenario.engine)
     engines = {case.engine.id: case.engine for case in running if case.mode == case.engine.mode}
     if not engines:
         raise BadInput("the selected engines belong to one scenario; name the setup they come from")
@@ -74,9 +81,8 @@ def _in_turns(rng: Random, engines: Mapping[str, EngineSpec]) -> Iterator[Engine
 def given_rounds(plan: Plan) -> Iterator[Round]:
     """The user's own scenarios, on each engine that `--scenarios` would run them on."""
     by_engine = defaultdict(list)
-    for case in plan.cases:
-        if not case.unsupported:
-            by_engine[case.engine.id].append(case)
+    for case in _unforced(plan):
+        by_engine[case.engine.id].append(case)
     return (functools.partial(_given, plan, cases) for cases in by_engine.values())
 
 

@@ -13,8 +13,8 @@ from cgcheck.core.finding import Finding
 from cgcheck.core.known import EXCUSED, KnownBug
 from cgcheck.core.text import without_numbers
 from cgcheck.explore.variant import Variant
-from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.plan import Plan
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.group import Cancelled
 from cgcheck.results.run import Case
 from cgcheck.scenarios.scenario import Scenario

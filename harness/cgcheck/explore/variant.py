@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from cgcheck.core.engine_changes import EngineChanges, changed_setup
 from cgcheck.core.spec import EngineSpec, GraphSupport
 from cgcheck.planning.assignment import fits
-from cgcheck.planning.cases import cases_of
 from cgcheck.planning.matrix import MatrixEntry
+from cgcheck.planning.planned_case import cases_of
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.script import Action, Script
 

@@ -1,6 +1,7 @@
 """Gives each setup the scenarios that it can run."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
@@ -22,18 +23,24 @@ def assign_scenarios(
     `asked` are the slugs of those that the user has given or named.
     """
     by_name = {entry.setup.name: entry for entry in entries}
-    assigned: dict[str, list[Scenario]] = {name: [] for name in by_name}
+    assigned: defaultdict[str, list[Scenario]] = defaultdict(list)
+    for_the_grid: defaultdict[str, list[Scenario]] = defaultdict(list)
     for scenario in scenarios:
         due = scenario.ranks or scenario.engine or scenario.slug in asked
         try:
             for entry in _homes(entries, scenario):
-                if entry.few and not (due or scenario.name in entry.few):
-                    continue
-                by_name.setdefault(entry.setup.name, entry)
-                assigned.setdefault(entry.setup.name, []).append(scenario)
+                name = entry.setup.name
+                if not entry.few or due or scenario.name in entry.few:
+                    by_name.setdefault(name, entry)
+                    assigned[name].append(scenario)
+                if not scenario.engine and (scenario.slug in asked or scenario.name in entry.grid):
+                    for_the_grid[name].append(scenario)
         except BadInput as error:
             raise BadInput(f"scenario {scenario.name[:200]!r}: {error}") from None
-    return [replace(entry, scenarios=tuple(assigned[name])) for name, entry in by_name.items()]
+    return [
+        replace(entry, scenarios=tuple(assigned[name]), grid_scenarios=tuple(for_the_grid[name]))
+        for name, entry in by_name.items()
+    ]
 
 
 def fits(entries: Sequence[MatrixEntry], scenario: Scenario) -> bool:
@@ -47,7 +54,9 @@ def changed_entries(entries: Sequence[MatrixEntry], engine: EngineChanges) -> li
     """Those that can have its features. If none can, the first says why."""
     able = [entry for entry in entries if can_have(entry.setup, engine.features)] or entries
     changed = [replace(entry, setup=changed_setup(entry.setup, engine)) for entry in able]
-    return [replace(e, graphs=(engine.graphs,)) for e in changed] if engine.graphs else changed
+    if not engine.graphs:
+        return changed
+    return [replace(entry, graphs=(engine.graphs,), grid=()) for entry in changed]
 
 
 def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEntry]:

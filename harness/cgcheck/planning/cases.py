@@ -3,36 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from cgcheck.core.errors import BadInput, BrokenRun, choose
-from cgcheck.core.spec import EngineSpec, GraphSupport, Mode, least_support
+from cgcheck.core.spec import least_support
 from cgcheck.core.survey import Survey
 from cgcheck.core.text import abridged
+from cgcheck.planning.grid import Offer, rest_of_the_grid
 from cgcheck.planning.matrix import MatrixEntry
-from cgcheck.planning.promised_mode import why_unsupported
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.planning.selection import Selection, Shard, names_engine
-from cgcheck.scenarios.placement import last_batches
 from cgcheck.scenarios.scenario import Scenario
 
 _START_IN_CASES = 30
 """Starting an engine takes about as long as this many cases."""
 _LONGEST_BATCH = 2000
-
-
-class PlannedCase(Struct, frozen=True):
-    engine: EngineSpec
-    scenario: Scenario
-    unsupported: str | None
-
-    @property
-    def id(self) -> str:
-        return f"{self.engine.id}/{self.scenario.slug}"
-
-    @property
-    def mode(self) -> Mode:
-        return self.engine.mode_of(*last_batches(self.scenario, self.engine.setup.ranks.data))
 
 
 def cross(
@@ -42,30 +27,30 @@ def cross(
     by_setup = {entry.setup.name: entry for entry in entries}
     cases: list[PlannedCase] = []
     for backend in survey.backends:
-        for offer in backend.accepted:
-            entry = by_setup.get(offer.setup)
-            if entry and entry.takes(backend.name) and (offer.by_default or backend.name in named):
-                for graphs in entry.graphs:
-                    engine = EngineSpec(backend.name, entry.setup, graphs)
-                    cases += cases_of(engine, offer.graph_support, entry.scenarios)
+        offers = []
+        for accepted in backend.accepted:
+            entry = by_setup.get(accepted.setup)
+            wanted = accepted.by_default or backend.name in named
+            if entry and wanted and entry.takes(backend.name, backend.from_plugin):
+                engine = survey.engine(backend.name, entry.setup, "NONE")
+                support = least_support(accepted.graph_support, entry.setup.most_support)
+                offers.append(Offer(entry, engine, support))
+        own = [case for offer in offers for case in _cases_of_offer(offer, backend.from_plugin)]
+        own += rest_of_the_grid(offers)
+        # An engine's cases follow one another, so that it starts once.
+        order = {name: n for n, name in enumerate(dict.fromkeys(c.engine.id for c in own))}
+        cases += sorted(own, key=lambda case: order[case.engine.id])
     return cases
 
 
-def cases_of(
-    engine: EngineSpec, support: GraphSupport, scenarios: Iterable[Scenario]
-) -> Iterator[PlannedCase]:
-    support = least_support(support, engine.setup.most_support)
-    for scenario in scenarios:
-        last, kind = last_batches(scenario, engine.setup.ranks.data), scenario.steps[-1].kind
-        uniform = engine.setup.is_full_decode(*last)
-        # Engines with decode graphs have a say about decodes. FULL has one about the rest, and
-        # about decodes too where one graph serves both.
-        elsewhere = engine.setup.has_piecewise_engine or kind in ("decode", "speculative")
-        if engine.mode_of(*last) != engine.mode and elsewhere:
-            continue
-        if engine.graphs == "FULL" and uniform and support != "ALWAYS":
-            continue
-        yield PlannedCase(engine, scenario, why_unsupported(engine, support, last))
+def _cases_of_offer(offer: Offer, from_plugin: bool) -> list[PlannedCase]:
+    """A plugin that claims too little for the setup's FULL graphs still gets its features."""
+    entry = offer.entry
+    cases = [case for graphs in entry.graphs for case in offer.cases(graphs, entry.scenarios)]
+    pieces = entry.setup.has_piecewise_engine or entry.setup.verifies_adaptively or not entry.grid
+    if from_plugin and cases and not pieces and all(case.unsupported for case in cases):
+        cases += offer.cases("PIECEWISE", entry.scenarios)
+    return cases
 
 
 def backend_names(given: Iterable[str], survey: Survey) -> tuple[str, ...]:

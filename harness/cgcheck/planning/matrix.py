@@ -26,6 +26,7 @@ def shipped_folder(name: str) -> Path:
 
 
 CASES = shipped_folder("cases")
+PAIRS = CASES / "pairs.toml"
 
 
 class MatrixEntry(Struct, frozen=True):
@@ -39,8 +40,20 @@ class MatrixEntry(Struct, frozen=True):
     few: tuple[str, ...] = ()
     """If any, the only ones of the matrix's own scenarios that it runs unasked."""
 
-    def takes(self, backend: str) -> bool:
-        return backend not in self.excepted and (not self.only or backend in self.only)
+    grid: tuple[str, ...] = ()
+    """The names of the scenarios that fill the modes for which a backend has no engine."""
+    grid_scenarios: tuple[Scenario, ...] = ()
+    """Those of them that it can run, or the ones that the user has asked for."""
+    profile: Profile = "gate"
+    gate: tuple[GraphConfig, ...] = ()
+    gate_except: tuple[str, ...] = ()
+    open_to_plugins: bool = False
+    """Its `only` saves time, and does not mean that it is about those backends."""
+
+    def takes(self, backend: str, from_plugin: bool = False) -> bool:
+        if backend in self.excepted or (self.profile == "gate" and backend in self.gate_except):
+            return False
+        return not self.only or backend in self.only or (from_plugin and self.open_to_plugins)
 
 
 class ExploreLimits(Limits, frozen=True):
@@ -99,6 +112,15 @@ class _File(Struct, forbid_unknown_fields=True):
     dtype: str = "bfloat16"
     nightly_scenarios: list[str] = []
     few_scenarios: tuple[str, ...] = ()
+    grid_scenarios: tuple[str, ...] = ()
+
+
+class PairCover(Struct, forbid_unknown_fields=True):
+    """The generated setups that give nightly every pair of features."""
+
+    setup: _Tables = {}
+    refused: dict[str, dict[str, str]] = {}
+    """By family of backends, why each other feature or pair cannot run."""
 
 
 def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
@@ -106,6 +128,8 @@ def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     file = read_toml(CASES / "gpu.toml", _File, 1)
     if emulated:
         file = _inheriting(read_toml(CASES / "emulated.toml", _File, 1), file.setup)
+    elif profile == "nightly":
+        file = replace(file, setup=file.setup | read_toml(PAIRS, PairCover, 0).setup)
     models = merged(read_toml(CASES / "models.toml", _Tables, 0), file.model)
     entries, templates = (
         tuple(_entries(tables, file, models, profile)) for tables in (file.setup, file.user_model)
@@ -114,6 +138,16 @@ def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
     explore = replace(file.explore, features=explored_features(emulated))
     return Matrix(entries, tuple(scenarios), templates, explore, file.diagnose, file.few_scenarios)
+
+
+def setup_of_model(name: str) -> Setup:
+    """A model of models.toml, without features, as a GPU runs it."""
+    file, models = (
+        read_toml(CASES / "gpu.toml", _File, 1),
+        read_toml(CASES / "models.toml", _Tables, 0),
+    )
+    plain = Setup(name, dtype=file.dtype, limits=file.limits, has_piecewise_engine=False)
+    return _setup(plain, {"model": name}, models)
 
 
 def _inheriting(file: _File, others: _Tables) -> _File:
@@ -136,10 +170,19 @@ def _entries(
             pieces = "PIECEWISE" in (engines.gate or engines.nightly)
             plain = Setup(name, dtype=file.dtype, limits=file.limits, has_piecewise_engine=pieces)
             setup = _setup(plain, table, models)
-            only = (setup.recurrent,) if setup.recurrent else engines.only
-            excepted = engines.excepted + (() if nightly else engines.gate_except)
-            few = file.few_scenarios if profile in engines.few_scenarios else ()
-            yield MatrixEntry(setup, graphs, only, excepted, few=few)
+            kinds = {FEATURES[name].kind for name in table.get("features", ())}
+            yield MatrixEntry(
+                setup,
+                graphs,
+                only=(setup.recurrent,) if setup.recurrent else engines.only,
+                excepted=engines.excepted,
+                few=file.few_scenarios if profile in engines.few_scenarios else (),
+                grid=file.grid_scenarios,
+                profile=profile,
+                gate=engines.gate,
+                gate_except=engines.gate_except,
+                open_to_plugins=not (setup.recurrent or setup.must_fuse or "kernel" in kinds),
+            )
 
 
 def _setup(plain: Setup, table: dict[str, Any], models: _Tables) -> Setup:

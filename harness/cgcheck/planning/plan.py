@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from cgcheck.core.errors import BadInput, BrokenRun, unknown
 from cgcheck.core.spec import EngineSpec, GraphConfig
-from cgcheck.core.survey import Survey
-from cgcheck.planning.cases import PlannedCase, backend_names, cross, running_engines, select
+from cgcheck.core.survey import Backend, Survey
+from cgcheck.planning.cases import backend_names, cross, running_engines, select
 from cgcheck.planning.changed.affected import affected
 from cgcheck.planning.changed.diff import diff_of
 from cgcheck.planning.changed.footprints import read_footprints
@@ -19,6 +19,7 @@ from cgcheck.planning.host import Host, assigned_entries, host_matrix
 from cgcheck.planning.machine import engines_that_fit, gpus_of_worker, with_overhead
 from cgcheck.planning.matrix import Matrix, MatrixEntry, read_matrix
 from cgcheck.planning.options import RunOptions
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.planning.selection import Selection, names_engine
 from cgcheck.planning.user_matrix import engine_bytes
 
@@ -57,7 +58,8 @@ class Plan(Struct, frozen=True, dict=True):
 
     def rank_bytes(self, engine: EngineSpec) -> int:
         """An exploration's engines have the ids of the matrix's, and other limits."""
-        if self._engines.get(engine.id) == engine and (peak := self.host.peaks.get(engine.id)):
+        planned = self._engines.get(engine.id)
+        if planned and planned.setup == engine.setup and (peak := self.host.peaks.get(engine.id)):
             return with_overhead(peak, engine.setup.ranks.count)
         return self.engine_bytes
 
@@ -141,12 +143,13 @@ def with_changes_weighed(options: RunOptions, host: Host) -> RunOptions:
 def _broken_backends(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
     """Those that the selection could have had cases of."""
     broken = (backend for backend in survey.backends if backend.broken)
-    return [b.complaint for b in broken if any(_selects(selection, b.name, e) for e in entries)]
+    return [b.complaint for b in broken if any(_selects(selection, b, e) for e in entries)]
 
 
-def _selects(selection: Selection, backend: str, entry: MatrixEntry) -> bool:
-    engines = (EngineSpec(backend, entry.setup, graphs).id for graphs in entry.graphs)
-    return entry.takes(backend) and any(selection.takes_engine(backend, e) for e in engines)
+def _selects(selection: Selection, backend: Backend, entry: MatrixEntry) -> bool:
+    engines = (EngineSpec(backend.name, entry.setup, graphs).id for graphs in entry.graphs)
+    taken = entry.takes(backend.name, backend.from_plugin)
+    return taken and any(selection.takes_engine(backend.name, engine) for engine in engines)
 
 
 def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Survey) -> list[str]:
@@ -158,6 +161,6 @@ def _lost_setups(entries: list[MatrixEntry], selection: Selection, survey: Surve
                 raise BadInput(
                     f"scenario {entry.scenarios[0].name!r}, on the setup {name}: {cause}"
                 )
-            if any(_selects(selection, backend.name, entry) for backend in survey.backends):
+            if any(_selects(selection, backend, entry) for backend in survey.backends):
                 lost.append(f"the setup {name} cannot be configured: {cause}")
     return lost

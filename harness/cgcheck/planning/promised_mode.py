@@ -30,7 +30,7 @@ def promised_mode(
     has_pieces: bool = True,
 ) -> Mode:
     """Of a step with a batch for each data-parallel rank. All pad to the largest."""
-    graphs, setup = _lowered(engine, support), engine.setup
+    graphs, setup = _dispatching(engine, support), engine.setup
     queries = [query for batch in batches for query in batch.queries]
     largest, widest = max(setup.limits.capture_sizes), _widest_decode(setup, rules)
     if role == "later drafts":
@@ -104,6 +104,14 @@ def _rows(batch: Step, ranks: int) -> int:
         for chunk, start in enumerate(range(0, count, size)):
             rows[min(chunk, 2 * ranks - 1 - chunk)] += min(size, count - start)
     return max(rows)
+
+
+def _dispatching(engine: EngineSpec, support: GraphSupport) -> GraphConfig:
+    """A forced mode can use only the graphs that the engine has."""
+    graphs = _lowered(engine, support)
+    if not engine.forced:
+        return graphs
+    return engine.graphs_in_use if "PIECEWISE" in graphs else "NONE"
 
 
 def _lowered(engine: EngineSpec, support: GraphSupport) -> GraphConfig:

@@ -54,7 +54,7 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         return bool(self.model or self.engine_args) or self.command != "run"
 
     def covers(self, backend: str, mode: Mode, case_id: str) -> bool:
-        engine, _, scenario = case_id.strip().rpartition("/")
+        engine, scenario = case_id.strip().rpartition("/")[0], scenario_of(case_id)
         return (
             self.takes_engine(backend, engine)
             and _among(mode, self.modes)
@@ -67,6 +67,12 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     def takes_engine(self, backend: str, engine: str) -> bool:
         named = not self.engines or any(names_engine(name, engine) for name in self.engines)
         return named and _among(backend, self.backends)
+
+    @property
+    def narrows_backends(self) -> bool:
+        """It leaves out some cases of the backends that it takes."""
+        skipped = self.changed and self.changed.skipped
+        return any((self.modes, self.engines, self.only, self.scenarios, self.picked, skipped))
 
     @property
     def is_part(self) -> bool:
@@ -93,6 +99,11 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         if self.picked:
             parts.append("cases picked with pytest's options")
         return "; ".join(parts)
+
+
+def scenario_of(case_id: str) -> str:
+    """The scenario's slug, without the `@mode` that ends the id of a case with a forced mode."""
+    return case_id.strip().rpartition("/")[2].partition("@")[0]
 
 
 def names_engine(name: str, engine: str) -> bool:

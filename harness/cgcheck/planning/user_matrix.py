@@ -57,7 +57,7 @@ def _model_entries(
         if not entry.only and (backend in wanted or not model.attends):
             name = f"{entry.setup.name}+{backend.lower()}"
             setup = replace(entry.setup, name=name, recurrent=backend)
-            found.append(replace(entry, setup=setup, only=(backend,)))
+            found.append(replace(entry, setup=setup, only=(backend,), open_to_plugins=False))
     return tuple(found)
 
 

@@ -13,6 +13,7 @@ from cgcheck.core.text import printable
 from cgcheck.plugin.case_message import ATTRIBUTE, CaseMessage, unpack
 from cgcheck.plugin.memory import Memory
 from cgcheck.report.terminal import render_summary
+from cgcheck.results.engine_records import joined
 from cgcheck.results.folder import ResultsFolder
 from cgcheck.results.run import Case, EngineRecord, Run, write_run
 from cgcheck.results.stale import FILE_NAME
@@ -120,10 +121,7 @@ class Collector:
             self.introduce(message.blank, message.planned)
         self._cases[message.case.id] = message.case
         if record := message.engine:
-            earlier = self._engines.get(record.id, record)
-            moving = {*earlier.moving, *record.moving}
-            stable = tuple(sorted({*earlier.stable, *record.stable} - moving))
-            self._engines[record.id] = replace(record, stable=stable, moving=tuple(sorted(moving)))
+            self._engines[record.id] = joined(self._engines.get(record.id, record), record)
         if self._unsaved:
             return
         folder = self._open()

@@ -10,16 +10,18 @@ from msgspec.structs import replace
 from cgcheck.bugs.excuses import KnownBugs
 from cgcheck.bugs.installed import InstalledVllm
 from cgcheck.core.evidence import EngineFailure, Evidence
-from cgcheck.planning.cases import PlannedCase, selecting_options
+from cgcheck.planning.cases import selecting_options
 from cgcheck.planning.costs import Costs
 from cgcheck.planning.plan import Plan
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.plugin.case_message import ATTRIBUTE, CaseMessage, pack
 from cgcheck.report.failure import describe_failure
+from cgcheck.results.engine_records import engine_record
 from cgcheck.results.folder import file_stem, log_of
 from cgcheck.results.planned_run import planned_run
 from cgcheck.results.pointers import pointer_lines
 from cgcheck.results.run import Case
-from cgcheck.results.verdict import decide, engine_record
+from cgcheck.results.verdict import decide
 from cgcheck.session.dealing import groups, slowest_first
 from cgcheck.session.machine import machine_of
 from cgcheck.session.session import Rules

@@ -75,7 +75,7 @@ class EngineSlot:
             task = messages.EngineTask(spec, shares_references, self._scrutiny)
             group = self._group or self._launch(task)
             evidence.facts = self._start
-            group.send(scenario)
+            group.send(messages.Play(scenario, spec.forced))
             for rank, message in group.receive(messages.Done):
                 if isinstance(message, messages.Done):
                     evidence.loaded += message.loaded

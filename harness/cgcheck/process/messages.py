@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from cgcheck.core.deployment import ResolveTask, ServeLine
 from cgcheck.core.evidence import Explanation, FailureKind, Inspection, RowError
-from cgcheck.core.spec import EngineSpec, Mode
+from cgcheck.core.spec import EngineSpec, ForcedMode, Mode
 from cgcheck.core.step import StepId
 from cgcheck.core.survey import SurveyTask
 from cgcheck.core.user_model import UserModel
@@ -132,6 +132,13 @@ class Repeated(Struct):
 class Inspected(Struct):
     step: StepId
     inspection: Inspection
+
+
+class Play(Struct):
+    """Asks an engine to run a scenario."""
+
+    scenario: Scenario
+    forced: ForcedMode | None
 
 
 class Explain(Struct):

@@ -9,6 +9,8 @@ from cgcheck.core.errors import Status
 from cgcheck.core.text import counted
 from cgcheck.report.diff import Change, Topic, changes
 from cgcheck.report.failure import describe_failure
+from cgcheck.report.summary import report_tables
+from cgcheck.report.table import Table
 from cgcheck.results.run import Run
 from cgcheck.results.unchecked import why_unchecked
 
@@ -51,6 +53,7 @@ class Report(Struct, frozen=True):
     outcome: str
     warnings: list[str]
     sections: list[Section]
+    tables: dict[str, Table]
 
 
 def make_report(old: Run | None, new: Run) -> Report:
@@ -84,7 +87,7 @@ def make_report(old: Run | None, new: Run) -> Report:
         status, outcome = Status.PASSED, "No regressions"
     else:
         status, outcome = Status.PASSED, "No change"
-    return Report(new, status, outcome, _warnings(old, new), sections)
+    return Report(new, status, outcome, _warnings(old, new), sections, report_tables(new, old))
 
 
 def _shard(run: Run) -> str:

@@ -1,5 +1,6 @@
 """What changed between two runs. Addresses and timings never count."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -26,7 +27,9 @@ Topic = Literal[
     "Environment",
 ]
 """In the order of the report, which has what needs action first."""
-_GROWTH, _GROWTH_BELOW_NOISE = 2, 100
+_GROWTH, _GROWTH_BELOW_NOISE = 1.5, 100
+_GROWTH_OF_AN_ENGINE, _FEWEST_CASES = 1.25, 5
+"""Other kernels move each case's error up or down, but hardly the median of an engine's."""
 
 
 class Change(Struct, frozen=True):
@@ -67,6 +70,7 @@ def changes(old: Run | None, new: Run) -> list[Change]:
             found.append(Change("Regressions", f"{case.verdict} -> vanished", gone))
         else:
             found.append(Change("Other changes", "not on this GPU", gone))
+    found += _growth_of_engines(old, new) if alike else ()
     found += _stability(old, new)
     found += [Change("Environment", text) for text in old.environment.changes_to(new.environment)]
     return found
@@ -134,6 +138,17 @@ def _growth(old: Case, new: Case, noise: float) -> Iterator[Change]:
         return
     if new.error > old.error * (_GROWTH if new.error > noise else _GROWTH_BELOW_NOISE):
         yield Change("Errors that grew", f"{old.error:.3g} -> {new.error:.3g}", new)
+
+
+def _growth_of_engines(old: Run, new: Run) -> Iterator[Change]:
+    before = {case.key: case.error for case in old.cases if case.verdict == "pass"}
+    ratios: defaultdict[str, list[float]] = defaultdict(list)
+    for case in new.cases:
+        if case.verdict == "pass" and case.error and (earlier := before.get(case.key)):
+            ratios[case.engine].append(case.error / earlier)
+    for engine, own in ratios.items():
+        if len(own) >= _FEWEST_CASES and (ratio := statistics.median(own)) > _GROWTH_OF_AN_ENGINE:
+            yield Change("Errors that grew", f"{engine}: {ratio:.2f} times, in its median case")
 
 
 def _selected(old: Selection, new: Selection) -> Callable[[Case], bool]:

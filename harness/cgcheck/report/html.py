@@ -37,7 +37,7 @@ def render_html(report: Report) -> str:
         report=report,
         passed=report.status == Status.PASSED,
         summary=summary,
-        tables=summary.tables(run),
+        tables=report.tables,
         cases=rows,
         verdicts=[*VERDICTS, *(["missing"] if absent else [])],
         groups_open=_GROUPS_OPEN,
@@ -51,5 +51,5 @@ def _row(case: Case, changes: dict[str, str], tolerances: dict[str, float]) -> d
         "backend": case.backend.strip().upper(),
         "repeat": command(case.repeat) if case.repeat else "",
         "change": changes.get(case.key, ""),
-        "tolerance": tolerances.get(case.engine),
+        "tolerance": case.tolerance or tolerances.get(case.engine),
     }

@@ -40,7 +40,7 @@ def markdown_table(table: Table) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    text = plain(cell.text)
+    text = code(cell.text) if cell.bar else plain(cell.text)
     return f"**{text}**" if cell.verdict in ("fail", "error", "known") else text
 
 

@@ -1,26 +1,24 @@
-"""A run by itself: its counts, the backend x mode x batch grid, and what it leaves open."""
+"""A run by itself: its counts, its tables, and what it leaves open."""
 
-import itertools
 from collections import Counter, defaultdict
-from typing import get_args
 
+from cgcheck.bugs.records import workarounds
 from cgcheck.core.finding import CHECKS, Check
 from cgcheck.core.known import EXCUSED
-from cgcheck.core.spec import MODES
-from cgcheck.core.step import BatchKind
+from cgcheck.core.overrides import OVERRIDES
 from cgcheck.core.text import counted, without_numbers
 from cgcheck.planning.selection import Changed
+from cgcheck.report.addresses import address_counts, address_table
+from cgcheck.report.errors import error_table
+from cgcheck.report.grid import grid_table
 from cgcheck.report.support import support_table
 from cgcheck.report.table import Cell, Column, Note, Table
-from cgcheck.results.run import VERDICTS, Run, Verdict
+from cgcheck.results.run import VERDICTS, Run
 from cgcheck.results.unchecked import refusing_backends
 
 EMULATION_NOTE = "This run is emulated on the CPU. Gate a merge on a GPU."
 GRID = "grid"
-_LEGEND = (
-    "A bare number counts passing cases, and - is a batch kind that the backend does not claim."
-)
-_WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "known", "pass", "unsupported")
+FIELDS = "fields"
 
 
 def headline(run: Run) -> str:
@@ -30,36 +28,19 @@ def headline(run: Run) -> str:
 
 
 def tables(run: Run) -> dict[str, Table]:
-    """Those that have any rows, by name. The grid leads a report, and the others end it."""
-    every = {GRID: _grid(run), "support": support_table(run), "checks": _checks(run)}
+    """Those that end every run and have any rows, by name. The grid leads a report."""
+    every = {GRID: grid_table(run), "support": support_table(run), "checks": _checks(run)}
     every |= {"waivers": _waivers(run), "bugs": _known_bugs(run)}
     if run.selection.command != "run":  # One deployment verifies no claim of a backend.
         del every["support"]
     return {name: table for name, table in every.items() if table.rows}
 
 
-def _grid(run: Run) -> Table:
-    counts: defaultdict[tuple[str, str, str], Counter[Verdict]] = defaultdict(Counter)
-    for case in run.cases:
-        counts[case.backend.strip().upper(), case.mode, case.batch][case.verdict] += 1
-    used = {key[1:] for key in counts}
-    kinds = [kind for kind in itertools.product(MODES, get_args(BatchKind)) if kind in used]
-
-    def cell(backend: str, mode: str, batch: str) -> Cell:
-        verdicts = counts[backend, mode, batch]
-        if not (worst := next((v for v in _WORST_FIRST if verdicts[v]), None)):
-            return Cell("")
-        parts = [str(verdicts["pass"])] if verdicts["pass"] else []
-        parts += [f"{verdicts[v]} {v}" for v in ("known", "error", "fail") if verdicts[v]]
-        text = " + ".join(parts) or "-"
-        return Cell(text, worst, {"backend": backend, "mode": mode, "batch": batch})
-
-    backends = sorted({key[0] for key in counts})
-    return Table(
-        [Column("backend"), *(Column(batch, numeric=True, group=mode) for mode, batch in kinds)],
-        [[Cell(backend), *(cell(backend, *kind) for kind in kinds)] for backend in backends],
-        [Note(_LEGEND)],
-    )
+def report_tables(run: Run, old: Run | None) -> dict[str, Table]:
+    """A report has more."""
+    more = {"errors": error_table(run, old), "addresses": address_counts(run)}
+    more |= {FIELDS: address_table(run), "overrides": _overrides(run)}
+    return tables(run) | {name: table for name, table in more.items() if table.rows}
 
 
 def _checks(run: Run) -> Table:
@@ -71,6 +52,7 @@ def _checks(run: Run) -> Table:
     return Table(
         [Column("checks that ran"), *(Column(name, numeric=True) for name in names)],
         [[Cell(b), *(Cell(f"{counts[b][name]:,}") for name in names)] for b in sorted(counts)],
+        title="The cases that each check ran on",
     )
 
 
@@ -87,16 +69,33 @@ def _waivers(run: Run) -> Table:
     return Table(
         [Column("waived checks"), Column("passing cases", numeric=True), Column("reason")],
         [[Cell(", ".join(each)), Cell(f"{n:,}"), Cell(why)] for (why, n), each in checks.items()],
+        title="Waived checks",
     )
 
 
 def _known_bugs(run: Run) -> Table:
     met = Counter((bug.name, bug.outcome) for case in run.cases for bug in case.bugs)
     names = sorted({name for name, outcome in met if outcome in EXCUSED})
-    headings = "cases proved by its patch", "by its signature"
+    advice = workarounds() if names else {}
+    counts = (Column(heading, numeric=True) for heading in ("proved", "by signature"))
+    rows = [
+        [Cell(n), *(Cell(f"{met[n, way]:,}") for way in EXCUSED), Cell(advice.get(n, ""))]
+        for n in names
+    ]
+    note = Note("A case is proved to be a known bug's if it passes with the bug's fix.patch.")
+    return Table([Column("known bug"), *counts, Column("workaround")], rows, [note], "Known bugs")
+
+
+def _overrides(run: Run) -> Table:
+    """Settings with one reason, on as many engines, share a row."""
+    counts = Counter(name for engine in run.engines for name in engine.overrides)
+    alike: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+    for name, count in counts.most_common():
+        alike[count, OVERRIDES[name].why if name in OVERRIDES else ""].append(name)
     return Table(
-        [Column("known bug"), *(Column(heading, numeric=True) for heading in headings)],
-        [[Cell(name), *(Cell(f"{met[name, way]:,}") for way in EXCUSED)] for name in names],
+        [Column("not as in vllm serve"), Column("engines", numeric=True), Column("reason")],
+        [[Cell(", ".join(each)), Cell(f"{n:,}"), Cell(why)] for (n, why), each in alike.items()],
+        title="Overrides",
     )
 
 
@@ -122,6 +121,9 @@ def notes(run: Run) -> list[str]:
             f"{'; '.join(dict.fromkeys(causes))}. The solo truth did, which cannot see what is "
             "wrong in a plain prefill."
         )
+    if changed := {name for engine in run.engines for name in engine.overrides}:
+        settings = counted(len(changed), "setting")
+        lines.append(f"cgcheck has changed {settings} of vLLM's; `cgcheck report` lists them.")
     hazards = sum(any(finding.hazard for finding in case.findings) for case in run.cases)
     if hazards:
         effect = "" if run.strict else "; --strict fails them"

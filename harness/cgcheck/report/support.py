@@ -6,10 +6,12 @@ from typing import get_args
 from cgcheck.core.spec import GraphSupport
 from cgcheck.core.text import counted
 from cgcheck.report.table import Cell, Column, Note, Table
+from cgcheck.results.grid import grids
 from cgcheck.results.run import Case, Run
 
 _LEVELS: tuple[GraphSupport, ...] = get_args(GraphSupport)
 _SINGLE_TOKEN, _UNIFORM, _ALWAYS = 1, 2, 3
+_KINDS = {_SINGLE_TOKEN: "decodes", _UNIFORM: "draft tokens", _ALWAYS: "mixed batches"}
 _NOT_THE_GRAPH = ("reference-mismatch", "wrong-mode", "wrong-backend")
 
 
@@ -19,6 +21,7 @@ def support_table(run: Run) -> Table:
     for case in run.cases:
         by_backend[case.backend.strip().upper()].append(case)
     levels = {name.strip().upper(): " or ".join(each) for name, each in run.declared.items()}
+    supports, drafted = grids(run), {engine.backend for engine in run.engines if engine.drafter}
     rows, notes = [], []
     for backend, cases in sorted(by_backend.items()):
         if not any(case.mode == "full" for case in cases):
@@ -27,14 +30,23 @@ def support_table(run: Run) -> Table:
         outcome = Cell(f"{verified}, REFUTED", "fail") if refuting else Cell(verified)
         if (setups := _with_known_bugs(cases)) and not refuting:
             outcome = Cell(f"{verified}, but for known bugs in {', '.join(setups)}", "known")
-        rows.append([Cell(backend), Cell(declared), outcome])
+        not_run = _not_run(supports[backend].support, cases)
+        not_run += [] if backend in drafted else ["a drafter's passes"]
+        rows.append([Cell(backend), Cell(declared), outcome, Cell(", ".join(not_run))])
         if refuting:
             text = (
                 f"Refuted: {backend} declares {declared}, and FULL graphs go wrong in "
                 f"{counted(len(refuting), 'case')}, such as {refuting[0].id}."
             )
             notes.append(Note(text, refuting[0].id))
-    return Table(list(map(Column, ("backend", "declared graph support", "verified"))), rows, notes)
+    headings = "backend", "declared graph support", "verified", "not verified, as it did not run"
+    return Table(list(map(Column, headings)), rows, notes, "Graph support")
+
+
+def _not_run(support: GraphSupport, cases: list[Case]) -> list[str]:
+    """The kinds of batch that the backend claims, and that no FULL graph has taken."""
+    ran = {_shown(case) for case in cases if case.mode == "full" and case.verdict != "unsupported"}
+    return [_KINDS[level] for level in range(1, _LEVELS.index(support) + 1) if level not in ran]
 
 
 def _verified(cases: list[Case]) -> tuple[str, list[Case]]:
@@ -45,8 +57,9 @@ def _verified(cases: list[Case]) -> tuple[str, list[Case]]:
     elsewhere = {finding.kind for finding in others if not finding.hazard}
     wrong = sorted(filter(_cause, full), key=lambda case: (_tested(case), len(case.id), case.id))
     ceiling = _tested(wrong[0]) if wrong else len(_LEVELS)
-    shown = (_shown(case) for case in full if case.verdict == "pass")
-    level = max((level for level in shown if level < ceiling), default=0)
+    shown = {_shown(case) for case in full if case.verdict == "pass"}
+    # Each claim includes those below it.
+    level = next(n for n in range(len(_LEVELS)) if n + 1 not in shown or n + 1 >= ceiling)
     refuting = (case for case in wrong if _cause(case) not in (*elsewhere, *_NOT_THE_GRAPH))
     return _LEVELS[level] if level else "nothing", list(refuting)
 

@@ -1,5 +1,6 @@
 """A table, in the terms that the terminal, Markdown and HTML share."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ class Cell(NamedTuple):
     verdict: Verdict | None = None
     cases: Mapping[str, str] = {}
     """The values of the page's filters that list its cases."""
+    bar: tuple[float, float] | None = None
+    """Two shares of 1, the smaller first, which its text draws in characters."""
 
 
 class Note(NamedTuple):
@@ -30,6 +33,19 @@ class Table(NamedTuple):
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
     notes: Sequence[Note] = ()
+    title: str = ""
+
+    @property
+    def by_first_cell(self) -> dict[str, list[Sequence[Cell]]]:
+        """The rest of each row."""
+        groups = itertools.groupby(self.rows, lambda row: row[0].text)
+        return {name: [row[1:] for row in rows] for name, rows in groups}
+
+    def without_repeats(self) -> "Table":
+        """A first cell is blank if the row above has the same."""
+        groups = self.by_first_cell.items()
+        rows = [[Cell("" if n else name), *r] for name, own in groups for n, r in enumerate(own)]
+        return self._replace(rows=rows)
 
 
 def text_table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> Table:

@@ -1,5 +1,6 @@
 """The report for a terminal."""
 
+import itertools
 import textwrap
 from collections.abc import Iterable
 
@@ -8,19 +9,25 @@ from cgcheck.core.survey import Survey
 from cgcheck.core.text import printable
 from cgcheck.report import summary
 from cgcheck.report.content import Report
-from cgcheck.report.table import Cell, Table, text_table
+from cgcheck.report.table import Cell, Note, Table, text_table
 from cgcheck.results.run import Run
 
 _GROUPS_A_SECTION = 10
-_WIDTH = 100
+_WIDTH, _TABLE_WIDTH, _NARROWEST = 100, 120, 28
 _STYLES = {"fail": "1;31", "error": "1;31", "known": "33", "pass": "32", "bold": "1"}
 
 
-def render_terminal(report: Report, colour: bool) -> str:
+def render_terminal(report: Report, colour: bool, addresses: bool = False) -> str:
+    """Each metadata field is listed with `addresses`, or if there is only one backend."""
     style = "pass" if report.status == Status.PASSED else "fail"
     lines = [_styled(printable(f"cgcheck: {report.outcome}"), style, colour)]
     lines += [f"Warning: {printable(warning)}" for warning in report.warnings]
-    tables = summary.tables(report.run)
+    tables = dict(report.tables)
+    if (fields := tables.get(summary.FIELDS)) and not addresses and len(fields.by_first_cell) > 1:
+        del tables[summary.FIELDS]
+        counts = tables["addresses"]
+        more = Note("--addresses lists each field.")
+        tables["addresses"] = counts._replace(notes=[*counts.notes, more])
     if grid := tables.pop(summary.GRID, None):
         lines += ["", *_with_notes(grid, colour)[:-1]]
     for section in report.sections:
@@ -38,7 +45,7 @@ def render_summary(run: Run, colour: bool) -> str:
 
 
 def _with_notes(table: Table, colour: bool) -> list[str]:
-    lines = table_lines(table, colour)
+    lines = table_lines(_folded(table.without_repeats()), colour)
     for text, failure in table.notes:
         lines += (_styled(line, failure and "fail", colour) for line in wrapped(text))
     return [*lines, ""]
@@ -84,6 +91,31 @@ def table_lines(table: Table, colour: bool = False) -> list[str]:
             lines[number] += gap + (padding + text if column.numeric else text + padding)
         margin += len(gap) + width
     return [line.rstrip() for line in filter(None, [groups, *lines])]
+
+
+def _folded(table: Table) -> Table:
+    """Long texts go on below, so that the table fits a terminal."""
+    rows = [[Cell(column.heading) for column in table.columns], *table.rows]
+    widths = [
+        max(len(printable(cell.text)) for cell in column) for column in zip(*rows, strict=True)
+    ]
+    while sum(widths) + 2 * len(widths) > _TABLE_WIDTH and max(widths) > _NARROWEST:
+        widths[widths.index(max(widths))] = max(_NARROWEST, max(widths) * 9 // 10)
+    folded = []
+    for row in table.rows:
+        parts = (_fold(cell.text, width) for cell, width in zip(row, widths, strict=True))
+        for texts in itertools.zip_longest(*parts, fillvalue=""):
+            folded.append([cell._replace(text=t) for cell, t in zip(row, texts, strict=True)])
+    return table._replace(rows=folded)
+
+
+def _fold(text: str, width: int) -> list[str]:
+    text = printable(text)
+    return (
+        [text]
+        if len(text) <= width
+        else textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+    )
 
 
 def wrapped(text: str) -> list[str]:

@@ -11,11 +11,11 @@ from cgcheck.core.files import check_writable, write_atomically
 from cgcheck.core.spec import PlainEngine
 from cgcheck.core.text import printable, say_since
 from cgcheck.planning.arguments import add_run_options
-from cgcheck.planning.cases import PlannedCase
 from cgcheck.planning.host import Host, first_gpu, open_host
 from cgcheck.planning.machine import GPU_BYTES_AN_ENGINE, gpus_of_worker
 from cgcheck.planning.options import RunOptions, read_options
 from cgcheck.planning.plan import make_plan
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.group import ask
 from cgcheck.process.launcher import interrupt_on_sigterm
 from cgcheck.repro.attempt import Attempt, attempt

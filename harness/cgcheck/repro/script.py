@@ -15,7 +15,7 @@ from cgcheck.core.finding import Finding
 from cgcheck.core.secrets import PLACEHOLDER
 from cgcheck.core.spec import EngineSpec, PlainEngine
 from cgcheck.core.survey import Environment
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.results.run import Case
 from cgcheck.scenarios.images import image_spans
 from cgcheck.scenarios.placement import placement
@@ -167,7 +167,7 @@ def scripts(
 
 def title(planned: PlannedCase, case: Case) -> str:
     what = next((_STOPS[f.kind] for f in case.findings if f.kind in _STOPS), "wrong output")
-    graphs = f" with cudagraph_mode={planned.engine.graphs}"
+    graphs = f" with cudagraph_mode={planned.engine.graphs_in_use}"
     return f"{case.backend}: {what}{graphs * (of_graphs(case) or what != 'wrong output')}"
 
 

@@ -45,6 +45,7 @@ def planned_run(plan: Plan) -> Run:
         shrunk=host.model.changes if host.model else (),
         not_checked=_not_checked(plan),
         declared=declared,
+        whole_grid=not (plan.selection.narrows_backends or plan.selection.changes_engines),
         backends_not_run=not_run,
         unused_known_failures=_unused_known(plan),
         cases=[],
@@ -108,7 +109,7 @@ def _nightly_only(plan: Plan, whole: Matrix) -> set[str]:
             for entry in matrix.entries
             for backend in plan.host.survey.backends
             for graphs in entry.graphs
-            if entry.takes(backend.name)
+            if entry.takes(backend.name, backend.from_plugin)
         }
         for matrix in (whole, plan.matrix)
     )

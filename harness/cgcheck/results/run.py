@@ -60,6 +60,8 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     bugs: tuple[BugMet, ...] = ()
     refusal: str = ""
     """What the backend or the model raised as it was made, though vLLM had accepted the setup."""
+    tolerance: float | None = None
+    """The one that `error` was held to, unless it is its engine's `tolerance`."""
 
     @property
     def engine(self) -> str:
@@ -68,6 +70,22 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     @property
     def key(self) -> str:
         return self.id.strip().lower()
+
+
+class Address(Struct, frozen=True, forbid_unknown_fields=True):
+    """A metadata tensor's `data_ptr`, in the replay that says the most about it."""
+
+    layer: str
+    field: str
+    mode: Mode
+    captured: str
+    replayed: str
+    read: bool
+    """The replayed graph holds the captured address."""
+
+    @property
+    def stable(self) -> bool:
+        return self.captured == self.replayed
 
 
 class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
@@ -87,6 +105,15 @@ class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     gpus: int | None = None
     """With fewer than it has ranks, they share."""
     kernels: tuple[str, ...] = ()
+    addresses: tuple[Address, ...] = ()
+    overrides: dict[str, str] = {}
+    """The settings that cgcheck has changed from vLLM's own choice, with their values."""
+    drafter: bool = False
+    """A drafter with a model has replayed a FULL graph."""
+
+    @property
+    def backend(self) -> str:
+        return self.id.partition("/")[0].strip().upper()
 
 
 class Run(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -103,6 +130,8 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
     """What `diagnose` or `watch` tells its user to do next."""
     declared: dict[str, tuple[GraphSupport, ...]] = {}
     """Each backend's graph support, which may depend on the setup."""
+    whole_grid: bool = False
+    """The run must fill every cell of its backends' grids."""
     backends_not_run: dict[str, str] = {}
     unused_known_failures: tuple[str, ...] = ()
     engines: list[EngineRecord] = []

@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 from cgcheck.bugs.matcher import CARRIED_OVER, CAUSES, detail_of
 from cgcheck.core.finding import DEATHS, Finding
 from cgcheck.core.known import Bounds, RequestFilter
+from cgcheck.planning.selection import scenario_of
 from cgcheck.results.known_files import Entry
 from cgcheck.results.run import Case, Run
 
@@ -38,7 +39,7 @@ def entries_for(run: Run, failures: Sequence[Case]) -> Iterator[Entry]:
             yield _entry(run, cases, keys)
         else:
             for case in cases:
-                own = {"scenario": case.id.rpartition("/")[2], "request": _wrong(case, run.strict)}
+                own = {"scenario": scenario_of(case.id), "request": _wrong(case, run.strict)}
                 yield _entry(run, [case], own)
 
 

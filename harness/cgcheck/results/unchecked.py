@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from cgcheck.core.finding import DEATHS
+from cgcheck.results.grid import grids
 from cgcheck.results.run import Case, Run
 
 
@@ -21,15 +22,17 @@ def why_unchecked(run: Run) -> str:
         # A user's model is tried on all backends, and it is no fault to turn one model down.
         if backend in part.backends or not part.changes_engines:
             return f"{backend} was not checked: it refused every setup: {cause}"
-    narrowed = part.modes or part.engines or part.only or part.scenarios or part.picked
     for backend, cases in ran.items():
         if any(case.verdict != "known" for case in cases):
             continue
         # Repeating one known failure is no broken run, as long as its engine computes something.
         if all(map(_died_unchecked, cases)):
             return f"{backend} was not checked: it never ran a step, and known failures excuse that"
-        if backend in run.declared and not narrowed:
+        if backend in run.declared and not part.narrows_backends:
             return f"{backend} has no passing case: known failures excuse all of them"
+    for backend, grid in grids(run).items() if run.whole_grid and not part.picked else ():
+        if empty := ", ".join(place.text for place in grid.empty):
+            return f"the grid of {backend} has empty cells: {empty}"
     return ""
 
 

@@ -6,13 +6,14 @@ from cgcheck.bugs.excuses import Excuse, KnownBugs
 from cgcheck.bugs.proofs import RunPatched
 from cgcheck.checks import judge
 from cgcheck.checks.completeness import Completeness, completeness
-from cgcheck.checks.outputs import eager_tolerance, solo_tolerance, tolerance
+from cgcheck.checks.outputs import comparisons, main_tolerance
 from cgcheck.core.evidence import Evidence, StepEvidence
 from cgcheck.core.finding import Finding
 from cgcheck.core.known import BugMet
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.planning.promised_mode import why_unsupported
-from cgcheck.results.run import Case, EngineRecord, StepErrors, Verdict
+from cgcheck.results.engine_records import rounded
+from cgcheck.results.run import Case, StepErrors, Verdict
 
 _PICTURED_STEPS = 64
 
@@ -62,6 +63,7 @@ def decide(
         waived=checks.waived,
         bugs=ruling.bugs,
         refusal=refusal,
+        tolerance=_own_tolerance(evidence),
     )
 
 
@@ -128,36 +130,19 @@ def _beyond(excuse: Excuse) -> str:
 def _step_errors(step: StepEvidence) -> StepErrors:
     worst: dict[int, float] = {}
     for row in (*step.against_eager, *step.exact(step.against_solo + step.against_reference)):
-        worst[row.request] = max(worst.get(row.request, 0), _rounded(row.error))
+        worst[row.request] = max(worst.get(row.request, 0), rounded(row.error))
     return StepErrors(step.id.label, tuple(worst), tuple(worst.values()))
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
-
-
-def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
-    """What one case has shown of its engine."""
+def _own_tolerance(evidence: Evidence) -> float | None:
+    """That of the comparison with the largest error."""
     if not (facts := evidence.facts):
         return None
-    stable: set[str] = set()
-    moving: set[str] = set()
-    for step in evidence.steps:
-        for field in step.fields:
-            if field.captured and field.live:
-                (stable if field.stayed else moving).add(f"{field.name} of {field.layer}")
-    return EngineRecord(
-        engine,
-        facts.graph_support,
-        facts.resolved_graphs,
-        _rounded(facts.noise or facts.solo_noise),
-        _rounded(tolerance(facts) or solo_tolerance(facts)),
-        tuple(sorted(stable - moving)),
-        tuple(sorted(moving)),
-        _rounded(eager_tolerance(facts)),
-        _rounded(solo_tolerance(facts)) or None,
-        facts.no_reference,
-        facts.ranks,
-        facts.gpus or None,
-        tuple(kernel for kernel in evidence.choices.kernels if kernel != "FP8"),
+    worst = (
+        (max(row.error for row in rows), allowed)
+        for step in evidence.steps
+        for rows, allowed in comparisons(facts.in_step(step), step).values()
+        if rows
     )
+    _, allowed = max(worst, default=(0, 0))
+    return None if allowed in (0, main_tolerance(facts)) else rounded(allowed)

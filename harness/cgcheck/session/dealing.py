@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from cgcheck.planning.cases import PlannedCase, running_engines
+from cgcheck.planning.cases import running_engines
+from cgcheck.planning.planned_case import PlannedCase
 
 _FEWEST_CASES_A_PART = 24
 """Fewer would take less time than the start of their engine."""

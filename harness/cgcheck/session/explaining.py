@@ -4,10 +4,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from cgcheck.checks.outputs import solo_tolerance, tolerance
+from cgcheck.checks.outputs import main_tolerance
 from cgcheck.core.evidence import Evidence
 from cgcheck.core.finding import ADDRESSES
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.messages import Explain
 from cgcheck.results.run import Case
 
@@ -27,5 +27,5 @@ def what_to_explain(
         return None
     unexplained = not any(fault.kind in ADDRESSES for fault in faults)
     facts = evidence.facts.in_step(step)
-    allowed = tolerance(facts) or solo_tolerance(facts)
+    allowed = main_tolerance(facts)
     return Explain(planned.scenario, replace(step.id, rank=None), allowed, unexplained, dump)

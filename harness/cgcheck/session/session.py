@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cgcheck.bugs.excuses import Excuse, KnownBugs
 from cgcheck.bugs.proofs import patched_runs
 from cgcheck.core.evidence import Evidence
-from cgcheck.planning.cases import PlannedCase
+from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.process.engine_slot import EngineSlot
 from cgcheck.results.run import Case
 from cgcheck.results.verdict import decide

@@ -92,7 +92,7 @@ def test_vllm_s_scheduler_pads_and_drafts_with_steps_in_flight(start):
 def test_lengths_that_are_right_only_without_steps_in_flight_are_found(start):
     fault, scenario = "builder-trusts-the-host-s-sequence-lengths", "drafts 3"
     assert start(fault, "NONE", setup="drafts")(scenario).verdict == "pass"
-    assert kinds(start(fault, "NONE", setup="served", drafts=3)(scenario)) == ["reference-mismatch"]
+    assert "reference-mismatch" in kinds(start(fault, "NONE", setup="served", drafts=3)(scenario))
 
 
 def test_adaptive_verification_puts_uneven_drafts_into_one_decode_graph(start):

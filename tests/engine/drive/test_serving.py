@@ -2,6 +2,7 @@
 
 import pytest
 
+from cgcheck.core.overrides import OVERRIDES
 from tests.engines import kinds
 from tests.faults.planted_faults.catalogue import EXPECTED
 
@@ -58,3 +59,38 @@ def test_under_batch_invariance_a_change_below_any_tolerance_fails(start):
 def test_adapters_in_float32_are_refused_by_name_and_not_blamed_on_the_backend(start):
     case = start("", "NONE", options={"enable_lora": True})("q3")
     assert case.verdict == "error" and "enable_lora needs a `dtype` of 16 bits" in case.reason
+
+
+def test_steps_under_vllm_s_scheduler_are_audited_and_poisoned(start):
+    run = start("padding-rows-advance-a-cached-state", GRAPHS, setup="mamba-served", sizes=(4,))
+    assert {"writes", "poison", "bits"} <= set(run("q1s5").checks)
+    assert kinds(run("q1s4_q1s7_q1s9_q1s12,q1s5_q1s8_q1s10")) == ["stray-write"]
+
+
+def test_one_engine_plays_a_decode_in_each_mode(start):
+    run = start("cloned-seq-lens", "FULL_AND_PIECEWISE", sizes=(4,))
+    for forced, replayed in (("eager", ()), ("piecewise", ("piecewise",))):
+        case = run("q1s5_q1s3", forced)
+        assert (case.verdict, case.mode, run.evidence.last_step.replayed) == (
+            "pass",
+            forced,
+            replayed,
+        )
+    assert "moved-pointer" in kinds(run("q1s5_q1s3"))
+
+
+def test_an_engine_lists_all_that_cgcheck_has_changed(start):
+    run = start("", "NONE")
+    run("q2")
+    changed = run.evidence.facts.overrides
+    assert changed["attention_backend"] == "TRITON_ATTN" and changed.keys() <= OVERRIDES.keys()
+    assert changed["kernel_config.moe_backend"] == "triton" and "sampler" in changed
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["draft-graphs-sample-with-the-seeds-of-their-capture", "padding-rows-cache-draft-logits"],
+)
+def test_a_fault_in_a_drafter_s_sampling_is_found(start, fault):
+    case = start(fault, GRAPHS, setup="eagle3", sizes=(16,))("drafts 3")
+    assert case.verdict == "fail" and EXPECTED[fault].kind in kinds(case)

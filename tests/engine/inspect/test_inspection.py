@@ -104,7 +104,7 @@ def test_a_compilation_that_a_capture_survives_is_a_hazard_with_its_source_line(
 
 def test_only_what_a_server_would_compile_counts_against_the_recompile_limit(start):
     sizes = "q1,q1s2_q1,q1s3_q1s2_q1"
-    graphed = start("two-compilations-at-most", "FULL", sizes=(4,))
+    graphed = start("two-compilations-at-most+repeats-compile-another-function", "FULL", sizes=(4,))
     assert graphed(sizes).verdict == graphed("q5,q1s6").verdict == "pass"
     # No graph is this large, so a server would compile for it too.
     assert kinds(graphed("q6,q1s7")) == ["crash"]

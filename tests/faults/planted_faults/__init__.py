@@ -10,6 +10,7 @@ from pathlib import Path
 
 from . import (  # noqa: F401
     builders,
+    defaults,
     drafters,
     families,
     harmless,

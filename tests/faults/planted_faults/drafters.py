@@ -150,3 +150,77 @@ def mtp_graphs_read_a_copy_of_the_hidden_states():
             self.hidden_states = live
 
     speculator._run_model = run
+
+
+@fault("FLASH_ATTN_MLA_SPARSE", "output-mismatch", engine="sparse-mtp/FULL_AND_PIECEWISE")
+def graph_of_all_later_drafts_keeps_the_indexer_s_lengths():
+    """They stay those of the capture, so the indexer selects no key of the context."""
+    from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadataBuilder as Builder
+
+    original = Builder.update_draft_decode_metadata
+    Builder.update_draft_decode_metadata = lambda *args: None if capturing() else original(*args)
+
+
+@fault("TRITON_MLA", "output-mismatch", engine="experts-mtp/FULL_AND_PIECEWISE")
+def graph_of_all_later_drafts_maps_its_slots_once():
+    """The last draft's keys land on those of the draft before it."""
+    from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+
+    original = AutoRegressiveSpeculator._fused_multi_step_decode
+
+    def decode(self, *args, **kwargs):
+        tables = self.block_tables
+        maps = iter([tables.compute_slot_mappings])
+        if capturing():
+            tables.compute_slot_mappings = lambda *given: next(maps, lambda *_: None)(*given)
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            vars(tables).pop("compute_slot_mappings", None)
+
+    AutoRegressiveSpeculator._fused_multi_step_decode = decode
+
+
+@fault("TRITON_MLA", "output-mismatch", engine="experts-mtp/FULL_AND_PIECEWISE")
+def drafter_s_graphs_route_by_frozen_scores():
+    """Only the drafter's experts: its router's scores go through a buffer that is filled once."""
+    import torch
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    def freeze(runner, _):
+        for experts in runner.speculator.model.modules():
+            if isinstance(experts, MoERunner):
+                select = experts.router.select_experts
+
+                def frozen(*args, select=select, router_logits, **kwargs):
+                    scores = torch.zeros_like(router_logits) if capturing() else router_logits
+                    return select(*args, router_logits=scores, **kwargs)
+
+                experts.router.select_experts = frozen
+
+    after(model_runner().GPUModelRunner, "load_model", freeze)
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="eagle3-sleep/FULL_AND_PIECEWISE")
+def draft_graphs_sample_with_the_seeds_of_their_capture():
+    kept = []
+
+    def renew(speculator, *_):
+        kept.append(speculator.seeds)
+        speculator.seeds = speculator.seeds.clone()
+
+    after(model_runner().GPUModelRunner, "capture_model", lambda r, _: renew(r.speculator))
+
+
+@fault("TRITON_ATTN", "stray-write", engine="eagle3-sleep/FULL_AND_PIECEWISE")
+def padding_rows_cache_draft_logits():
+    """In request slot 0, whose request may only be sitting out a step."""
+    from vllm.v1.worker.gpu.spec_decode import speculator
+
+    original = speculator.gumbel_sample
+
+    def sample(logits, slots, temperatures, *args, **kwargs):
+        slots = slots.where(slots >= 0, 0)
+        return original(logits, slots, temperatures, *args, **kwargs)
+
+    speculator.gumbel_sample = sample

@@ -92,7 +92,7 @@ def idle_rank_writes_the_cache():
     module.dispatch_cg_and_sync_dp, tables.get_dummy_slot_mappings = dispatched, slots
 
 
-@patch
+@fault("TRITON_ATTN", "wrong-mode", engine="dp2/FULL_AND_PIECEWISE")
 def ranks_disagree_on_the_mode():
     """The second runs eagerly and unpadded, so its collectives do not fit those of the first."""
     from vllm.config import CUDAGraphMode

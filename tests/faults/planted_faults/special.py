@@ -1,5 +1,8 @@
 """Patches that serve one test each: hazards, and a vLLM that is built otherwise."""
 
+import functools
+import itertools
+
 from .catalogue import patch
 from .tools import (
     after,
@@ -35,6 +38,25 @@ def two_compilations_at_most():
     torch._dynamo.config.recompile_limit = 2
     double = torch.compile(lambda x: x * 2, backend="eager", fullgraph=True, dynamic=False)
     after_triton_launch(lambda given: capturing() or double(torch.ones(len(given["q"]))))
+
+
+@patch
+def repeats_compile_another_function():
+    """Each time anew, and only when a started engine is told to run without graphs."""
+    import torch
+
+    module, sizes, started = model_runner(), itertools.count(2), []
+    original = module.dispatch_cg_and_sync_dp
+    triple = torch.compile(lambda x: x * 3, backend="eager", fullgraph=True, dynamic=False)
+
+    @functools.wraps(original)
+    def dispatch(*args, **kwargs):
+        if kwargs.get("need_eager") and started:
+            triple(torch.ones(next(sizes)))
+        return original(*args, **kwargs)
+
+    module.dispatch_cg_and_sync_dp = dispatch
+    after(module.GPUModelRunner, "capture_model", lambda *_: started.append(True))
 
 
 @patch

@@ -14,17 +14,17 @@ from cgcheck.core.deployment import Gap, Resolved, ResolveTask
 from cgcheck.core.errors import BadInput
 from cgcheck.core.limits import Limits
 from cgcheck.core.secrets import masked, revealed
-from cgcheck.core.spec import Compiler, GraphConfig
+from cgcheck.core.spec import GraphConfig
 from cgcheck.engine import older_vllm
+from cgcheck.engine.config import BREAKABLE
 from cgcheck.engine.environment import environment
+from cgcheck.engine.kernels import compiler_of
 from cgcheck.engine.models.folders import write_config
 from cgcheck.engine.models.loading import model_arguments
 from cgcheck.engine.ranks import rank_arguments
 from cgcheck.engine.source_files import PACKAGE
 from cgcheck.engine.survey import Question, require_cuda
 
-_BREAKABLE = "VLLM_USE_BREAKABLE_CUDAGRAPH"
-_VLLM_COMPILE = 3
 _WITHOUT_PIECES: dict[str, GraphConfig] = {
     "FULL_AND_PIECEWISE": "FULL_DECODE_ONLY",
     "PIECEWISE": "NONE",
@@ -54,15 +54,13 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
         traceback.print_exc()
         raise BadInput(f"vLLM cannot serve this line here: {_one_line(error)}") from None
     compilation, scheduler = config.compilation_config, config.scheduler_config
-    compiler: Compiler = "none"
-    if compilation.mode == _VLLM_COMPILE:
-        compiler = "eager" if compilation.backend == "eager" else "inductor"
-    elif compilation.mode:
+    compiler = compiler_of(config)
+    if compilation.mode and compiler == "none":
         lost = f"the compilation mode {compilation.mode.name}, as the twin is not compiled"
         gaps.append(Gap(lost, "--compilation-config.mode"))
     graphs: GraphConfig = compilation.cudagraph_mode.name
     # Older releases turn breakable graphs on by setting the variable.
-    breakable = getattr(compilation, "use_breakable_cudagraph", os.environ.get(_BREAKABLE) == "1")
+    breakable = getattr(compilation, "use_breakable_cudagraph", os.environ.get(BREAKABLE) == "1")
     if compiler == "none" and not breakable:
         graphs = _WITHOUT_PIECES.get(graphs, graphs)
     speculation = config.speculative_config
@@ -101,8 +99,8 @@ def _captured(compilation: Any, stated: dict[str, Any]) -> tuple[int, ...]:
 
 def _configured(task: ResolveTask, speculation: dict[str, Any], scratch: Path) -> Any:
     setup = task.setup
-    os.environ.pop(_BREAKABLE, None)
-    os.environ.update({} if task.breakable is None else {_BREAKABLE: task.breakable})
+    os.environ.pop(BREAKABLE, None)
+    os.environ.update({} if task.breakable is None else {BREAKABLE: task.breakable})
     arguments = model_arguments(_folder(setup.model, "model", scratch), setup.images)
     if setup.drafter and "model" in speculation:  # vLLM tells some methods by the drafter's name.
         folder = _folder(setup.drafter, task.drafter_name, scratch)

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 from cgcheck.core.spec import DrafterShape
 from cgcheck.core.step import Query, Role, Step
 from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.inspect.draft_sampling import DraftSampling, cached_logits
 from cgcheck.engine.observe.patches import drafter_modules
 from cgcheck.scenarios.tokens import Tokens
 
@@ -39,11 +40,13 @@ class Drafter:
         self._width = speculator.hidden_size
         self._batch: Sequence[Query] = ()
         self._slots: list[int] = []
-        self._asked = 0
+        self._asked, self._states = 0, runner.req_states
+        samples = cached_logits(speculator) is not None
+        self._sampling = DraftSampling(speculator, shape[0]) if samples else None
         if self._parallel:
             hooks.PARALLEL_DRAFTS.after(lambda rows, *_: self._keep_all(rows), on=speculator)
         else:
-            hooks.SAMPLE_DRAFT.replace(self._sample, on=speculator)
+            hooks.SAMPLE_DRAFT.around(self._sample, on=speculator)
 
     @cached_property
     def shape(self) -> DrafterShape:
@@ -101,16 +104,25 @@ class Drafter:
             Query(query.request, query.kept + drafts.start, len(drafts), decode=False)
             for query in map(self._batch.__getitem__, slots)
         ]
-        rows = self._rows[drafts.start : drafts.stop, self._upload(slots), : self._width]
+        passes, places = slice(drafts.start, drafts.stop), self._upload(slots)
+        rows = self._rows[passes, places, : self._width]
+        if self._sampling:
+            held = [self._states.req_id_to_index[str(span.request)] for span in spans]
+            rows = self._sampling.appended(rows, passes, places, self._upload(held))
         return DraftPass(role, Step(tuple(queries)), spans, rows.transpose(0, 1).flatten(0, 1))
 
     def _upload(self, values: list[Any]) -> Any:
         """Does not wait for the GPU, as steps may be in flight."""
         return async_tensor_h2d(values, self._rows.device, torch.int64)
 
-    def _sample(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        _positions, _slots, _temperature, _seeds, draft_step, *_ = args
+    def _sample(
+        self, original: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        *inputs, draft_step = args[:5]
         (count, self._width), step = hidden_states.shape, draft_step.view(1)
+        if self._sampling:
+            self._sampling.keep_inputs(step, *inputs)
+            original(hidden_states, *args, **kwargs)
         self._rows[:, :count, : self._width].index_copy_(0, step, hidden_states.float()[None])
         return self._tokens[:, :count].index_select(0, step)[0]
 

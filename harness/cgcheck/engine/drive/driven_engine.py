@@ -10,7 +10,7 @@ from vllm.v1.executor import Executor
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.evidence import SETTING_UP, StepEvidence
-from cgcheck.core.spec import Setup
+from cgcheck.core.spec import ForcedMode, Setup
 from cgcheck.core.step import Query, Step, StepId
 from cgcheck.engine.drive import patches
 from cgcheck.engine.drive.checkpoints import Checkpoints, Pauses
@@ -30,7 +30,7 @@ from cgcheck.scenarios.tokens import Tokens
 
 _STALL_SECONDS = 0.025
 """In these the host prepares several steps."""
-Purpose = Literal["step", "eager repeat", "solo"]
+Purpose = Literal["step", "audit", "eager repeat", "solo"]
 
 
 class Output(NamedTuple):
@@ -59,6 +59,7 @@ class DrivenEngine:
         self.drafter: Drafter | None = None
         self.admitted: AdmittedDrafts | None = None
         self.purpose: Purpose = "step"
+        self.forced: ForcedMode | None = None
         self.taps: Taps | None = None
         self._stalls = not emulated
         patches.install(setup, channel, self._take_over)
@@ -74,7 +75,7 @@ class DrivenEngine:
 
     @property
     def eager_only(self) -> bool:
-        return self.purpose != "step"
+        return self.purpose in ("eager repeat", "solo")
 
     def begin(self, purpose: Purpose) -> None:
         """Comes before each pass through a scenario."""
@@ -95,6 +96,8 @@ class DrivenEngine:
         text = f": {step.text[:100]}" if step else ""
         if self.purpose == "solo":  # Its steps are not the case's.
             self.channel.enter("solo", f"an eager step of the solo truth{text}")
+        elif self.purpose == "audit":
+            self.channel.enter("rerun", f"{step_id.label}{text}, audited", step_id)
         else:
             again = ", repeated eagerly" if self.eager_only else ""
             self.channel.enter(self.purpose, f"{step_id.label}{text}{again}", step_id)
@@ -114,7 +117,7 @@ class DrivenEngine:
 
     def stall(self) -> None:
         """Keeps this step's uploads pending while the host goes on to prepare the next."""
-        if self._stalls and not self.eager_only:
+        if self._stalls and self.purpose == "step":
             hold_the_stream(_STALL_SECONDS)
 
     def send_evidence(self, evidence: StepEvidence) -> None:
@@ -123,7 +126,7 @@ class DrivenEngine:
             self.channel.send(evidence)
         elif self.purpose == "eager repeat":
             self.channel.send(Repeated(evidence.id, evidence.replayed))
-        elif evidence.replayed:
+        elif evidence.replayed and self.eager_only:
             raise BrokenRun("it replayed a graph, so it is no truth")
 
     def _tap(self, runner: Any) -> None:
@@ -131,7 +134,7 @@ class DrivenEngine:
 
     def _take_over(self, runner: Any) -> None:
         self.channel.enter("start", SETTING_UP)
-        patches.force_eager_steps(runner, lambda: self.eager_only)
+        patches.force_modes(runner, lambda: "eager" if self.eager_only else self.forced)
         set_kv_scales(runner)
         if self.setup.drafter:
             self.drafter = Drafter(runner)

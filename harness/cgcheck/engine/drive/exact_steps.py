@@ -1,11 +1,12 @@
 """Runs a scenario's own steps, and waits for the GPU after each."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from msgspec.structs import replace
 
+from cgcheck.core.step import Query, StepId
 from cgcheck.engine.drive.drafter import Drafter
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output
 from cgcheck.engine.drive.scheduler import ExactScheduler
@@ -44,14 +45,21 @@ def run_exact_steps(
             engine.run_idle_step(tokens, functools.partial(_launched, engine, scheduled, inspector))
         drafted = list(_drafted(engine, scheduled))
         if inspector:
-            inspector.after_step()
             spans = [span for output in drafted for span in output.spans]
-            if engine.drafter and engine.channel.on_any_rank("used drafts", spans):
-                first = replace(scheduled.id, role=engine.drafter.shape.roles[0])
-                inspector.after_drafts(first, spans, functools.partial(_take_rows, engine.drafter))
+            finish_inspection(engine, inspector, scheduled.id, spans)
         yield from drafted
         engine.downloads.finish()
     executor.execute_model(scheduler.last_release_step())
+
+
+def finish_inspection(
+    engine: DrivenEngine, inspector: StepFollower, step: StepId, drafted: Sequence[Query]
+) -> None:
+    """Follows all of a step's work. `drafted` are the tokens whose rows the drafter has used."""
+    inspector.after_step()
+    if engine.drafter and engine.channel.on_any_rank("used drafts", drafted):
+        first = replace(step, role=engine.drafter.shape.roles[0])
+        inspector.after_drafts(first, drafted, functools.partial(_take_rows, engine.drafter))
 
 
 def _launched(

@@ -9,7 +9,7 @@ from cgcheck.core.step import Query, Step
 from cgcheck.engine.drive.driven_engine import DrivenEngine
 from cgcheck.engine.drive.exact_steps import run_exact_steps
 from cgcheck.engine.inspect.cache_layers import Layer, Layouts, cache_layers, planes
-from cgcheck.engine.inspect.patches import beyond_the_recompile_limit
+from cgcheck.engine.inspect.recompiles import beyond_the_recompile_limit
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.tokens import Tokens
 
@@ -38,7 +38,7 @@ def _probe(engine: DrivenEngine, layers: list[Layer], count: int) -> Layouts:
     engine.begin("solo")
     with torch.inference_mode():
         layers[0].memory.zero_()
-    with beyond_the_recompile_limit(engine.recorder):
+    with beyond_the_recompile_limit():
         steps = run_exact_steps(engine, scenario, tokens, None)
         next(steps)
         blocks = engine.core.scheduler.kv_cache_manager.get_block_ids("0")

@@ -2,19 +2,23 @@
 
 import contextlib
 import gc
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.v1.worker.gpu import model_runner
 
-from cgcheck.core.spec import Setup
+from cgcheck.core.spec import ForcedMode, Setup
 from cgcheck.engine import older_vllm
 from cgcheck.engine.drive.images import stand_in_for_the_encoder
 from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.hooks.hook import Hook
 from cgcheck.engine.observe.backends import choices_of
 from cgcheck.engine.observe.patches import drafter_modules
 from cgcheck.process.channel import Channel
+
+_FOR_DECODE_GRAPHS = {"uniform_token_count", "max_query_len"}
 
 
 def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) -> None:
@@ -31,7 +35,13 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
     _size_the_cache(setup)
     if setup.images:
         stand_in_for_the_encoder(setup.limits.cache_tokens)
-    older_vllm.skip_kernel_warm_up()
+    skip_kernel_warm_up()
+
+
+def skip_kernel_warm_up() -> None:
+    """The extensible KV cache has these run whatever the options say, to measure memory."""
+    for hook in filter(Hook.exists, (hooks.KERNEL_WARM_UP, hooks.SIZING_WARM_UP)):
+        hook.returns(None)
 
 
 def once_loaded(change: Callable[[Any], None]) -> None:
@@ -39,11 +49,20 @@ def once_loaded(change: Callable[[Any], None]) -> None:
     hooks.LOAD_MODEL.after(lambda _, runner, *args: change(runner))
 
 
-def force_eager_steps(runner: Any, forced: Callable[[], bool]) -> None:
-    """Lets an engine with graphs repeat its steps without them."""
+def force_modes(runner: Any, forced: Callable[[], ForcedMode | None]) -> None:
+    """Lets an engine with graphs run steps without them, or without its decode graphs.
 
-    def dispatch(original: Any, *args: Any, need_eager: bool = False, **kwargs: Any) -> Any:
-        return original(*args, need_eager=need_eager or forced(), **kwargs)
+    A decode also takes a piecewise graph on a server, if another DP rank has a mixed batch.
+    """
+
+    def dispatch(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if (mode := forced()) == "eager":
+            kwargs["need_eager"] = True
+        elif mode:
+            call = inspect.signature(original).bind(*args, **kwargs)
+            call.arguments.update(dict.fromkeys(call.arguments.keys() & _FOR_DECODE_GRAPHS))
+            args, kwargs = call.args, call.kwargs
+        return original(*args, **kwargs)
 
     for module in (model_runner, *drafter_modules(runner.speculator)):
         hooks.DISPATCH.around(dispatch, on=module)
@@ -85,9 +104,18 @@ def _size_the_cache(setup: Setup) -> None:
     def configure(config: Any, groups: Any) -> None:
         # A request has a partial block or a state, room to draft, and a state for each draft.
         spare = setup.limits.max_num_seqs * (2 + setup.drafts)
-        blocks = (
-            math.ceil(setup.limits.cache_tokens / older_vllm.block_size(g)) + spare for g in groups
-        )
+        blocks = (_blocks(group, setup, config) + spare for group in groups)
         config.cache_config.num_gpu_blocks_override = 1 + sum(blocks)
 
     older_vllm.before_sizing_the_cache(configure)
+    if hooks.MEASURE_KV_CACHE.exists():
+        hooks.MEASURE_KV_CACHE.replace(lambda cache, *args, **kwargs: cache.capacity_blocks)
+
+
+def _blocks(group: Any, setup: Setup, config: Any) -> int:
+    """The option `max_model_len` may go beyond the setup's limits, and vLLM wants room for it."""
+    blocks = [math.ceil(setup.limits.cache_tokens / older_vllm.block_size(group))]
+    if config.model_config.max_model_len > setup.limits.max_model_len:
+        specs = older_vllm.layer_specs(group).values()
+        blocks += (spec.max_memory_usage_bytes(config) // spec.page_size_bytes for spec in specs)
+    return max(blocks)

@@ -18,8 +18,14 @@ def new_request(
     engine: DrivenEngine, tokens: Tokens, number: int, prompt_length: int | None, max_tokens: int
 ) -> Any:
     core, prompt = engine.core, tokens.of[number][:prompt_length]
+    # A drafter that samples must not mix up these, and they must be the same in the solo truth.
+    own = {"temperature": 0.5 + prompt[0] / engine.runner.vocab_size, "seed": 1 + prompt[0]}
+    samples = engine.setup.speculation.get("draft_sample_method") == "probabilistic"
     parameters = SamplingParams(
-        temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
+        **own if samples else {"temperature": 0},
+        max_tokens=max_tokens,
+        ignore_eos=True,
+        detokenize=False,
     )
     features = image_features(core.vllm_config.model_config, prompt) if tokens.has_images else []
     return Request(

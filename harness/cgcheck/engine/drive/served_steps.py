@@ -16,7 +16,9 @@ from cgcheck.core.evidence import StepEvidence
 from cgcheck.core.step import Query, Step, StepId
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output
 from cgcheck.engine.drive.sampler import forced_samples, new_request
+from cgcheck.engine.drive.served_audit import ServedAudit
 from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.inspect.inspector import Inspector
 from cgcheck.scenarios.placement import placement
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.tokens import Tokens
@@ -24,39 +26,58 @@ from cgcheck.scenarios.tokens import Tokens
 _LEAST_OUTPUT = 2
 """A request then ends in a decode, and so does the scenario."""
 _MOST_EMPTY_TURNS = 100
+_Pass = tuple[StepEvidence, Sequence[Query], torch.Tensor]
 
 
-def run_served_steps(engine: DrivenEngine, scenario: Scenario, tokens: Tokens) -> Iterator[Output]:
-    """Only the end says how many steps there were, so the evidence waits until then."""
-    core, follower = engine.core, _Follower(engine, tokens)
-    if engine.setup.images:  # The solo truth frees embeddings that the scheduler counts on.
-        core.reset_encoder_cache()
-    ranks = engine.setup.ranks.data
-    own = {n for n, rank in placement(scenario, ranks).items() if rank == engine.data_rank}
-    arrivals = _arrivals(scenario, own, engine.setup.limits.max_model_len)
-    with follower.following():
-        for turn in itertools.count():
-            work = arrivals or core.scheduler.has_requests() or core.batch_queue
-            if not engine.channel.on_any_rank("requests", work):
-                break
-            if turn > follower.steps + 2 * len(scenario.steps) + _MOST_EMPTY_TURNS:
-                raise BrokenRun("vLLM's scheduler keeps requests that it does not run")
-            engine.enter(StepId(follower.steps + 1))
-            for request, prompt, output in arrivals.pop(turn, ()):
-                core.add_request(new_request(engine, tokens, request, prompt, output))
-            before = follower.steps
-            if core.scheduler.has_requests() or core.batch_queue:
-                engine.stall()
-                core.post_step(core.step_fn()[1])
-            if ranks > 1:
-                follower.keep_up(launched=follower.steps > before)
-    torch.accelerator.synchronize()
-    for evidence, spans, rows in follower.passes:
-        evidence.id = replace(evidence.id, count=follower.steps)
-        engine.send_evidence(evidence)
-        if spans:
-            yield Output(evidence.id, spans, rows)
-    engine.downloads.finish()
+class ServedSteps:
+    """The passes through one scenario."""
+
+    def __init__(self, engine: DrivenEngine, scenario: Scenario, tokens: Tokens) -> None:
+        self._engine, self._scenario, self._tokens = engine, scenario, tokens
+        self._by_turn: dict[int, StepEvidence] = {}
+
+    def run(self) -> Iterator[Output]:
+        """Only the end says how many steps there were, so the evidence waits until then."""
+        follower = self._play(None)
+        for evidence, spans, rows in follower.passes:
+            evidence.id = replace(evidence.id, count=follower.steps)
+            self._engine.send_evidence(evidence)
+            if spans:
+                yield Output(evidence.id, spans, rows)
+        self._engine.downloads.finish()
+
+    def audit(self, inspector: Inspector) -> None:
+        """Follows `run`."""
+        audit = ServedAudit(self._engine, inspector, self._by_turn)
+        with audit.following(self._scenario.seed):
+            self._play(audit)
+
+    def _play(self, audit: ServedAudit | None) -> "_Follower":
+        engine, scenario = self._engine, self._scenario
+        core, follower = engine.core, _Follower(engine, self._tokens)
+        if engine.setup.images:  # The solo truth frees embeddings that the scheduler counts on.
+            core.reset_encoder_cache()
+        homes = placement(scenario, engine.setup.ranks.data)
+        own = {request for request, rank in homes.items() if rank == engine.data_rank}
+        arrivals = _arrivals(scenario, own, engine.setup.limits.max_model_len)
+        with follower.following():
+            for turn in itertools.count():
+                work = arrivals or core.scheduler.has_requests() or core.batch_queue
+                if not engine.channel.on_any_rank("requests", work):
+                    break
+                if turn > follower.steps + 2 * len(scenario.steps) + _MOST_EMPTY_TURNS:
+                    raise BrokenRun("vLLM's scheduler keeps requests that it does not run")
+                for request, prompt, output in arrivals.pop(turn, ()):
+                    core.add_request(new_request(engine, self._tokens, request, prompt, output))
+                if audit:
+                    audit.begin_turn(turn)
+                passes = follower.take_turn()
+                if audit:
+                    audit.end_turn([span for _, spans, _ in passes[1:] for span in spans])
+                elif passes:
+                    self._by_turn[turn] = passes[0][0]
+        torch.accelerator.synchronize()
+        return follower
 
 
 class _Follower:
@@ -64,7 +85,7 @@ class _Follower:
 
     def __init__(self, engine: DrivenEngine, tokens: Tokens) -> None:
         self._engine, self._tokens, self._states = engine, tokens, engine.runner.req_states
-        self.passes: list[tuple[StepEvidence, Sequence[Query], torch.Tensor]] = []
+        self.passes: list[_Pass] = []
         self.steps = self._drafts = 0
         self._lengths: dict[int, int] = {}
         self._latest: StepEvidence
@@ -79,7 +100,18 @@ class _Follower:
         ):
             yield
 
-    def keep_up(self, launched: bool) -> None:
+    def take_turn(self) -> list[_Pass]:
+        """Gives the passes of the step that it has launched, if any, with the target's first."""
+        engine, core, steps, earlier = self._engine, self._engine.core, self.steps, len(self.passes)
+        engine.enter(StepId(steps + 1))
+        if core.scheduler.has_requests() or core.batch_queue:
+            engine.stall()
+            core.post_step(core.step_fn()[1])
+        if engine.setup.ranks.data > 1:
+            self._keep_up(launched=self.steps > steps)
+        return self.passes[earlier:]
+
+    def _keep_up(self, launched: bool) -> None:
         """A data-parallel rank that had no batch makes a dummy run, as on a server."""
         engine = self._engine
         if not launched:

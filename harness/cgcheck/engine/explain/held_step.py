@@ -14,6 +14,7 @@ from cgcheck.engine.inspect.audit import Audit
 from cgcheck.engine.inspect.forward import Forward
 from cgcheck.engine.inspect.inspector import Inspector
 from cgcheck.engine.inspect.model_inputs import ModelInputs
+from cgcheck.engine.inspect.recompiles import beyond_the_recompile_limit
 from cgcheck.engine.inspect.repeater import Outcome, Repeater
 from cgcheck.engine.models.truths import TrueRows
 from cgcheck.engine.observe.recorder import Recorder
@@ -147,7 +148,7 @@ class StepHolder:
         forward, seeded = Forward(self._recorder, self._inputs), torch.Generator(own.before.device)
         repeater = Repeater(forward, own.layers, self._allowed, own.before, seeded, self._channel)
         parts = self._allowed, self._blocks, own.audit, self._earlier, self._built_from
-        with patches.beyond_the_recompile_limit(self._recorder):
+        with beyond_the_recompile_limit():
             self._look_into(repeater, *parts)
         repeater.run(forward.replay)  # The later steps find the cache as this one leaves it.
         del self._earlier

@@ -20,9 +20,11 @@ CURRENT: Mapping[str, str] = {
     "vllm.config.compilation:CompilationConfig": "prefill_cudagraph_capture_token_sizes "
     "max_decode_cudagraph_capture_tokens decode_cudagraph_capture_request_sizes",
     "vllm.config.speculative:SpeculativeConfig": "speculator_config",
-    "vllm.v1.core.sched.scheduler:Scheduler": "can_skip_drafts",
+    "vllm.v1.core.sched.scheduler:Scheduler": "can_skip_drafts prefix_replay_tokens",
+    f"{_GPU}.spec_decode.draft_logits:DraftLogitsCache": "values row_mapping",
+    f"{_GPU}.spec_decode.speculator:DraftModelSpeculator": "draft_logits",
     "vllm.v1.kv_cache_interface:KVCacheGroup": "kv_cache_specs block_size dcp_sharded "
-    "uses_slot_mapping",
+    "uses_slot_mapping prefix_cacheable",
     "vllm.v1.request:Request": "replay_start",
     f"{_GPU}.input_batch:InputBatch": "decode_graph_eligible",
     f"{_GPU}.model_runner:ExecuteModelState": "dp_sync_state num_spec_tokens_to_schedule",

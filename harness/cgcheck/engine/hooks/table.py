@@ -19,8 +19,8 @@ CUDA_GRAPH = Hook(
     "observing",
 )
 DISPATCH = Hook(
-    f"{_RUNNER_MODULE}:dispatch_cg_and_sync_dp(need_eager)",
-    "It gives a pass's mode and padding. Eager repeats force it to pick no graph.",
+    f"{_RUNNER_MODULE}:dispatch_cg_and_sync_dp(need_eager,uniform_token_count)",
+    "It gives a pass's mode and padding. Eager repeats and forced modes narrow its choice.",
     "observing",
 )
 SLOT_MAPPINGS = Hook(
@@ -94,6 +94,21 @@ INITIALIZE_KV_CACHE = Hook(
 PLAN_KV_CACHE = Hook(
     "vllm.v1.engine.core:plan_kv_cache",
     "The cache is sized in blocks, and only here are its groups and their block sizes known.",
+    "if present",
+)
+MEASURE_KV_CACHE = Hook(
+    f"{_WORKER}:measure_kv_cache_blocks",
+    "An extensible cache would be sized from the free memory, which other engines change.",
+    "if present",
+)
+KERNEL_WARM_UP = Hook(
+    f"{_WORKER}:warmup_kernels",
+    "It builds the sampler's kernels. No option turns it off for an extensible cache.",
+    "if present",
+)
+SIZING_WARM_UP = Hook(
+    f"{_WORKER}:run_kv_cache_sizing_warmup",
+    "Its steps only measure memory, for a size that cgcheck sets.",
     "if present",
 )
 DUMMY_SAMPLER = Hook(
@@ -177,6 +192,11 @@ EMPTY = Hook(
 EMPTY_LIKE = Hook("torch:empty_like", "The same.")
 EMPTY_STRIDED = Hook("torch:empty_strided", "The same.")
 NEW_EMPTY = Hook("torch:Tensor.new_empty", "The same.")
+RECOMPILE_LIMIT = Hook(
+    "torch._dynamo.convert_frame:exceeds_recompile_limit(cache_size,compile_id)",
+    "What only eager repeats compile must not count against a function's limit.",
+    "driving",
+)
 DO_NOT_COMPILE = Hook(
     "torch.nn:Module.do_not_compile",
     "A layer's output can be read only in a forward that is not compiled.",
@@ -268,11 +288,6 @@ KV_CACHE_CONFIGS = Hook(
 KV_CACHE_GROUPS = Hook(
     "vllm.v1.core.kv_cache_utils:get_kv_cache_groups",
     "Before 0.33, only here are the cache groups and their block sizes known.",
-    "if present",
-)
-OLD_KERNEL_WARM_UP = Hook(
-    f"{_WORKER}:warmup_kernels",
-    "Before 0.31, the worker ignores the option that turns the warm-up off.",
     "if present",
 )
 UNSUPPORTED_BY_V2 = Hook(

@@ -18,19 +18,32 @@ _Span = tuple[Query, int, int | None]
 
 
 class AllowedWrites:
-    def __init__(self, queries: Sequence[Query], scheduled: Any, blocks: Blocks, drafts: int):
-        self.queries, self._blocks, self._drafts = queries, blocks, drafts
+    def __init__(
+        self,
+        queries: Sequence[Query],
+        scheduled: Any,
+        blocks: Blocks,
+        drafts: int,
+        hits: Mapping[int, int] = {},
+    ) -> None:
+        """`hits` has the length of each prefix-cache hit whose end vLLM computes again."""
+        self.queries, self._blocks, self._drafts, self._hits = queries, blocks, drafts, hits
         copies = [copy.dst_block_id for copy in scheduled.kv_cache_block_copies or ()]
         self._open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
+        self._checkpoints = getattr(scheduled, "mamba_prefill_checkpoints", None) or {}
         self._found: dict[object, Slots] = {}
 
     def own(self, layer: Layer) -> Slots:
         """A drafter writes the step's tokens, the next one, and its drafts.
 
-        A compressed slot belongs to the step that has its last token.
+        A compressed slot belongs to the step that has its last token. A recurrent state whose
+        block has ended before the step belongs to the prefix cache. A prefill may also save one for
+        that cache, in a block that its request does not hold.
         """
         ahead = 1 + self._drafts if layer.of_drafter else 0
-        return self._spanned("own", layer, ((q, q.start, q.end + ahead) for q in self.queries))
+        spans = ((q, self._cached(layer, q), q.end + ahead) for q in self.queries)
+        saved = [block for _, block in self._checkpoints.get(layer.group, {}).values()]
+        return self._spanned("own", layer, spans, saved)
 
     def writable(self, layer: Layer) -> Slots:
         """Besides the step's own slots, vLLM may write the blocks that it zeroes or copies."""
@@ -41,7 +54,8 @@ class AllowedWrites:
         return self._slots("writable", layer, numbers)
 
     def context(self, layer: Layer) -> Slots:
-        return self._spanned("context", layer, ((q, 0, q.start) for q in self.queries if q.start))
+        spans = ((q, 0, self._cached(layer, q)) for q in self.queries if q.start)
+        return self._spanned("context", layer, spans)
 
     def held(self, layer: Layer) -> Slots:
         """All slots of the blocks of the step's requests."""
@@ -56,23 +70,29 @@ class AllowedWrites:
                 return CachePosition(layer.name, block, request, token if layer.by_token else None)
         return CachePosition(layer.name, block)
 
+    def _cached(self, layer: Layer, query: Query) -> int:
+        """How many of the request's tokens the layer holds before the step."""
+        hit = self._hits.get(query.request, 0) if layer.cacheable else 0
+        return max(query.start, min(hit, query.end))
+
     def _slots(self, name: str, layer: Layer, numbers: Callable[[], Any]) -> Slots:
         key = name, layer.group, layer.per_block, layer.per_page, layer.by_token, layer.of_drafter
         if key not in self._found:
             self._found[key] = layer.slots(numbers())
         return self._found[key]
 
-    def _spanned(self, name: str, layer: Layer, spans: Iterable[_Span]) -> Slots:
+    def _spanned(
+        self, name: str, layer: Layer, spans: Iterable[_Span], whole: Sequence[int] = ()
+    ) -> Slots:
         def numbers() -> Any:
-            blocks: list[int] = []
-            bounds = []
+            blocks, bounds = list(whole), [(0, len(whole) * layer.per_block)]
             for query, start, end in spans:
                 first = len(blocks) * layer.per_block
                 blocks += self._blocks[query.request][layer.group]
                 room = range(first, len(blocks) * layer.per_block)
                 size, among = layer.tokens_a_slot, layer.share.among
                 own = slice(among(start // size), end and among(end // size))
-                part = room[own] if layer.by_token else room
+                part = room[own] if layer.by_token else room[own.start * layer.recurrent :]
                 bounds.append((part.start, len(part)))
             return _slots_in(blocks, bounds, layer.per_block)
 

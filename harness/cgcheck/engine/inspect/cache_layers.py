@@ -79,8 +79,9 @@ class Layer:
         self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
         module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
-        if any(s.untyped_storage().data_ptr() != self.memory.data_ptr() for s in self._states):
+        if not all(0 <= self._offset(state) < len(self.memory) for state in self._states):
             raise BrokenRun(f"the state of {name} lies outside the cache")
+        self.recurrent, self.cacheable = recurrent, getattr(of_group, "prefix_cacheable", True)
         self._cells: dict[int, torch.Tensor] = {}
         self.null_block = self.slots(self.slots_of([NULL_BLOCK]))
 
@@ -96,7 +97,7 @@ class Layer:
     def cells(self, memory: torch.Tensor) -> torch.Tensor:
         """[page, slot, head, word] of the cache's memory, or of a copy of it."""
         if (address := memory.data_ptr()) not in self._cells:
-            self._cells[address] = _laid_over(memory, self._words)
+            self._cells[address] = self._laid_over(memory, self._words)
         return self._cells[address]
 
     def read(self, memory: torch.Tensor, slots: Slots) -> torch.Tensor:
@@ -111,7 +112,8 @@ class Layer:
             dtype = torch.uint8 if self.packed else self.floats.dtype
             return [self.read(memory, slots).view(dtype).flatten(1).float()]
         numbers = slots.pages * self.per_page + slots.offsets
-        return [_laid_over(memory, state)[numbers].flatten(1).float() for state in self._states]
+        states = (self._laid_over(memory, state) for state in self._states)
+        return [state[numbers].flatten(1).float() for state in states]
 
     def errors(self, values: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
         """Of packed values only the signs can be read, which tell right from unrelated."""
@@ -126,9 +128,13 @@ class Layer:
         noise = torch.randn(self.floats.shape[2:], generator=seeded, device=seeded.device)
         return noise.to(self.floats.dtype).view(self._words.dtype)
 
+    def _offset(self, view: torch.Tensor) -> int:
+        """In bytes. An extensible cache gives each layer a storage of its own, in one range."""
+        return view.data_ptr() - self.memory.data_ptr()
 
-def _laid_over(memory: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
-    return memory.view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
+    def _laid_over(self, memory: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+        first = self._offset(view) // view.element_size()
+        return memory.view(view.dtype).as_strided(view.shape, view.stride(), first)
 
 
 def is_packed(spec: Any) -> bool:

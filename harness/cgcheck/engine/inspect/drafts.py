@@ -1,12 +1,22 @@
 """Has a drafter propose again from the same start, with and without poison."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from cgcheck.core.evidence import Inspection, Leak, Poison, RowError
+from cgcheck.core.evidence import (
+    DRAFT_LOGITS,
+    CachePosition,
+    Inspection,
+    Leak,
+    Poison,
+    RowError,
+    StrayWrite,
+)
 from cgcheck.core.step import Query
 from cgcheck.engine import older_vllm
 from cgcheck.engine.hooks import table as hooks
@@ -15,6 +25,7 @@ from cgcheck.engine.inspect.allowed_writes import AllowedWrites
 from cgcheck.engine.inspect.audit import Audit
 from cgcheck.engine.inspect.cache_layers import Layer
 from cgcheck.engine.inspect.contrast import any_on_any_rank, blame_poisons
+from cgcheck.engine.inspect.draft_sampling import cached_logits
 from cgcheck.engine.observe.recorder import Recorder
 from cgcheck.engine.tensors import row_errors
 from cgcheck.process.channel import Channel
@@ -25,6 +36,7 @@ _POISONS: tuple[Poison, ...] = (
     "the graph pool",
     "unwritten memory",
 )
+_NO_LOGIT = -4096
 _HIDDEN_STATES = slice(3, 5)
 """Among the arguments of `propose`. They may lie in the graphs' pool, which gets poison."""
 
@@ -108,11 +120,29 @@ class DraftRepeater:
             audit.settle()
         if "padding rows" in poisons:
             self._poison_inputs()
-        with patches.new_tensors_hold(torch.nan if "unwritten memory" in poisons else 0):
+        unwritten = torch.nan if "unwritten memory" in poisons else 0
+        with patches.new_tensors_hold(unwritten), self._auditing_logits(allowed, seen):
             self._propose()
         if audit:  # Only now does it show if a padding row writes what its old slot held anyway.
             audit.look(allowed, writes := Inspection())
             seen.stray = seen.stray or writes.stray
+
+    @contextlib.contextmanager
+    def _auditing_logits(self, allowed: AllowedWrites, seen: Inspection) -> Iterator[None]:
+        """A request that sits out a step keeps its drafts, and needs their logits later."""
+        if (logits := cached_logits(self._runner.speculator)) is None:
+            yield
+            return
+        states = self._runner.req_states
+        own = {states.req_id_to_index[str(query.request)] for query in allowed.queries}
+        others = [slot for slot in range(len(logits)) if slot not in own]
+        # A padding row may write what it wrote in the step itself, so that must not be there.
+        before, logits[others] = logits[others], _NO_LOGIT
+        yield
+        written = (logits[others] != _NO_LOGIT).flatten(1).any(1).tolist()
+        logits[others] = before
+        if slots := list(itertools.compress(others, written)):
+            seen.stray = seen.stray or StrayWrite(CachePosition(DRAFT_LOGITS, slots[0]), len(slots))
 
     def _poison_inputs(self) -> None:
         """It fills in those of its real rows, and the rest keep what an earlier step left."""

@@ -1,6 +1,6 @@
 """Follows a scenario's steps, and sends what the audits and reruns of each have shown."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from cgcheck.engine.inspect.cache_layers import Layouts, cache_layers
 from cgcheck.engine.inspect.drafts import DraftRepeater
 from cgcheck.engine.inspect.forward import Forward
 from cgcheck.engine.inspect.model_inputs import ModelInputs, PaddedLengths
+from cgcheck.engine.inspect.recompiles import beyond_the_recompile_limit
 from cgcheck.engine.inspect.repeater import Repeater
 from cgcheck.engine.inspect.reruns import rerun
 from cgcheck.engine.observe.patches import drafter_modules
@@ -70,12 +71,17 @@ class Inspector:
 
     @torch.inference_mode()
     def before_step(
-        self, scheduled: ScheduledStep, output: Any, blocks: Blocks, busy: bool
+        self,
+        scheduled: ScheduledStep,
+        output: Any,
+        blocks: Blocks,
+        busy: bool,
+        hits: Mapping[int, int] = {},
     ) -> None:
         """If another data-parallel rank is `busy`, an idle one takes part in its reruns."""
         drafts = self._recorder.runner.vllm_config.num_speculative_tokens
         self._scheduled, self._seen = scheduled, Inspection()
-        self._allowed = AllowedWrites(scheduled.step.queries, output, blocks, drafts)
+        self._allowed = AllowedWrites(scheduled.step.queries, output, blocks, drafts, hits)
         self._awaits_forward = self._busy = busy
         if scheduled.step.queries:
             self._lengths.make_stale()
@@ -109,7 +115,7 @@ class Inspector:
         repeater = Repeater(
             forward, self.layers, self._allowed, self.before, self._seeded, self._channel
         )
-        with patches.beyond_the_recompile_limit(recorder):
+        with beyond_the_recompile_limit():
             rerun(repeater, seen)
         repeater.reset()
         self.audit.restore()
@@ -133,7 +139,7 @@ class Inspector:
         """Follows `after_step`. What it sees counts for the drafter's `first` pass."""
         if self._drafts and not first.context:
             self._channel.enter("rerun", f"{first.label}, run again", first)
-            with patches.beyond_the_recompile_limit(self._recorder):
+            with beyond_the_recompile_limit():
                 seen = self._drafts.inspect(self._allowed, spans, take_rows)
             self.audit.restore()
             self._channel.send(Inspected(first, seen))

@@ -8,7 +8,6 @@ import torch
 
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.model_inputs import ModelInputs
-from cgcheck.engine.observe.recorder import Recorder
 
 
 def before_forward(runner: Any, notify: Callable[[ModelInputs], None]) -> None:
@@ -39,15 +38,3 @@ def new_tensors_hold(value: float) -> Iterator[None]:
         for maker in (hooks.EMPTY, hooks.EMPTY_LIKE, hooks.EMPTY_STRIDED, hooks.NEW_EMPTY):
             undo.enter_context(maker.around(fill))
         yield
-
-
-@contextlib.contextmanager
-def beyond_the_recompile_limit(recorder: Recorder) -> Iterator[None]:
-    """A server makes no eager repeats, so what they compile must not use up a backend's limit."""
-    config: Any = torch._dynamo.config
-    limit, earlier = config.recompile_limit, recorder.compilations
-    config.recompile_limit = max(limit, config.accumulated_recompile_limit)
-    try:
-        yield
-    finally:
-        config.recompile_limit = limit + recorder.compilations - earlier

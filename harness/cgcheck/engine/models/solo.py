@@ -13,7 +13,7 @@ from cgcheck.core.step import Query, Step
 from cgcheck.engine.drive.cache_reset import CacheReset
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output
 from cgcheck.engine.drive.exact_steps import run_exact_steps
-from cgcheck.engine.inspect.patches import beyond_the_recompile_limit
+from cgcheck.engine.inspect.recompiles import beyond_the_recompile_limit
 from cgcheck.engine.models.loading import embedding_tables
 from cgcheck.engine.tensors import rounding_type, row_errors
 from cgcheck.scenarios.prefills import prefills
@@ -165,7 +165,7 @@ class Solo:
     def _outputs(self, scenario: Scenario, tokens: Tokens) -> list[Output]:
         self._engine.begin("solo")
         self._cache.reset(scenario.seed)
-        with beyond_the_recompile_limit(self._engine.recorder):
+        with beyond_the_recompile_limit():
             return list(run_exact_steps(self._engine, scenario, tokens, None))
 
 

@@ -10,7 +10,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
 from cgcheck.core.evidence import Choices
 from cgcheck.core.spec import GraphSupport
-from cgcheck.engine.kernels import kernels_taken
+from cgcheck.engine.kernels import compiler_of, kernels_taken
 
 
 def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
@@ -45,7 +45,13 @@ def choices_of(runner: Any) -> Choices:
     windows = {layer.sliding_window for layer in layers if isinstance(layer, Attention)}
     window = windows.pop() if len(windows) == 1 else None
     head_size = runner.model_config.get_head_size()
-    return Choices(kernels_taken(runner), _attention_backends(runner), head_size, window or 0)
+    return Choices(
+        kernels_taken(runner),
+        _attention_backends(runner),
+        head_size,
+        window or 0,
+        compiler_of(runner.vllm_config),
+    )
 
 
 def _attention_backends(runner: Any) -> tuple[str, ...]:

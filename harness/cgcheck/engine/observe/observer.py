@@ -26,6 +26,8 @@ class Pass:
     manager: Any = None
     descriptor: Any = None
     replayed: list[Any] = dataclasses.field(default_factory=list)
+    builds: list[Any] = dataclasses.field(default_factory=list)
+    """The graphs that were replayed to build its metadata."""
     layers: list[str] = dataclasses.field(default_factory=list)
     """The first layer of each attention group."""
     slot_mappings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -72,6 +74,8 @@ class Observer:
         """Comes before any forward, which may change the metadata."""
         layers = [group.layer_names[0] for of_a_cache in groups for group in of_a_cache]
         self.current.layers = layers
+        if self.role == "target":  # A drafter builds anew between its replays.
+            self.current.builds, self.current.replayed = self.current.replayed, []
         self.current.roots = {RUNNER: inputs} | {layer: by_layer.get(layer) for layer in layers}
 
     def graph_captured(self, graph: Any) -> None:

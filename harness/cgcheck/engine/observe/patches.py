@@ -173,7 +173,6 @@ def _watch_compilation(recorder: Recorder) -> None:
     """Inside a capture it fails only if it waits for the GPU, as it does to tune a kernel."""
 
     def started(*args: Any) -> None:
-        recorder.compilations += 1
         if torch.cuda.is_current_stream_capturing():
             line = culprit(traceback.extract_stack()) or "an unknown line"
             recorder.compiled_in_capture = recorder.compiled_in_capture or line

@@ -35,7 +35,7 @@ class Recorder(Observer):
         """By the layers of an attention group, those that its builders were made with."""
         self.follows_addresses = True
         """Without it, the evidence says only how each step was dispatched."""
-        self.compilations = self.replays = 0
+        self.replays = 0
         self.compiled_in_capture = ""
         self._captures: dict[Any, _Capture] = {}
         self._untold: set[Role] = set()
@@ -185,7 +185,8 @@ class Recorder(Observer):
         if not seen.replayed:
             return ()
         now = set(self.allocator.blocks())
-        held = (item for graph in seen.replayed for item in self._captures[graph].held.items())
+        graphs = (*seen.builds, *seen.replayed)
+        held = (item for graph in graphs for item in self._captures[graph].held.items())
         return tuple(FreedMemory(b.address, b.size, *user) for b, user in held if b not in now)
 
     def _fields(self, seen: Pass) -> list[TensorField]:
