@@ -8,6 +8,7 @@ from cgcheck.core.spec import EngineSpec
 from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Picks, Survey
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.cases import cross, select
+from cgcheck.planning.grid import likely_home
 from cgcheck.planning.matrix import PAIRS, PairCover, read_matrix
 from cgcheck.planning.selection import Selection
 from tests.pair_cover import BASES, every_pair, family_of, pairs_of
@@ -50,6 +51,22 @@ def test_the_gate_plays_all_modes_on_one_engine_and_nightly_adds_an_engine_for_e
     assert {case.engine.graphs for case in nightly} == {"FULL_AND_PIECEWISE", "NONE", "PIECEWISE"}
     assert {case.id for case in gate} <= {case.id for case in nightly}
     assert len({case.id for case in nightly}) == len(nightly)
+
+
+@pytest.mark.parametrize(
+    ("backend", "setup", "home"),
+    [
+        ("FLASH_ATTN", "dcp2", "llama"),
+        ("FLASHMLA", "mtp", "mla"),
+        ("MAMBA2", "mamba-drafts", "mamba"),
+    ],
+)
+def test_a_survey_for_one_setup_also_asks_about_the_one_that_fills_the_grid(
+    entries, backend, setup, home
+):
+    """Otherwise the one setup would get the forced cases, which a whole run does not give it."""
+    (accepted,) = (entry.setup for entry in entries["gate"] if entry.setup.name == setup)
+    assert likely_home(entries["gate"], backend, accepted).name == home
 
 
 def test_a_forced_case_is_selected_by_its_scenario_and_its_mode(entries):

@@ -99,5 +99,5 @@ def test_no_table_of_the_gate_is_clipped(show, width):
     page.set_viewport_size({"width": width, "height": 800})
     page.evaluate("document.querySelectorAll('#fields details').forEach(d => d.open = true)")
     edges = "[...document.querySelectorAll('td, th')].map(e => e.getBoundingClientRect().right)"
-    assert len(rights := page.evaluate(edges)) > 1000 and max(rights) <= width
+    assert len(rights := page.evaluate(edges)) > 800 and max(rights) <= width
     assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -23,7 +23,7 @@ FORMS = pytest.mark.parametrize(
     "render",
     [
         lambda report: html.unescape(re.sub("<[^>]*>", " ", render_html(report))),
-        lambda report: re.sub(r"[|*`\\]", "", render_markdown(report)),
+        lambda report: re.sub(r"[*`\\]", "", render_markdown(report).replace("|", " ")),
         lambda report: render_terminal(report, False).replace("|", ""),
     ],
 )

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from vllm import envs
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends import triton_attn
 
@@ -56,7 +57,13 @@ class ExampleImpl(triton_attn.TritonAttentionImpl):  # type: ignore[misc]
         **options: Any,
     ) -> Any:
         batch = attn_metadata
-        if batch is None or batch.max_query_len == 1 or not batch.is_causal:
+        # Under batch invariance, a decode must take the same kernel alone and beside a prompt.
+        if (
+            not batch
+            or batch.max_query_len == 1
+            or not batch.is_causal
+            or envs.VLLM_BATCH_INVARIANT
+        ):
             return super().forward(layer, query, key, value, kv_cache, batch, output, **options)
         spans = zip(batch.offsets, batch.offsets[1:], batch.bounds, strict=False)
         for request, (start, end, bound) in enumerate(spans):

@@ -36,6 +36,14 @@ def block_size(group: Any) -> int:
     return int(getattr(group, "block_size", None) or group.kv_cache_spec.block_size)
 
 
+def blocks_a_request(group: Any, config: Any) -> int:
+    """Before 0.35, only a group's spec knows."""
+    if hasattr(group, "max_allocated_blocks_per_request"):
+        return int(group.max_allocated_blocks_per_request(config))
+    spec = group.kv_cache_spec
+    return int(spec.max_memory_usage_bytes(config) // spec.page_size_bytes)
+
+
 def cached_prefix(manager: Any, request: Any, most: int) -> Any:
     """Before 0.33, the lookup takes no limit."""
     limited = len(inspect.signature(manager.get_computed_blocks).parameters) > 1

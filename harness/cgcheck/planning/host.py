@@ -16,6 +16,7 @@ from cgcheck.core.user_model import ShrunkModel
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.costs import peaks_key, read_costs
 from cgcheck.planning.gpus import Gpu, visible_gpus
+from cgcheck.planning.grid import likely_home
 from cgcheck.planning.machine import gpu_slots
 from cgcheck.planning.matrix import Matrix, MatrixEntry, read_matrix
 from cgcheck.planning.options import RunOptions
@@ -62,7 +63,7 @@ def open_host(
         model = shrunk_model(options, launcher, gpus)
         entries = assigned_entries(options, host_matrix(options, gpus, model))
         setups = tuple(entry.setup for entry in entries)
-        survey = narrow and _narrow_survey(options, launcher, gpus, setups)
+        survey = narrow and _narrow_survey(options, launcher, gpus, entries)
         survey = survey or surveyed(options, launcher, gpus, setups)
         key = peaks_key(survey.environment.device, options.selection)
         yield Host(str(launcher), gpus, survey, model, read_costs("gpu-bytes").get(key, {}))
@@ -94,7 +95,7 @@ def surveyed(
 
 
 def _narrow_survey(
-    options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...], setups: tuple[Setup, ...]
+    options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...], entries: list[MatrixEntry]
 ) -> Survey | None:
     """Of one backend on one setup, as in a failure's command. Only a whole one can say why not."""
     selection = options.selection
@@ -103,8 +104,13 @@ def _narrow_survey(
     if options.known_files:  # Whether an entry is stale depends on the whole matrix.
         return None
     name = selection.engines[0].partition("/")[0]
+    setups = [entry.setup for entry in entries]
     if not (named := [setup for setup in setups if names_engine(name, setup.name)]):
         return None
+    # Which cases a setup has depends on whether it is the one that fills the backend's grid.
+    homes = (likely_home(entries, selection.backends[0].strip().upper(), each) for each in named)
+    wanted = {each.name for each in (*named, *homes)}
+    named = [setup for setup in setups if setup.name in wanted]
     # Recurrent backends are asked about the first setup's config.
     asked = tuple(named) if not any(s.recurrent for s in named) else (setups[0], *named)
     task = SurveyTask(asked, selection.backends, ask_all=False, narrow=True)

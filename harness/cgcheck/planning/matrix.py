@@ -50,6 +50,9 @@ class MatrixEntry(Struct, frozen=True):
     open_to_plugins: bool = False
     """Its `only` saves time, and does not mean that it is about those backends."""
 
+    def in_the_gate(self, backend: str) -> bool:
+        return bool(self.gate) and backend not in self.gate_except
+
     def takes(self, backend: str, from_plugin: bool = False) -> bool:
         if backend in self.excepted or (self.profile == "gate" and backend in self.gate_except):
             return False

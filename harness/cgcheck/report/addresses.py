@@ -43,9 +43,10 @@ def address_table(run: Run) -> Table:
 
 
 def _by_backend(run: Run) -> dict[str, tuple[Address, ...]]:
+    """The runner's own inputs are the same for all, so they show only if they move."""
     found: defaultdict[str, list[Address]] = defaultdict(list)
     for engine in run.engines:
-        found[engine.backend] += engine.addresses
+        found[engine.backend] += (a for a in engine.addresses if a.layer != RUNNER or not a.stable)
     return {name: most_telling(found[name]) for name in sorted(found) if found[name]}
 
 

@@ -56,7 +56,8 @@ def changes(old: Run | None, new: Run) -> list[Change]:
         if earlier := before.pop(case.key, None):
             found += _verdict_changes(earlier, case, alike)
             found += _lost_checks(earlier, case, case.engine in varying) if alike else ()
-            found += _growth(earlier, case, noise.get(case.engine, 0)) if alike else ()
+            steady = alike and case.engine not in varying
+            found += _growth(earlier, case, noise.get(case.engine, 0)) if steady else ()
         else:
             topic: Topic = "Regressions" if case.verdict == "fail" else "New cases"
             found.append(Change(topic, f"new, {case.verdict}", case))

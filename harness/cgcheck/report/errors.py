@@ -15,26 +15,28 @@ _LEGEND = (
 
 
 def error_table(run: Run, old: Run | None) -> Table:
-    """A baseline counts with the cases that have passed in both runs."""
-    now, before = _shares(run), _shares(old) if old else {}
-    rows = []
-    for backend, shares in sorted(now.items()):
-        rows.append([Cell(backend), Cell("this run"), *_cells(list(shares.values()))])
-        if earlier := [share for key, share in before.get(backend, {}).items() if key in shares]:
-            rows.append([Cell(backend), Cell("baseline"), *_cells(earlier)])
+    """The baseline's errors in the same cases are drawn against this run's tolerances."""
+    tolerances = {engine.id: engine.tolerance for engine in run.engines}
+    before = _errors(old) if old else {}
+    shares: defaultdict[tuple[str, bool], list[float]] = defaultdict(list)
+    errors = _errors(run)
+    for case in (case for case in run.cases if case.key in errors):
+        if (allowed := case.tolerance or tolerances.get(case.engine, 0)) > 0:
+            backend = case.backend.strip().upper()
+            shares[backend, False].append(errors[case.key] / allowed)
+            shares[backend, True] += [before[case.key] / allowed] if case.key in before else []
+    rows = [
+        [Cell(backend), Cell("baseline" if earlier else "this run"), *_cells(own)]
+        for (backend, earlier), own in sorted(shares.items())
+        if own
+    ]
     columns = Column("backend"), Column("run"), Column("median", True), Column("worst", True)
     plot = Column("0%".ljust(_WIDTH - 2) + "100%")
     return Table([*columns, plot], rows, [Note(_LEGEND)], "Errors against the tolerance")
 
 
-def _shares(run: Run) -> dict[str, dict[str, float]]:
-    tolerances = {engine.id: engine.tolerance for engine in run.engines}
-    found: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    for case in run.cases:
-        allowed = case.tolerance or tolerances.get(case.engine, 0)
-        if case.verdict == "pass" and case.error is not None and allowed > 0:
-            found[case.backend.strip().upper()][case.key] = case.error / allowed
-    return found
+def _errors(run: Run) -> dict[str, float]:
+    return {c.key: c.error for c in run.cases if c.verdict == "pass" and c.error is not None}
 
 
 def _cells(shares: list[float]) -> Iterator[Cell]:

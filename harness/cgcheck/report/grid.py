@@ -11,7 +11,7 @@ from cgcheck.results.run import Run, Verdict
 _WORST_FIRST: tuple[Verdict, ...] = ("fail", "error", "known", "pass")
 _LEGEND = (
     "A bare number counts passing cases, by their last step. The backend does not claim a cell "
-    "with -, and no case has run in one that is empty."
+    "with -. The gate fails if a cell of decodes or mixed batches is EMPTY."
 )
 
 

@@ -37,10 +37,10 @@ def render_markdown(report: Report) -> str:
 
 
 def _fields(table: Table) -> list[str]:
-    """Folded, a backend at a time."""
+    """Folded, a backend at a time, and without spaces, so that the whole gate fits."""
     blocks = [f"#### {plain(table.title)}"]
     for backend, rows in table.by_first_cell.items():
-        own = markdown_table(Table(table.columns[1:], rows))
+        own = markdown_table(Table(table.columns[1:], rows)).replace(" | ", "|")
         blocks.append(
             f"<details><summary>{html.escape(printable(backend))}</summary>\n\n{own}\n\n</details>"
         )

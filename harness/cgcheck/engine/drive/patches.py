@@ -114,8 +114,6 @@ def _size_the_cache(setup: Setup) -> None:
 
 def _blocks(group: Any, setup: Setup, config: Any) -> int:
     """The option `max_model_len` may go beyond the setup's limits, and vLLM wants room for it."""
-    blocks = [math.ceil(setup.limits.cache_tokens / older_vllm.block_size(group))]
-    if config.model_config.max_model_len > setup.limits.max_model_len:
-        specs = older_vllm.layer_specs(group).values()
-        blocks += (spec.max_memory_usage_bytes(config) // spec.page_size_bytes for spec in specs)
-    return max(blocks)
+    blocks = math.ceil(setup.limits.cache_tokens / older_vllm.block_size(group))
+    longer = config.model_config.max_model_len > setup.limits.max_model_len
+    return max(blocks, older_vllm.blocks_a_request(group, config)) if longer else blocks

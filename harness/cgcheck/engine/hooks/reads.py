@@ -24,7 +24,7 @@ CURRENT: Mapping[str, str] = {
     f"{_GPU}.spec_decode.draft_logits:DraftLogitsCache": "values row_mapping",
     f"{_GPU}.spec_decode.speculator:DraftModelSpeculator": "draft_logits",
     "vllm.v1.kv_cache_interface:KVCacheGroup": "kv_cache_specs block_size dcp_sharded "
-    "uses_slot_mapping prefix_cacheable",
+    "uses_slot_mapping prefix_cacheable max_allocated_blocks_per_request",
     "vllm.v1.request:Request": "replay_start",
     f"{_GPU}.input_batch:InputBatch": "decode_graph_eligible",
     f"{_GPU}.model_runner:ExecuteModelState": "dp_sync_state num_spec_tokens_to_schedule",
