@@ -26,7 +26,7 @@ from cgcheck.explore.pairs import GRAPHS, Base, Combination, base_of, combinatio
 from cgcheck.planning import assignment
 from cgcheck.planning.arguments import add_run_options
 from cgcheck.planning.host import open_host
-from cgcheck.planning.matrix import CASES, PAIRS, MatrixEntry, setup_of_model
+from cgcheck.planning.matrix import CASES, PAIRS, MatrixEntry, PairCover, setup_of_model
 from cgcheck.planning.options import read_options
 from cgcheck.planning.plan import make_plan
 from cgcheck.planning.planned_case import cases_of
@@ -52,6 +52,7 @@ class Bases(Struct, forbid_unknown_fields=True):
 
 
 BASES = read_toml(CASES / "pair-bases.toml", Bases, 0)
+EARLIER = read_toml(PAIRS, PairCover, 0).setup.values()
 BUGS = built_in_bugs()
 
 
@@ -94,7 +95,13 @@ class Cover:
         self.ran = set().union(*map(pairs_of, own))
 
     def fill(self):
+        """The last list's engines stay while they can run, so that their cases keep their ids."""
         bases = list(self._bases())
+        by_id = {base.id: base for base in bases}
+        for table in EARLIER:
+            added = (*table["features"], *table["nightly"])
+            if base := by_id.get(f"{table['only'][0]}/{table['model']}"):
+                self._try(Combination(base, added))
         slow = [base for base in bases if base.engine.backend in BASES.slow["backends"]]
         for some, most in (([b for b in bases if b not in slow], MOST_ADDED), (slow, 3)):
             while set(offered(some, self._refused)) - self.ran:
@@ -122,7 +129,8 @@ class Cover:
     def _bases(self):
         for model in BASES.families[self._family]:
             setup = setup_of_model(model)
-            self._ask(model, [(), *((name,) for name in PAIRED)])
+            earlier = (table["features"] for table in EARLIER if table["model"] == model)
+            self._ask(model, [(), *((name,) for name in PAIRED), *earlier])
             for backend in self._answers[model, frozenset()]:
                 if setup.recurrent in (None, backend):
                     base = base_of(EngineSpec(backend, setup, "NONE"), GRAPHS, PAIRED)

@@ -8,7 +8,7 @@ import pytest
 
 from cgcheck.bugs.records import BUGS, PATCH
 from cgcheck.results.run import read_run
-from tests.engines import PACKAGE, VLLM, with_known_failures
+from tests.engines import PACKAGE, VLLM, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 from tests.processes import CGCHECK, SOURCE, call, environment
 
@@ -80,3 +80,10 @@ def test_a_vllm_with_a_bug_s_patch_is_green_and_the_run_says_that_it_seems_fixed
         "pass",
         "known",
     ]
+
+
+def test_a_draft_model_s_crash_on_a_padding_row_is_proved_by_its_patch(start):
+    run = start("", "FULL_AND_PIECEWISE", setup="drafter", sizes=(32,), seats=8)
+    assert kinds(run("8q1s5,7q2")) == ["crash"]
+    met = with_known_failures(run).bugs
+    assert [(bug.name, bug.outcome) for bug in met] == [("draft-model-padding", "proved")]

@@ -124,7 +124,8 @@ def _check_engine_names(selection: Selection, entries: list[MatrixEntry], host: 
     names = [*choices, *(backend.name for backend in host.survey.backends)]
     for part in (part for engine in selection.engines for part in engine.split("/")):
         if not any(names_engine(part, name) for name in names):
-            nightly = () if selection.model else read_matrix(not host.gpus, "nightly").entries
+            elsewhere = selection.profile == "gate" and not selection.model
+            nightly = read_matrix(not host.gpus, "nightly").entries if elsewhere else ()
             if any(names_engine(part, entry.setup.name) for entry in nightly):
                 raise BadInput(f"the setup {part} runs only with --profile nightly")
             raise unknown("setup or graph mode in --engine:", part, choices)
