@@ -71,6 +71,12 @@ def test_another_field_or_another_kind_fails_and_names_the_bug_that_came_near(se
     assert [(met.name, met.outcome) for met in case.bugs] == [("mine", "partly")]
 
 
+@pytest.mark.parametrize(("error", "expected"), [(float("nan"), "known"), (1.0, "fail")])
+def test_a_finding_without_a_field_can_be_told_by_its_message(error, expected):
+    seen = evidence(against_eager=(RowError(0, 8, error),))
+    assert verdict(seen, bug("output-mismatch: *NaN*")) == expected
+
+
 def test_a_crash_is_known_only_by_its_exception():
     def dying(cause):
         return Evidence(failure=EngineFailure("crash", "warming up", cause))

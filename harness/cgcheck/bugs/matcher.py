@@ -156,4 +156,5 @@ def detail_of(finding: Finding) -> str:
 def _lists(trigger: Trigger, finding: Finding) -> bool:
     patterns = (pattern.partition(":") for pattern in trigger.findings)
     details = (detail.strip() for kind, _, detail in patterns if kind == finding.kind)
-    return any(glob_matches(detail, detail_of(finding)) for detail in details)
+    own = detail_of(finding)
+    return any(glob_matches(d, own or (finding.message if d else "")) for d in details)

@@ -85,7 +85,7 @@ class Trigger(_Table, frozen=True):
     """One way to set a bug off, and the findings that it then gives."""
 
     findings: tuple[str, ...]
-    """Each is `KIND`, or `KIND: DETAIL` for one with a field or an exception."""
+    """Each is `KIND` or `KIND: DETAIL`. A detail is the field, or else the message."""
     backend: str | tuple[str, ...] = ()
     capability: str = ""
     """A range of compute capabilities, spelt as one of versions."""
