@@ -5,7 +5,7 @@ ARGS ?=
 export PYTHONPATH := $(CURDIR)/harness$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 RUN_NEEDS := vllm torch triton transformers pytest xdist msgspec pynvml psutil packaging jinja2 \
-	filelock tomli_w
+	filelock tomli_w tree_sitter tree_sitter_bash yaml dotenv
 TEST_NEEDS := $(RUN_NEEDS) ruff mypy importlinter hypothesis hatchling markdown_it playwright
 REPORT_NEEDS := msgspec jinja2 packaging pynvml psutil tomli_w
 

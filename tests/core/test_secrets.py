@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cgcheck.core import secrets
 from cgcheck.core.secrets import hidden, hidden_words, masked, revealed, shell_word
-from cgcheck.diagnose.line import read_line
+from cgcheck.diagnose.forms import read_line
 from cgcheck.planning.engine_args import read_engine_args
 from tests.seeded import given
 
@@ -48,7 +48,7 @@ def lines(draw):
 def test_a_line_is_printed_without_its_secrets_and_vllm_gets_them(words, in_quotes):
     secrets._values.clear()
     line = read_line([shlex.join(words)] if in_quotes else words)
-    assert MARK not in line.text + repr(line)
+    assert MARK not in line.with_changes({}) + repr(line)
     assert revealed(line.arguments) == tuple(words[4:])
     assert revealed(dict(line.variables)) == dict(word.split("=", 1) for word in words[:2])
 

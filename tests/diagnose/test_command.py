@@ -75,6 +75,32 @@ def test_a_healthy_line_with_many_ranks_is_explored_and_gets_no_verdict_without_
     assert any("/explored-" in case.id for case in run.cases)
 
 
+def test_a_failing_call_of_llm_comes_back_as_a_call(folder):
+    (folder / "run.py").write_text(
+        "import os, vllm\nos.environ['VLLM_USE_BREAKABLE_CUDAGRAPH'] = '1'\n"
+        f"vllm.LLM('tiny', hf_overrides={ONE_RANK[1]}, max_num_seqs=4, compilation_config=0)"
+    )
+    status, output = call([*diagnose()[:-2], "run.py"], folder, environment("cloned-seq-lens"))
+    passing = output.partition("This line passes:\n")[2]
+    assert status == 1 and passing.startswith("os.environ['VLLM_USE_BREAKABLE_CUDAGRAPH']"), output
+    assert "    compilation_config={'mode': 0, 'cudagraph_mode': 'PIECEWISE'},\n)" in passing
+
+
+def test_a_container_s_drafter_of_the_speculators_format_brings_its_target(folder):
+    layers = MODEL | json.loads(ONE_RANK[1])
+    (folder / "tiny/config.json").write_text(json.dumps(layers))
+    about = {"proposal_methods": [{"speculative_tokens": 2}], "verifier": {"name_or_path": "tiny"}}
+    drafter = {"speculators_model_type": "eagle3", "speculators_config": about}
+    drafter |= {"transformer_layer_config": layers | {"num_hidden_layers": 1}}
+    (folder / "head").mkdir()
+    (folder / "head/config.json").write_text(json.dumps(drafter | {"draft_vocab_size": 800}))
+    line = "docker run -v .:/w vllm/vllm-openai --max-num-seqs 2 --model /w/head -cc.mode=0"
+    command = diagnose(options=("--minutes=0", "--batch=q4"))[:-2]
+    status, output = call([*command, *line.split()], folder)
+    assert status == 0 and "2 drafts from eagle3" in output, output
+    assert read_run(folder / "out").not_checked[0].startswith("the vLLM of vllm/vllm-openai")
+
+
 def test_a_drafter_is_fitted_to_the_twin_and_checked(folder):
     head = {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128}
     drafter = MODEL | head | {"architectures": ["Eagle3LlamaForCausalLM"], "num_hidden_layers": 1}

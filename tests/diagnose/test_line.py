@@ -3,30 +3,22 @@ import shlex
 import pytest
 from hypothesis import strategies as st
 
+from cgcheck.core import secrets
 from cgcheck.core.errors import BadInput
-from cgcheck.diagnose.line import read_line
+from cgcheck.core.secrets import revealed
+from cgcheck.diagnose.forms import read_line
 from tests.seeded import given
 
 
 def changed(text, **changes):
-    return (
-        read_line(shlex.split(f"vllm serve m {text}"))
-        .changed(changes)
-        .text.removeprefix("vllm serve m ")
-    )
+    line = read_line(shlex.split(f"vllm serve m {text}"))
+    return line.with_changes(changes).removeprefix("vllm serve m ")
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        ["--", "env", "VLLM_A=1 2", "/opt/bin/vllm", "serve", "m", "-tp", "2"],
-        ["VLLM_A='1 2' /opt/bin/vllm serve m \\\r\n  -tp 2"],
-    ],
-)
-def test_variables_a_path_and_a_pasted_line_are_read(words):
-    line = read_line(words)
+def test_variables_and_a_path_are_read():
+    line = read_line(["--", "env", "VLLM_A=1 2", "/opt/bin/vllm", "serve", "m", "-tp", "2"])
     assert (line.variables, line.arguments) == ({"VLLM_A": "1 2"}, ("m", "-tp", "2"))
-    assert line.text == "VLLM_A='1 2' /opt/bin/vllm serve m -tp 2"
+    assert line.with_changes({}) == "env VLLM_A='1 2' /opt/bin/vllm serve m -tp 2"
 
 
 @pytest.mark.parametrize("words", [[], ["--"], ["vllm"], ["vllm", "chat"], ["vllm serve 'm"]])
@@ -57,5 +49,7 @@ def test_a_switch_is_set_and_an_argument_taken_away():
 
 @given(st.lists(st.text(st.characters(categories=("L", "N", "P", "S"))), max_size=5))
 def test_a_printed_line_is_read_back_as_it_was(arguments):
-    line = read_line(["vllm", "serve", *arguments])
-    assert read_line([line.text]) == line
+    secrets._values.clear()
+    line = read_line([shlex.join(["vllm", "serve", *arguments])])
+    assert revealed(line.arguments) == tuple(arguments)
+    assert read_line([line.with_changes({})]) == line

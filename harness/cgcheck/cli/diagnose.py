@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", "--workers", type=int, metavar="N", help="engines at once (default: one of each)")
     add("--results", type=user_path, default=_DIAGNOSED, metavar="DIR", help="default: %(default)s")
     add_machine_options(add)
-    add("words", nargs=argparse.REMAINDER, metavar="LINE", help="the deployment's own")
+    text = "the deployment's own command, or its script, manifest or LLM(...) call, as text or file"
+    add("words", nargs=argparse.REMAINDER, metavar="LINE", help=text)
 
 
 def run(options: argparse.Namespace) -> int:

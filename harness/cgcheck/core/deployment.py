@@ -20,6 +20,21 @@ class Deployment(Struct, frozen=True):
     """The engine's arguments that are not at their default, as plain values."""
     beside_the_point: frozenset[str]
     """Those of them that cannot bear on a step, such as how weights are fetched."""
+    offline: bool = False
+    """It is vLLM's `LLM`, and no server."""
+
+
+class Speculators(Struct, frozen=True):
+    """A drafter's config in the speculators format, for vLLM to translate."""
+
+    config: dict[str, Any]
+
+
+class Translated(Struct, frozen=True):
+    config: dict[str, Any]
+    """As Transformers would have it."""
+    speculation: dict[str, Any]
+    verifier: str
 
 
 class Gap(Struct, frozen=True):
@@ -36,6 +51,10 @@ class ResolveTask(Struct, frozen=True):
     drafter_name: str
     breakable: str | None
     """The user's VLLM_USE_BREAKABLE_CUDAGRAPH, which cgcheck's processes overrule."""
+    offline: bool
+
+
+DeploymentTask = ServeLine | Speculators | ResolveTask
 
 
 class Resolved(Struct, frozen=True):

@@ -18,7 +18,7 @@ from cgcheck.core.secrets import revealed
 from cgcheck.core.text import say_since
 from cgcheck.diagnose import verdict
 from cgcheck.diagnose.diagnosis import Diagnosis, Request
-from cgcheck.diagnose.line import read_line
+from cgcheck.diagnose.forms import read_line
 from cgcheck.planning.host import launch_vllm, usable_gpus
 from cgcheck.planning.options import check_hang_timeout, read_own_scenarios
 from cgcheck.planning.selection import Selection
@@ -115,4 +115,4 @@ def _report(
         folder.add_log(outcome.planned.engine.id, outcome.log)
     if failing := {each.planned.scenario.slug: each.planned.scenario for each in failures}:
         write_atomically(file, stamped(file.name, failing.values()))
-    return verdict.render(twin, trial, gaps, advice, attempts[-1].line if attempts else None)
+    return verdict.render(twin, trial, gaps, advice, attempts[-1].line if attempts else "")

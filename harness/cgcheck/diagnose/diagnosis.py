@@ -21,7 +21,7 @@ from cgcheck.core.secrets import hidden
 from cgcheck.core.text import counted
 from cgcheck.diagnose.arguments import sort_arguments
 from cgcheck.diagnose.line import Line
-from cgcheck.diagnose.models import shrink_models
+from cgcheck.diagnose.models import shrink_models, with_its_verifier
 from cgcheck.diagnose.remedies import Remedy, describe, remedies
 from cgcheck.diagnose.scenarios import fitting, of_the_gate, without_drafts
 from cgcheck.diagnose.trial import Assigned, Exploring, Trial
@@ -43,7 +43,7 @@ _WORKSPACE_BYTES = 4 * GIB
 
 
 class Request(NamedTuple):
-    line: Line
+    line: Line[str]
     scenarios: tuple[Scenario, ...]
     """The user's, in place of the gate's."""
     seconds: float
@@ -58,10 +58,10 @@ class Diagnosis:
     ) -> None:
         self._request, self._say, self._matrix = request, say, read_matrix(emulated=not gpus)
         self._ask = functools.partial(ask, launcher, gpu=first_gpu(gpus))
-        self._deployment = self._read(request.line)
+        self._deployment = self._read({})
         say(f"shrinking {self._deployment.model}")
-        drafter = sort_arguments(self._deployment, os.environ).speculation.get("model")
-        self.models = shrink_models(self._deployment, drafter, self._ask)
+        speculation = sort_arguments(self._deployment, os.environ).speculation
+        self.models = shrink_models(self._deployment, speculation, self._ask)
         self._lost_drafter: Gap | None = None
         self.twin = self._twin_of(self._deployment)
         self.trial = Trial()
@@ -76,7 +76,7 @@ class Diagnosis:
 
     @property
     def gaps(self) -> list[Gap]:
-        gaps = [*self.twin.gaps, *filter(None, [self._lost_drafter])]
+        gaps = [*self._request.line.gaps, *self.twin.gaps, *filter(None, [self._lost_drafter])]
         kept, own = self.twin.engines[0].setup.limits, self.twin.resolved.limits
         if kept.max_model_len < own.max_model_len:
             gaps.append(Gap(f"contexts above {kept.max_model_len:,} tokens"))
@@ -153,14 +153,14 @@ class Diagnosis:
                 if trial.passed:
                     cases = counted(len(trial.outcomes), "case")
                     result = f"all {cases} pass, and the twin {graphs_replayed(trial)}"
-                    yield Attempt(describe(remedy), result, self._request.line.changed(remedy))
+                    yield Attempt(describe(remedy), result, self._request.line.with_changes(remedy))
                     return
                 yield Attempt(describe(remedy), _what_went_wrong(trial))
 
     def _remedied(self, remedy: Remedy) -> Twin | str:
         """vLLM reads the changed line anew, so what is printed is what was checked."""
         try:
-            twin = self._twin_of(self._read(self._request.line.changed(remedy)))
+            twin = self._twin_of(self._read(remedy))
         except (BadInput, BrokenRun) as error:
             return str(error).partition("\n")[0][:200].rstrip(".")
         if twin.engines == self.twin.engines:
@@ -172,10 +172,13 @@ class Diagnosis:
         lost = [flag for flag in lacking_flags(twin.gaps) if flag not in lacking_flags(self.gaps)]
         return f"the twin would lack {', '.join(lost)}" if lost else twin
 
-    def _read(self, line: Line) -> Deployment:
+    def _read(self, remedy: Remedy) -> Deployment:
         """vLLM also reads the file of `--config`, so more secrets may enter here."""
-        deployment: Deployment = self._ask(ServeLine(line.arguments))
-        return replace(deployment, model=hidden(deployment.model), given=hidden(deployment.given))
+        line = self._request.line
+        deployment: Deployment = self._ask(ServeLine(line.local_arguments(remedy)))
+        model, given = hidden(deployment.model), hidden(deployment.given)
+        deployment = replace(deployment, model=model, given=given, offline=line.offline)
+        return with_its_verifier(deployment, self._ask)
 
     def _twin_of(self, deployment: Deployment) -> Twin:
         most = self._matrix.diagnose

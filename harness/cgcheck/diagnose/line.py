@@ -1,54 +1,76 @@
-"""The user's command line: what `vllm serve` gets of it, and the same line with one change."""
+"""The user's serve line: what vLLM gets of it, and the same line with one change."""
 
+import dataclasses
 import json
 import re
-import shlex
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
+from cgcheck.core.deployment import Gap
 from cgcheck.core.errors import BadInput
-from cgcheck.core.secrets import hidden_words, shell_word
-from cgcheck.core.text import printable
 
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.ASCII | re.DOTALL)
+Changes = Mapping[str, Any]
+"""By name, each engine argument's whole new value. None only takes it away."""
+_Form = TypeVar("_Form")
+_Other = TypeVar("_Other")
 _SHORT = {"compilation_config": "-cc", "speculative_config": "-sc", "attention_config": "-ac"}
 
 
-class Line(NamedTuple):
-    variables: Mapping[str, str]
-    """Those that are set in front of the command."""
-    program: tuple[str, ...]
+@dataclasses.dataclass(frozen=True)
+class Line(Generic[_Form]):
+    """Its secrets are placeholders."""
+
     arguments: tuple[str, ...]
+    """Those of `vllm serve`."""
+    show: Callable[[Changes], _Form] = dataclasses.field(compare=False)
+    """Gives it back in the form in which it came, as text or as the words of a command."""
+    variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    mounts: Mapping[str, str] | None = None
+    """If it runs in a container, for each of its paths the one on this machine."""
+    gaps: tuple[Gap, ...] = ()
+    """What it refers to, and cannot be read from here."""
+    offline: bool = False
+    """It is for vLLM's `LLM`, whose defaults are not the server's."""
 
-    @property
-    def text(self) -> str:
-        variables = [f"{name}={shell_word(value)}" for name, value in self.variables.items()]
-        return printable(" ".join([*variables, *map(shell_word, self.program + self.arguments)]))
+    def local_arguments(self, changes: Changes) -> tuple[str, ...]:
+        return tuple(changed([moved(word, self.mounts or {}) for word in self.arguments], changes))
 
-    def changed(self, changes: Mapping[str, Any]) -> "Line":
-        """By name, each engine argument's whole new value. None only takes it away."""
-        arguments = list(self.arguments)
-        for name, value in changes.items():
-            arguments = [*_without(arguments, name), *spelt(name, value)]
-        return self._replace(arguments=tuple(arguments))
+    def with_changes(self, changes: Changes) -> _Form:
+        inside = {here: there for there, here in (self.mounts or {}).items()}
+        return self.show(json.loads(moved(json.dumps(changes), inside)))
+
+    def shown_as(self, wrap: Callable[[_Form], _Other]) -> "Line[_Other]":
+        """As a part of a larger form."""
+        outer: Any = self
+        line: Line[_Other] = dataclasses.replace(outer, show=lambda new: wrap(self.show(new)))
+        return line
+
+    def under(self, variables: Mapping[str, str], gaps: Sequence[Gap] = ()) -> "Line[_Form]":
+        """Its own variables win."""
+        merged = {**variables, **self.variables}
+        return dataclasses.replace(self, variables=merged, gaps=(*gaps, *self.gaps))
 
 
-def read_line(words: Sequence[str]) -> Line:
-    """Its secrets become placeholders."""
-    words = list(words[words[:1] == ["--"] :])
-    if len(words) == 1:  # A line in quotes, perhaps pasted from a script.
-        try:
-            words = shlex.split(re.sub(r"\\\r?\n", " ", words[0]))
-        except ValueError as error:
-            raise BadInput(f"the serve line cannot be read: {error}") from None
-    words, variables = hidden_words(words), {}
-    del words[: words[:1] == ["env"]]
-    while words and _ASSIGNMENT.fullmatch(words[0]):
-        name, _, variables[name] = words.pop(0).partition("=")
-    if len(words) < 2 or (Path(words[0]).name, words[1]) != ("vllm", "serve"):
-        raise BadInput("give the deployment's own line: `cgcheck diagnose -- vllm serve MODEL ...`")
-    return Line(variables, tuple(words[:2]), tuple(words[2:]))
+def only_one(found: Mapping[str, Line[str]], kind: str) -> Line[str] | None:
+    """`found` has them by their places. Copies of one line count once."""
+    first = next(iter(found.values()), None)
+    if any(line != first for line in found.values()):
+        places = ", ".join(list(found)[:5])
+        raise BadInput(f"{len(found)} different {kind} start vLLM ({places}); give only one")
+    return first
+
+
+def moved(text: str, paths: Mapping[str, str]) -> str:
+    if not paths:
+        return text
+    any_of = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+    return re.sub(rf"(?<![\w./-])({any_of})(?![\w.-])", lambda found: paths[found[1]], text)
+
+
+def changed(arguments: Sequence[str], changes: Changes) -> list[str]:
+    for name, value in changes.items():
+        arguments = [*_without(arguments, name), *spelt(name, value)]
+    return list(arguments)
 
 
 def flag(name: str) -> str:
@@ -60,10 +82,9 @@ def spelt(name: str, value: Any) -> list[str]:
         return [flag(name)] if value else []
     if value is False:
         return [flag(f"no_{name}")]
-    return [
-        flag(name),
-        value if isinstance(value, str) else json.dumps(value, separators=(",", ":")),
-    ]
+    values = value if isinstance(value, list) else [value]
+    words = (v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for v in values)
+    return [flag(name), *words] if values else []
 
 
 def _without(arguments: Sequence[str], name: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from cgcheck.core.deployment import Deployment, Gap
+from cgcheck.core.deployment import Deployment, Gap, Speculators, Translated
 from cgcheck.core.errors import BadInput
 from cgcheck.core.ranks import Ranks
 from cgcheck.core.spec import merged
@@ -19,11 +19,12 @@ from cgcheck.diagnose.configs import (
     with_a_rank_s_heads,
 )
 from cgcheck.diagnose.line import flag
-from cgcheck.planning.user_model import read_model
+from cgcheck.planning.user_model import SPECULATORS, Hub, read_model
 from cgcheck.process.messages import Task
 
 Ask = Callable[[Task], Any]
 _QUANTIZATION = "quantization_config"
+_OF_THE_HUB = ("hf_token", "download_dir")
 _FP8_ON_LOADING = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
@@ -49,12 +50,30 @@ class Models(NamedTuple):
         )
 
 
-def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Models:
-    given, changes, gaps = deployment.given, [], []
-    trusted = bool(given.get("trust_remote_code"))
-    model = read_model(
-        given.get("hf_config_path", deployment.model), trusted, given.get("revision")
-    )
+def with_its_verifier(deployment: Deployment, ask: Ask) -> Deployment:
+    """A drafter in the speculators format may stand in the model's place, and names its target."""
+    if SPECULATORS not in (config := _target(deployment).config):
+        return deployment
+    drafter: Translated = ask(Speculators(config))
+    given = dict(deployment.given)
+    own = {"model": deployment.model, "revision": given.pop("revision", None)}
+    given["speculative_config"] = drafter.speculation | given.get("speculative_config", {}) | own
+    return replace(deployment, model=drafter.verifier, given=given)
+
+
+def _target(deployment: Deployment) -> UserModel:
+    given = deployment.given
+    return _read(given.get("hf_config_path", deployment.model), given, given)
+
+
+def _read(name: str, given: dict[str, Any], own: dict[str, Any]) -> UserModel:
+    """`own` has its revisions."""
+    hub = Hub(own.get("revision"), own.get("code_revision"), *map(given.get, _OF_THE_HUB))
+    return read_model(name, bool(given.get("trust_remote_code")), hub)
+
+
+def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask) -> Models:
+    given, changes, gaps, model = deployment.given, [], [], _target(deployment)
     config = merged(model.config, given.get("hf_overrides", {}))
     if (method := given.get("quantization")) and not _quantization_of(config):
         if method == "fp8":
@@ -84,16 +103,20 @@ def shrink_models(deployment: Deployment, drafter: str | None, ask: Ask) -> Mode
         gaps.append(Gap(lost, "--quantization" if method else ""))
     if "images" in shrunk.lacks and not given.get("language_model_only"):
         gaps.append(Gap(f"images ({shrunk.lacks['images']})"))
-    return Models(model, shrunk, ranks, _drafter(deployment, drafter, trusted, gaps), changes, gaps)
+    return Models(model, shrunk, ranks, _drafter(deployment, speculation, ask, gaps), changes, gaps)
 
 
 def _drafter(
-    deployment: Deployment, name: str | None, trusted: bool, gaps: list[Gap]
+    deployment: Deployment, speculation: dict[str, Any], ask: Ask, gaps: list[Gap]
 ) -> UserModel | None:
+    name = speculation.get("model")
     if not name or name in (deployment.model, "ngram", "[ngram]", "suffix"):
         return None
     try:
-        return read_model(name, trusted)
+        drafter = _read(name, deployment.given, speculation)
+        if SPECULATORS in drafter.config:
+            return replace(drafter, config=ask(Speculators(drafter.config)).config, code={})
+        return drafter
     except BadInput as error:
         gaps.append(Gap(f"the drafter's config ({str(error)[:160]})", "--speculative-config"))
         return None

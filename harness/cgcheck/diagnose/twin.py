@@ -64,7 +64,7 @@ def make_twin(
     )
     drafter_name = models.drafter.name if models.drafter else ""
     breakable = variables.get("VLLM_USE_BREAKABLE_CUDAGRAPH")
-    resolved: Resolved = ask(ResolveTask(published, drafter_name, breakable))
+    resolved: Resolved = ask(ResolveTask(published, drafter_name, breakable, deployment.offline))
     gaps = [*arguments.gaps, *models.gaps, *resolved.gaps]
     if resolved.may_run_v1 and "VLLM_USE_V2_MODEL_RUNNER" not in variables:
         gaps.append(Gap("the V1 runner, which this release of vLLM may pick"))

@@ -10,7 +10,6 @@ from cgcheck.core.errors import Status
 from cgcheck.core.known import KnownBug
 from cgcheck.core.secrets import PLACEHOLDER
 from cgcheck.core.text import counted, printable
-from cgcheck.diagnose.line import Line
 from cgcheck.diagnose.trial import Trial
 from cgcheck.diagnose.twin import Twin
 from cgcheck.report.failure import describe_failure
@@ -25,7 +24,7 @@ _FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
 class Attempt(NamedTuple):
     change: str
     result: str
-    line: Line | None = None
+    line: str = ""
     """Only if it passed."""
 
 
@@ -117,7 +116,7 @@ def not_checked(gaps: Sequence[Gap]) -> tuple[str, ...]:
 
 
 def render(
-    twin: Twin, trial: Trial, gaps: Sequence[Gap], advised: Sequence[str], passing: Line | None
+    twin: Twin, trial: Trial, gaps: Sequence[Gap], advised: Sequence[str], passing: str
 ) -> str:
     notes = [
         f"Twin: {describe_twin(twin)} ({twin.resolved.environment.text}).",
@@ -129,10 +128,10 @@ def render(
     blocks += [describe_failure(each.case, _FINDINGS_SHOWN) for each in examples]
     blocks.append("\n".join(line for each in advised for line in wrapped(each)))
     if passing:
-        blocks.append(f"This line passes:\n{printable(passing.text)}")
+        blocks.append("\n".join(["This line passes:", *map(printable, passing.split("\n"))]))
         if flags := lacking_flags(gaps):
             blocks.append(f"That was checked without {', '.join(flags)}, which the twin lacks.")
-        if PLACEHOLDER.search(passing.text):
+        if PLACEHOLDER.search(passing):
             blocks.append("Its secrets are masked. Set those variables, or put the values back.")
     return "\n\n".join(blocks)
 

@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
-from cgcheck.core.deployment import ResolveTask, ServeLine
+from cgcheck.core.deployment import DeploymentTask, ServeLine, Speculators
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.spec import EngineSpec
 from cgcheck.core.user_model import ShrunkModel, UserModel
@@ -44,7 +44,7 @@ def run_task(job: messages.Job, channel: Channel) -> None:
         elif isinstance(task, EngineSpec):
             channel.enter("load", "describing the engine")
             channel.send(plain_engine(task, emulated))
-        elif isinstance(task, ServeLine | ResolveTask):
+        elif isinstance(task, DeploymentTask):
             channel.enter("load", "reading the serve line")
             channel.send(_deployed(task, emulated, job.log.parent))
         else:
@@ -97,12 +97,14 @@ def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | Ba
         return BadInput(f"--model {model.given}: {cause}")
 
 
-def _deployed(task: ServeLine | ResolveTask, emulated: bool, scratch: Path) -> object:
-    from cgcheck.engine.deployment import parse, resolve
+def _deployed(task: DeploymentTask, emulated: bool, scratch: Path) -> object:
+    from cgcheck.engine.deployment import parse, resolve, speculators
 
     try:
         if isinstance(task, ServeLine):
             return parse.parse(task)
+        if isinstance(task, Speculators):
+            return speculators.translate(task)
         return resolve.resolve(task, emulated, scratch)
     except BadInput as error:
         return error

@@ -2,45 +2,78 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from cgcheck.core.errors import BadInput
 from cgcheck.core.files import read_foreign_json, read_text
-from cgcheck.core.secrets import hidden, message_of
+from cgcheck.core.secrets import hidden, message_of, revealed
 from cgcheck.core.user_model import UserModel
 from cgcheck.scenarios.scenario import slug_of
 
 CONFIG = "config.json"
+SPECULATORS = "speculators_config"
+"""Marks a drafter in the speculators format."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def read_model(given: str, trusted: bool, revision: str | None = None) -> UserModel:
-    """`given` is a folder, a config file, or a name on the Hugging Face Hub."""
+class Hub(NamedTuple):
+    """How a serve line fetches its model."""
+
+    revision: str | None = None
+    code_revision: str | None = None
+    token: str | bool | None = None
+    download_dir: str | None = None
+
+
+def read_model(given: str, trusted: bool, hub: Hub | None = None) -> UserModel:
+    """`given` is a folder, a config file, or a name on the Hugging Face Hub.
+
+    Only a serve line has a `hub`, and only it may name a drafter.
+    """
     given = given.strip()
-    path = Path(given).expanduser()
+    path, code_folder = Path(given).expanduser(), None
     if given and path.exists():
         file = path / CONFIG if path.is_dir() else path
         name = file.absolute().parent.resolve().name if file.name == CONFIG else file.stem
     elif _HUB_NAME.fullmatch(given):
-        file, name = _download(given, trusted, revision), given.rpartition("/")[2]
+        (file, code_folder), name = (
+            _download(given, trusted, hub or Hub()),
+            given.rpartition("/")[2],
+        )
     else:
         raise BadInput(f"--model {given!r} is neither a folder nor the name of a published model")
     config = hidden(read_foreign_json(file))
-    if not isinstance(config.get("model_type"), str):
+    if not (isinstance(config.get("model_type"), str) or (hub and SPECULATORS in config)):
         raise BadInput(f"{file}: has no `model_type`, so it is not a Transformers config")
-    sources = sorted(file.parent.glob("*.py")) if trusted and config.get("auto_map") else []
+    sources = (
+        sorted((code_folder or file.parent).glob("*.py"))
+        if trusted and config.get("auto_map")
+        else []
+    )
     code = {source.name: read_text(source) for source in sources}
     return UserModel(given, slug_of(name or "model"), config, code)
 
 
-def _download(name: str, with_code: bool, revision: str | None) -> Path:
+def _download(name: str, with_code: bool, hub: Hub) -> tuple[Path, Path | None]:
+    """Its config, and the folder of its code. A download folder is read, and never written."""
     import huggingface_hub
 
+    token, cached = revealed(hub.token), None
     try:
-        file = Path(huggingface_hub.hf_hub_download(name, CONFIG, revision=revision))
-        if with_code and read_foreign_json(file).get("auto_map"):
-            huggingface_hub.snapshot_download(
-                name, revision=file.parent.name, allow_patterns=["*.py"]
+        if hub.download_dir:
+            folder = Path(hub.download_dir).expanduser()
+            cached = huggingface_hub.try_to_load_from_cache(name, CONFIG, folder, hub.revision)
+        if not isinstance(cached, str):
+            cached = huggingface_hub.hf_hub_download(
+                name, CONFIG, revision=hub.revision, token=token
             )
+        file = Path(cached)
+        if not (with_code and read_foreign_json(file).get("auto_map")):
+            return file, None
+        revision = hub.code_revision or file.parent.name
+        code = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=["*.py"], token=token
+        )
     except BadInput:
         raise
     except Exception as error:
@@ -49,4 +82,4 @@ def _download(name: str, with_code: bool, revision: str | None) -> Path:
             f"--model {name}: there is no such folder, and the Hugging Face Hub gave no {CONFIG}: "
             f"{type(error).__name__}: {cause}"
         ) from None
-    return file
+    return file, Path(code)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from cgcheck.core.deployment import ResolveTask, ServeLine
+from cgcheck.core.deployment import DeploymentTask
 from cgcheck.core.evidence import Explanation, FailureKind, Inspection, RowError
 from cgcheck.core.spec import EngineSpec, ForcedMode, Mode
 from cgcheck.core.step import StepId
@@ -54,7 +54,7 @@ class EngineTask(Struct):
     scrutiny: Scrutiny = Scrutiny()
 
 
-Task = SurveyTask | UserModel | ServeLine | ResolveTask | EngineSpec | EngineTask
+Task = SurveyTask | UserModel | DeploymentTask | EngineSpec | EngineTask
 
 
 class Rank(Struct, frozen=True):

@@ -285,6 +285,7 @@ def hub():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.append(self.path)
+            asked.extend(self.headers.get_all("Authorization", ()))
             found = self.path.startswith("/org/gpt2/") and self.path.endswith("/config.json")
             self.send_response(200 if found else 404)
             self.send_header("Content-Length", str(len(body) * found))
@@ -317,6 +318,22 @@ def test_a_name_fetches_only_the_config_and_a_failure_says_how_to_repeat_it(tmp_
     assert (failed.verdict, passed.verdict) == ("fail", "pass") and "/gpt2+" in failed.id
     assert "--model=org/gpt2 '--engine-arg=capture_sizes=[2]'" in shlex.join(failed.repeat)
     assert {Path(path).name for path in asked if "/resolve/" in path} == {"config.json"}
+
+
+def test_a_line_s_token_revision_and_download_folder_are_honoured(tmp_path, hub):
+    address, asked = hub
+    online = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    # Too long a context ends the diagnosis as soon as it has the config.
+    line = [*CGCHECK, "diagnose", "--", "vllm", "serve", "org/gpt2", "--max-model-len=99"]
+    env = environment(NO_PROXY="127.0.0.1", **online)
+    status, output = call([*line, "--revision=v2", "--hf-token=s3cret"], tmp_path, env)
+    assert status == 4 and "cannot serve this line" in output and "s3cret" not in output, output
+    assert {"/org/gpt2/resolve/v2/config.json", "Bearer s3cret"} <= set(asked)
+
+    asked.clear()
+    (tmp_path / "hub").rename(tmp_path / "downloads")
+    status, output = call([*line, "--revision=v2", "--download-dir=downloads"], tmp_path, env)
+    assert "cannot serve this line" in output and not asked, output
 
 
 def test_a_model_s_own_code_runs_only_when_it_is_trusted(tmp_path):

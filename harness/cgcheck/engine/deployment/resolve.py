@@ -107,7 +107,8 @@ def _configured(task: ResolveTask, speculation: dict[str, Any], scratch: Path) -
         speculation = speculation | {"model": model_arguments(folder)["model"]}
     arguments |= rank_arguments(setup) | setup.options
     arguments["speculative_config"] = speculation or None
-    return EngineArgs(**revealed(arguments)).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    usage = UsageContext.LLM_CLASS if task.offline else UsageContext.OPENAI_API_SERVER
+    return EngineArgs(**revealed(arguments)).create_engine_config(usage)
 
 
 def _folder(config: dict[str, Any], name: str, scratch: Path) -> Path:
