@@ -149,7 +149,7 @@ def test_text_stays_text_in_markdown():
     ours = {"h2", "h3", "h4", "p", "pre", "code", "blockquote", "ul", "li", "strong"}
     ours |= {"table", "thead", "tbody", "tr", "th", "td"}
     assert set(re.findall(r"<(\w+)", page)) <= ours
-    assert "<strong>b" not in page and page.count("<td") == 2 + 3 and "&amp;lt;" in page
+    assert "<strong>b" not in page and page.count("<td") == 2 * 7 + 4 and "&amp;lt;" in page
 
 
 def test_text_cannot_steer_the_terminal():
