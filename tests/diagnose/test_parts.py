@@ -108,7 +108,7 @@ def test_what_a_twin_s_model_cannot_have_weakens_its_verdict(tmp_path, given, ga
     shrunk = replace(shrunk, lacks={"images": "it takes other media"})
     (config := tmp_path / "config.json").write_text('{"model_type": "a", "thinker_config": {}}')
     deployment = Deployment(str(config), given, frozenset())
-    assert shrink_models(deployment, None, lambda _: shrunk).gaps == list(map(Gap, gaps))
+    assert shrink_models(deployment, {}, lambda _: shrunk).gaps == list(map(Gap, gaps))
 
 
 @pytest.mark.parametrize("drafts", [1, 2, 3, 7])

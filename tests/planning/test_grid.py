@@ -2,16 +2,16 @@
 
 import pytest
 
-from cgcheck.core.features import features_of
+from cgcheck.core.features import features_of, with_features
 from cgcheck.core.files import read_toml
 from cgcheck.core.spec import EngineSpec
 from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Picks, Survey
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.cases import cross, select
 from cgcheck.planning.grid import likely_home
-from cgcheck.planning.matrix import PAIRS, PairCover, read_matrix
+from cgcheck.planning.matrix import PAIRS, PairCover, read_matrix, setup_of_model
 from cgcheck.planning.selection import Selection
-from tests.pair_cover import BASES, every_pair, family_of, pairs_of
+from tests.pair_cover import BASES, every_pair, family_of, pairs_of, stopping_bug
 from tests.results.test_baselines import RUNS, planned_cases
 
 
@@ -108,3 +108,9 @@ def test_nightly_has_every_pair_of_features_or_the_reason_why_not(entries, famil
     ran = set().union(*(pairs_of(each) for each in every if family_of(each.setup) == family))
     refused = cover.refused[family].keys()
     assert [p for p in every_pair() - ran if refused.isdisjoint([*p, " ".join(p)])] == []
+
+
+@pytest.mark.parametrize("feature", ["lora", "drafter"])
+def test_a_bug_that_needs_a_certain_step_keeps_no_feature_from_its_pairs(feature):
+    setup = with_features(setup_of_model("llama"), [feature])
+    assert not stopping_bug(EngineSpec("FLASH_ATTN", setup, "FULL"), ["FLASH_ATTN"])

@@ -102,7 +102,8 @@ def test_a_setup_that_vllm_is_too_old_for_is_refused_also_when_asked_for_alone(
     old = Survey(Environment("emulated"), (Backend("TRITON_ATTN", (offer,)),), absent={"tp2": "x"})
     plan = plan_of("--profile=nightly", "--backend=TRITON_ATTN", "--engine=tp2")
     monkeypatch.setattr(host, "ask", lambda *_: old)
-    assert not host._narrow_survey(plan.options, Path(), (), (plan.cases[0].engine.setup,))
+    entries = tuple(entry for entry in plan.matrix.entries if entry.setup.name == "tp2")
+    assert entries and not host._narrow_survey(plan.options, Path(), (), entries)
     without = replace(
         plan.host.survey,
         absent=old.absent,
