@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
-from cgcheck.watch.plugin import VARIABLE
+from cgcheck.core.watching import FOLDER
 
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -93,7 +93,7 @@ def serving_on_two_nodes(
     ]
     variables = {**variables, **ON_LOOPBACK, **SHARING_A_GPU, "GLOO_SOCKET_IFNAME": "lo"}
     second = [*arguments, "--node-rank=1", "--headless"]
-    its_variables = variables | ({VARIABLE: str(folder.resolve())} if watched else {})
+    its_variables = variables | ({FOLDER: str(folder.resolve())} if watched else {})
     with (
         serving(second, folder / "second-node", False, its_variables, vllm),
         serving(arguments, folder, watched, variables, vllm) as head,

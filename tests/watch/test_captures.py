@@ -40,6 +40,6 @@ def test_memory_that_an_emptied_cache_unmaps_is_named_before_the_next_replay():
     recorder.captured_all(SimpleNamespace(rank=None))
     blocks.clear()
     recorder.cache_emptied()
-    recorder._batch = decodes(1)
+    recorder.batch = decodes(1)
     recorder.graph_replayed(graph)
     assert [freed.address for freed in told] == [scratch.data_ptr()]

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +16,7 @@ from cgcheck.scenarios.file import read_scenarios
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment
 
-VLLM = (sys.executable, str(Path(__file__).with_name("emulated_vllm.py")))
+VLLM = (sys.executable, "-m", "cgcheck.engine.emulated_server")
 PROMPTS = [[417] * 3, [417] * 14, [417] * 2]
 
 

@@ -6,19 +6,20 @@ from msgspec.structs import replace
 
 from cgcheck.core.evidence import FreedMemory
 from cgcheck.core.limits import Limits
-from cgcheck.core.live import LiveBatch, LiveFacts
+from cgcheck.core.live import LiveBatch, LiveFacts, Outputs
 from cgcheck.core.spec import EngineSpec, Setup
 from cgcheck.core.survey import Environment
 from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import read_scenarios, scenario_file
 from cgcheck.scenarios.schedule import beyond_limits
-from cgcheck.watch.history import scenario_of
-from cgcheck.watch.worker import WatchedWorker
+from cgcheck.session.live.history import scenario_of
+from cgcheck.session.live.worker import WatchedWorker
 from tests.seeded import given
 
 LIMITS = Limits(256, 8192, 1 << 20, capture_sizes=(1, 8, 64))
 ENGINE = EngineSpec("", Setup(limits=replace(LIMITS, max_num_seqs=8)), "FULL_AND_PIECEWISE")
 FACTS = LiveFacts(Environment("GPU"), "ANY", ENGINE.graphs, LIMITS, 0, ENGINE)
+NO_RERUNS = Outputs()
 
 
 def batch(*requests, mode="full", number=1):
@@ -34,8 +35,8 @@ def decodes(count, mode="full"):
     return batch(*((f"secret-{n}", 9, 1, False) for n in range(count)), mode=mode)
 
 
-def worker(folder, **changes):
-    watched = WatchedWorker(str(folder))
+def worker(folder, outputs=NO_RERUNS, **changes):
+    watched = WatchedWorker(str(folder), outputs)
     watched.started(replace(FACTS, **changes))
     return watched
 

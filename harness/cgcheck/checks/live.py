@@ -1,18 +1,26 @@
-"""What can be asked of a real server's step, which has no truth and no rerun."""
+"""What can be asked of a real server's step, which has no reference."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from cgcheck.checks.describe import finding_at
 from cgcheck.checks.pointers import changed_layouts, dangling_pointers, moved_pointers
-from cgcheck.core.evidence import StepEvidence
-from cgcheck.core.finding import Finding
-from cgcheck.core.live import LiveBatch, LiveFacts
+from cgcheck.core.evidence import NOT_FINITE, StepEvidence
+from cgcheck.core.finding import Check, Finding, Kind
+from cgcheck.core.live import Comparison, Graph, LiveBatch, LiveFacts, Truth
 from cgcheck.core.spec import MODES, Mode, ReleaseRules
+from cgcheck.core.step import Role
 from cgcheck.planning.promised_mode import promised_mode
 
 _IN_EVERY_RELEASE = ReleaseRules(decodes_prompt_tokens=False)
+COMPILER = "torch.compile"
+_TRUTHS: dict[Truth, tuple[Kind, Check, str, str]] = {
+    "graph": ("output-mismatch", "bits", "", "the same step without its graph"),
+    "compiler": ("output-mismatch", "eager", COMPILER, "the same step without torch.compile"),
+    "solo": ("reference-mismatch", "solo", "", "its request alone"),
+}
+"""For each, a mismatch's kind, check and field, and how its message names the truth."""
 
 
 def stale_addresses(step: StepEvidence) -> Iterator[Finding]:
@@ -39,6 +47,34 @@ def below_the_promise(facts: LiveFacts, batch: LiveBatch, replayed: bool) -> Ite
         yield finding_at(
             batch.evidence("target", facts.rank), "wrong-mode", message, field=promised
         )
+
+
+def drafter_without_its_graph(
+    facts: LiveFacts, batch: LiveBatch, role: Role, ran: Mode, graphs: Sequence[Graph]
+) -> Iterator[Finding]:
+    """After a uniform decode in a FULL graph, it takes one too, if it has one that wide."""
+    decodes = batch.dispatched == "full" and not batch.prompts and len(set(batch.counts)) == 1
+    if ran == "full" or not (decodes and facts.engine and batch.counts[0] == 1 + facts.drafts):
+        return
+    if any(graph.query and graph.requests >= batch.padded_requests for graph in graphs):
+        message = f"the pass ran {ran}, and the drafter has a FULL graph for such a batch."
+        yield finding_at(batch.evidence(role, facts.rank), "wrong-mode", message, field=role)
+
+
+def mismatches(facts: LiveFacts, batch: LiveBatch, seen: Comparison) -> Iterator[Finding]:
+    if (row := seen.worst).error <= seen.allowed:
+        return
+    kind, check, field, truth = _TRUTHS[seen.truth]
+    what = f"token {row.token} is off by {row.error:.3g} from {truth} (allowed {seen.allowed:.3g})"
+    if seen.role != "target":
+        below = f"{row.error:.3g} standard deviations (allowed {seen.allowed:.3g})"
+        what = f"draft {row.token + 1} is not the eager drafter's: its logit is lower by {below}"
+    if row.error >= NOT_FINITE:
+        what = f"{what.partition(' is ')[0]} is NaN or infinite here or in {truth}"
+    message = f"request {row.request}, {what}. Wrong requests: {len(seen.wrong)}."
+    message += f" First wrong layer: {seen.layer}." if seen.layer else ""
+    more = {"field": field, "layer": seen.layer, "requests": seen.wrong, "check": check}
+    yield finding_at(batch.evidence(seen.role, facts.rank), kind, message, **more)
 
 
 def not_finite(facts: LiveFacts, batch: LiveBatch) -> Finding:

@@ -1,4 +1,4 @@
-"""Check a shrunk twin of a `vllm serve` line, and name the cheapest flags that pass."""
+"""Check a `vllm serve` line or its shrunk twin, and name the cheapest flags that pass."""
 
 import argparse
 from pathlib import Path
@@ -16,8 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- vllm serve MODEL [flags]"
     parser.epilog = "Exit status: 0 no fault, 1 affected, 2 stopped, 3 no verdict, 4 bad input."
     add = parser.add_argument
-    text = "how long to explore after the fixed scenarios (default: %(default)s)"
+    text = "start the deployment itself, with its weights and its GPUs, in place of a twin"
+    add("--real", action="store_true", help=text)
+    text = "how long to explore after the fixed scenarios or sizes (default: %(default)s)"
     add("--minutes", type=float, default=0.25, metavar="N", help=text)
+    add("--steps", type=int, default=0, metavar="N", help="with --real, check at least so many")
     add("--seed", type=int, metavar="S", help="that of the exploration (default: a new one)")
     add_repeated(add, "--scenarios", "FILE", "run this file's scenarios in place of the gate's")
     add_repeated(add, "--batch", "SPEC", "run these steps in place of the gate's scenarios")

@@ -22,6 +22,8 @@ class Deployment(Struct, frozen=True):
     """Those of them that cannot bear on a step, such as how weights are fetched."""
     offline: bool = False
     """It is vLLM's `LLM`, and no server."""
+    unreachable: str = ""
+    """The flag for which it would take no HTTP requests on one port."""
 
 
 class Speculators(Struct, frozen=True):

@@ -12,13 +12,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from cgcheck.core.errors import BadInput, Status
+from cgcheck.core.errors import BadInput, BrokenRun, Status
 from cgcheck.core.files import write_atomically
 from cgcheck.core.secrets import revealed
 from cgcheck.core.text import say_since
 from cgcheck.diagnose import verdict
 from cgcheck.diagnose.diagnosis import Diagnosis, Request
 from cgcheck.diagnose.forms import read_line
+from cgcheck.diagnose.real.command import conclude
+from cgcheck.diagnose.real.diagnosis import RealDiagnosis
+from cgcheck.diagnose.real.traffic import Amount
 from cgcheck.planning.host import launch_vllm, usable_gpus
 from cgcheck.planning.options import check_hang_timeout, read_own_scenarios
 from cgcheck.planning.selection import Selection
@@ -27,14 +30,19 @@ from cgcheck.results.folder import ResultsFolder, claimed
 from cgcheck.results.ownership import FAILING, stamped
 from cgcheck.results.run import FORMAT, Run
 from cgcheck.results.stale import FILE_NAME, mark_stale
+from cgcheck.session.live.environment import require_the_plugin
 
-_MOST_MINUTES, _MOST_WORKERS = 1_000_000, 256
+_MOST_MINUTES, _MOST_STEPS, _MOST_WORKERS = 1_000_000, 1_000_000_000, 256
 
 
 def diagnose(options: argparse.Namespace) -> Status:
     request = _request(options)
     os.environ.update(revealed(dict(request.line.variables)))
     gpus = usable_gpus(options.emulate, options.require_gpu)
+    if options.real:
+        require_the_plugin()
+        if not (gpus or options.emulate):
+            raise BrokenRun("--real starts the deployment itself, and no NVIDIA GPU is visible")
     say = functools.partial(say_since, time.monotonic())
     inputs = [Path(file).expanduser() for file in options.scenarios]
     with (
@@ -44,10 +52,15 @@ def diagnose(options: argparse.Namespace) -> Status:
     ):
         mark_stale(folder.path)
         with launch_vllm(not gpus, notices.fileno()) as launcher:
+            if options.real:
+                amount = Amount(request.seconds, options.steps, request.seed)
+                real = RealDiagnosis(request.line, amount, request.hang_timeout, gpus, say)
+                return conclude(real, launcher, folder, say)
             try:
                 diagnosis = Diagnosis(request, launcher, gpus, say)
             except BadInput as error:  # Its user has given no option of that name.
-                raise BadInput(str(error).replace("--model ", "the model ", 1)) from None
+                cause = str(error).replace("--model ", "the model ", 1)
+                raise BadInput(cause) from None
             with contextlib.closing(diagnosis.workers):
                 return _conclude(diagnosis, folder, say)
 
@@ -57,6 +70,14 @@ def _request(options: argparse.Namespace) -> Request:
         raise BadInput(f"--minutes must be from 0 to {_MOST_MINUTES:,}")
     if options.workers is not None and not 0 < options.workers <= _MOST_WORKERS:
         raise BadInput(f"--workers must be from 1 to {_MOST_WORKERS}")
+    if not 0 <= options.steps <= _MOST_STEPS:
+        raise BadInput(f"--steps must be from 0 to {_MOST_STEPS:,}")
+    if options.steps and not options.real:
+        raise BadInput("--steps is for --real")
+    if options.real and (options.scenarios or options.batch or options.workers):
+        raise BadInput(
+            "--scenarios, --batch and --workers are for a twin; --real has its own traffic"
+        )
     check_hang_timeout(options.hang_timeout)
     # The line says what the engine is, whatever a scenario's own table does.
     scenarios = tuple(replace(each, engine=None) for each in read_own_scenarios(options))
@@ -95,7 +116,7 @@ def _report(
     failures, file = trial.having("fail"), folder.name_for(FAILING, "failing")
     advice = verdict.advice(trial, gaps, diagnosis.bugs, attempts, file.name)
     if stopped and not failures:
-        advice = ["No verdict: the diagnosis was interrupted."]
+        advice = [verdict.INTERRUPTED]
     elif stopped:
         advice = [line for line in advice if line != verdict.NONE_PASSED]
     run = Run(

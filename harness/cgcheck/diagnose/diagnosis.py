@@ -147,15 +147,15 @@ class Diagnosis:
             }
             for number, remedy in enumerate(wave):
                 if number not in started:
-                    yield Attempt(describe(remedy), str(twins[number]))
+                    yield Attempt(remedy, str(twins[number]))
                     continue
                 self._await(trial := started[number], f"with {describe(remedy)}: ")
                 if trial.passed:
                     cases = counted(len(trial.outcomes), "case")
                     result = f"all {cases} pass, and the twin {graphs_replayed(trial)}"
-                    yield Attempt(describe(remedy), result, self._request.line.with_changes(remedy))
+                    yield Attempt(remedy, result, self._request.line.with_changes(remedy))
                     return
-                yield Attempt(describe(remedy), _what_went_wrong(trial))
+                yield Attempt(remedy, _what_went_wrong(trial))
 
     def _remedied(self, remedy: Remedy) -> Twin | str:
         """vLLM reads the changed line anew, so what is printed is what was checked."""

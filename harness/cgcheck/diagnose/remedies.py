@@ -1,12 +1,12 @@
 """The changes to a serve line that are worth trying after a failure, cheapest first."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from cgcheck.core.deployment import Resolved
 from cgcheck.core.finding import Finding
 from cgcheck.core.known import KnownBug
-from cgcheck.core.spec import merged
+from cgcheck.core.spec import Compiler, merged
 from cgcheck.diagnose.arguments import SPECULATION
 from cgcheck.diagnose.line import flag, spelt
 
@@ -17,18 +17,38 @@ _LOWER_MODES = {
     "FULL_AND_PIECEWISE": ("PIECEWISE",),
     "FULL_DECODE_ONLY": ("PIECEWISE",),
 }
+_WITHOUT_THE_COMPILER: tuple[Remedy, ...] = (
+    {"compilation_config": {"mode": 0}},
+    {"enforce_eager": True},
+)
+
+
+class Running(NamedTuple):
+    """What vLLM has made of the failing line."""
+
+    graphs: str
+    compiler: Compiler
+    other_backends: tuple[str, ...]
+    dtype: str
+    cache_dtype: str
+    drafts: int
 
 
 def remedies(
     given: Mapping[str, Any],
-    resolved: Resolved,
+    resolved: Resolved | Running,
     faults: Sequence[Finding],
     bugs: Sequence[KnownBug],
+    suspect: Literal["graphs", "compiler", None] = None,
 ) -> list[Remedy]:
+    """A `suspect` overrules what the faults suggest."""
     found: list[Remedy] = []
     # What only an independent truth shows is as wrong without graphs.
-    graphs_matter = any(fault.kind != "reference-mismatch" for fault in faults)
-    for changes in (*(bug.workaround for bug in bugs), *_usual(given, resolved, graphs_matter)):
+    graphs_matter = bool(suspect) or any(fault.kind != "reference-mismatch" for fault in faults)
+    usual = (
+        _WITHOUT_THE_COMPILER if suspect == "compiler" else _usual(given, resolved, graphs_matter)
+    )
+    for changes in (*(bug.workaround for bug in bugs), *usual):
         if changes.get("speculative_config") is False:
             changes = _without_speculation(given)
         whole = merged(given, changes)
@@ -43,7 +63,9 @@ def describe(remedy: Remedy) -> str:
     )
 
 
-def _usual(given: Mapping[str, Any], resolved: Resolved, graphs_matter: bool) -> Iterator[Remedy]:
+def _usual(
+    given: Mapping[str, Any], resolved: Resolved | Running, graphs_matter: bool
+) -> Iterator[Remedy]:
     for mode in _LOWER_MODES.get(resolved.graphs, ()) if graphs_matter else ():
         yield {"compilation_config": {"cudagraph_mode": mode}}
     for backend in resolved.other_backends:
@@ -57,6 +79,8 @@ def _usual(given: Mapping[str, Any], resolved: Resolved, graphs_matter: bool) ->
         yield {"kv_cache_dtype": "auto" if "kv_cache_dtype" in given else resolved.dtype}
     if resolved.drafts:
         yield _without_speculation(given)
+    if graphs_matter and resolved.graphs != "NONE" and resolved.compiler != "none":
+        yield {"compilation_config": {"cudagraph_mode": "NONE"}}
     if graphs_matter and (resolved.graphs, resolved.compiler) != ("NONE", "none"):
         yield {"enforce_eager": True}
 

@@ -1,7 +1,7 @@
 """What a diagnosis says, on the terminal and in its results."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cgcheck.bugs.records import BUGS
@@ -10,6 +10,7 @@ from cgcheck.core.errors import Status
 from cgcheck.core.known import KnownBug
 from cgcheck.core.secrets import PLACEHOLDER
 from cgcheck.core.text import counted, printable
+from cgcheck.diagnose.remedies import Remedy, describe
 from cgcheck.diagnose.trial import Trial
 from cgcheck.diagnose.twin import Twin
 from cgcheck.report.failure import describe_failure
@@ -17,15 +18,21 @@ from cgcheck.report.terminal import wrapped
 from cgcheck.session.session import Played
 
 NONE_PASSED = "No single change passed."
+INTERRUPTED = "No verdict: the diagnosis was interrupted."
+_REAL = (
+    "`cgcheck diagnose --real` checks the deployment itself, with its weights and all its flags."
+)
 _ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
 _FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
 
 
 class Attempt(NamedTuple):
-    change: str
+    changes: Remedy
     result: str
     line: str = ""
     """Only if it passed."""
+    failed: bool = False
+    """It ran, and had a finding."""
 
 
 def status(trial: Trial, gaps: Sequence[Gap]) -> Status:
@@ -86,29 +93,47 @@ def advice(
 ) -> list[str]:
     """`bugs` has those of each failure."""
     failures, cases = trial.having("fail"), len(trial.outcomes)
-    watch = "If the server still goes wrong, run it under `cgcheck watch`."
     if not failures and (why := why_no_verdict(trial, gaps)):
         passed = f"The twin passed {counted(cases, 'case')}, and {graphs_replayed(trial)}."
-        return [f"No verdict: {why}.", *([passed, watch] if trial.passed else [])]
+        return [f"No verdict: {why}.", *([passed] if trial.passed else []), f"Next: {_REAL}"]
     if not failures:
         weaker = ", but the twin lacks parts of your deployment that could have one" if gaps else ""
         found = f"No fault found in {counted(cases, 'case')}{weaker}."
-        return [f"{found} The twin {graphs_replayed(trial)}.", watch]
+        return [
+            f"{found} The twin {graphs_replayed(trial)}.",
+            f"If your server still goes wrong: {_REAL}",
+        ]
     failing = f"{len(failures):,} of {counted(cases, 'case')}"
     lines = [f"Your deployment is affected: its twin fails {failing}."]
     lines.append(f"The twin {graphs_replayed(trial)}.")
-    named = {bug.name: bug.title for each in bugs for bug in each}
-    for name, title in named.items():
-        lines.append(f'This is a known bug: "{title}". See {BUGS / name / "README.md"}.')
+    lines += about_bugs(bug for each in bugs for bug in each)
     if not all(bugs):
         unknown = counted(sum(not each for each in bugs), "failure")
         lines.append(
             f"No known bug fits {unknown}; {failing_file} beside the results repeats them."
         )
-    lines += [f"With {attempt.change}: {attempt.result}." for attempt in attempts]
-    if attempts and not attempts[-1].line:
-        lines.append(NONE_PASSED)
-    return lines
+    return [*lines, *about_attempts(attempts)]
+
+
+def about_bugs(bugs: Iterable[KnownBug]) -> list[str]:
+    titles = {bug.name: bug.title for bug in bugs}.items()
+    return [
+        f'This is a known bug: "{title}". See {BUGS / name / "README.md"}.'
+        for name, title in titles
+    ]
+
+
+def about_attempts(attempts: Sequence[Attempt]) -> list[str]:
+    lines = [f"With {describe(attempt.changes)}: {attempt.result}." for attempt in attempts]
+    return [*lines, NONE_PASSED] if attempts and not attempts[-1].line else lines
+
+
+def passing_line(line: str, *notes: str) -> list[str]:
+    """Blocks of text. The line is never wrapped, so that it can be pasted."""
+    blocks = ["\n".join(["This line passes:", *map(printable, line.split("\n"))]), *notes]
+    if PLACEHOLDER.search(line):
+        blocks.append("Its secrets are masked. Set those variables, or put the values back.")
+    return blocks
 
 
 def not_checked(gaps: Sequence[Gap]) -> tuple[str, ...]:
@@ -128,11 +153,9 @@ def render(
     blocks += [describe_failure(each.case, _FINDINGS_SHOWN) for each in examples]
     blocks.append("\n".join(line for each in advised for line in wrapped(each)))
     if passing:
-        blocks.append("\n".join(["This line passes:", *map(printable, passing.split("\n"))]))
-        if flags := lacking_flags(gaps):
-            blocks.append(f"That was checked without {', '.join(flags)}, which the twin lacks.")
-        if PLACEHOLDER.search(passing):
-            blocks.append("Its secrets are masked. Set those variables, or put the values back.")
+        flags = ", ".join(lacking_flags(gaps))
+        note = f"That was checked without {flags}, which the twin lacks. {_REAL}"
+        blocks += passing_line(passing, *([note] if flags else []))
     return "\n\n".join(blocks)
 
 

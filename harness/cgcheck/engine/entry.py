@@ -56,8 +56,8 @@ def preload(emulated: bool) -> None:
     gc.enable()
 
 
-def run_emulated() -> None:
-    """Runs the script that is the first argument on the emulated platform."""
+def emulate_plain_vllm() -> None:
+    """For an engine that vLLM itself drives."""
     preload(emulated=True)
     from vllm.v1.engine.core import EngineCore
 
@@ -67,6 +67,11 @@ def run_emulated() -> None:
     skip_kernel_warm_up()
     EngineCore.__init__ = forwards_skip_their_kernels()(EngineCore.__init__)
     hooks.DUMMY_SAMPLER.returns(None)
+
+
+def run_emulated() -> None:
+    """Runs the script that is the first argument on the emulated platform."""
+    emulate_plain_vllm()
     del sys.argv[0]
     with hooks.GC_UNFREEZE.returns(None):
         runpy.run_path(sys.argv[0], run_name="__main__")

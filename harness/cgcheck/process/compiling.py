@@ -23,7 +23,7 @@ _GPU_CALLS = re.compile(
 )
 """Where compilers load, launch or time a built kernel. That waits for ever behind a hung one."""
 _FRAME = re.compile(r'File "(.*)", line \S+ in (.*)')
-_PROGRAMS = ("nvcc", "ptxas", "ninja")
+PROGRAMS = ("nvcc", "ptxas", "ninja")
 _IN_THE_PROCESS = ("libnvidia-ptxjitcompiler", "libnvrtc")
 _SECONDS_FOR_A_STACK, _LOOKS = 0.5, 6
 _MINOR_FAULTS = 7
@@ -51,7 +51,7 @@ def compiles_in_silence(pid: int, log: Path) -> bool:
             file.seek(known)
             if is_compiling(_FRAME.findall(file.read().rpartition("most recent call first")[2])):
                 return True
-        if any(child.name() in _PROGRAMS for child in process.children(recursive=True)):
+        if any(child.name() in PROGRAMS for child in process.children(recursive=True)):
             return True
         loaded = read(Path(f"/proc/{pid}/maps"))
         return any(library in loaded for library in _IN_THE_PROCESS) and _allocates(pid)

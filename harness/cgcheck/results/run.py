@@ -51,6 +51,8 @@ class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Those that ran whole, on every step that they apply to."""
     steps: int = 0
     """Of a watched server, how many of its steps the case stands for."""
+    reruns: int = 0
+    """How many of those were compared with a rerun."""
     log: str = ""
     """Of a failure or an error, the file with all that its engine has printed."""
     dump: str = ""

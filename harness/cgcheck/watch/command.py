@@ -1,24 +1,23 @@
 """Runs the user's command with the plugin turned on, and sums up what its workers have seen."""
 
 import functools
-import os
 import shutil
 import signal
 import sys
 import time
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 
-from cgcheck.core.errors import BadInput, BrokenRun, Status
+from cgcheck.core.errors import BadInput, Status
+from cgcheck.core.live import Outputs
 from cgcheck.core.text import counted, printable
 from cgcheck.process.trees import guarded
 from cgcheck.results.folder import OF_A_WATCH, claimed
 from cgcheck.results.ownership import STEPS, WORKER_RESULTS
 from cgcheck.results.run import Run
 from cgcheck.results.stale import FILE_NAME, mark_stale
-from cgcheck.watch.files import joined
-from cgcheck.watch.plugin import NAME, VARIABLE
+from cgcheck.session.live.environment import require_the_plugin, watching
+from cgcheck.session.live.files import joined
 
 _PASSED_ON = {
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
@@ -34,18 +33,17 @@ _UNWATCHED = (
 )
 
 
-def watch(command: list[str], folder: Path) -> int:
+def watch(command: list[str], folder: Path, outputs: Outputs) -> int:
     if not shutil.which(command[0]):
         raise BadInput(f"there is no command {command[0]!r}")
-    if not metadata.entry_points(group="vllm.general_plugins", name=NAME):
-        raise BrokenRun("vLLM finds the plugin only once cgcheck is installed; `pip install` it")
+    require_the_plugin()
     inputs = [Path(word.rpartition("=")[2]) for word in command]
     with claimed(folder, OF_A_WATCH, inputs) as results:
         mark_stale(folder, _UNWATCHED)
         results.remove(STEPS, WORKER_RESULTS)
-        status = _run(command, _environment(folder))
+        status = _run(command, watching(folder, outputs))
         run = joined(folder)
-    unchecked = _why_unchecked(run)
+    unchecked = _why_unchecked(run, outputs)
     for line in [*([f"error: {unchecked}"] if unchecked else []), *_summary(run, folder)]:
         print(f"cgcheck watch: {printable(line)}", file=sys.stderr)
     if run and run.count()["fail"]:
@@ -53,17 +51,15 @@ def watch(command: list[str], folder: Path) -> int:
     return status or (Status.BROKEN if unchecked else Status.PASSED)
 
 
-def _why_unchecked(run: Run | None) -> str:
+def _why_unchecked(run: Run | None, outputs: Outputs) -> str:
     if not run:
         return _UNWATCHED
-    return run.incomplete or ("" if run.cases else "no step ran, so nothing was checked")
-
-
-def _environment(folder: Path) -> dict[str, str]:
-    own = {VARIABLE: str(folder.resolve())}
-    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
-        own["VLLM_PLUGINS"] = ",".join(filter(None, [allowed, NAME]))
-    return os.environ | own
+    if run.incomplete or not run.cases:
+        return run.incomplete or "no step ran, so nothing was checked"
+    graphed = [case for case in run.cases if case.mode != "eager"]
+    if outputs.every and graphed and not any(case.reruns for case in graphed):
+        return "no step could be rerun, so no output was checked"
+    return ""
 
 
 def _run(command: list[str], environment: Mapping[str, str]) -> int:
@@ -92,8 +88,11 @@ def _summary(run: Run | None, folder: Path) -> list[str]:
     steps = sum(case.steps for case in run.cases)
     replayed = sum(case.steps for case in run.cases if case.mode != "eager")
     tally = f"{counted(findings, 'finding')} in {counted(steps, 'step')} of all workers"
+    reruns = sum(case.reruns for case in run.cases)
+    tally += f", {replayed:,} of them under graphs" + (f" and {reruns:,} rerun" if reruns else "")
     return [
-        f"{tally}, {replayed:,} of them under graphs ({run.environment.text})",
+        f"Not checked: {'; '.join(run.not_checked)}",
+        f"{tally} ({run.environment.text})",
         f"Results: {folder / FILE_NAME}",
         *run.advice,
     ]

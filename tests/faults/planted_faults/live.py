@@ -19,3 +19,16 @@ def metadata_that_cannot_be_walked():
             return 1 / 0
 
     after_triton_build(lambda built: setattr(built, "extra", Unreadable()))
+
+
+@patch
+def drawn_weights():
+    """Lets a server load a model that has no checkpoint, with `--load-format cgcheck`."""
+    import cgcheck.engine.models.loading  # noqa: F401
+
+
+@patch
+def ranks_share_a_gpu():
+    from vllm.config import ParallelConfig
+
+    ParallelConfig.get_local_gpu_index = lambda *args, **kwargs: 0

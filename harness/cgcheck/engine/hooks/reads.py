@@ -36,6 +36,17 @@ ONLY_IN_CURRENT = (
     (f"{_GPU}.model_runner:GPUModelRunner", "draft_context"),
 )
 """Both came with vLLM 0.35. Either is enough, so that a new name for one is still an error."""
+RERUN: Mapping[str, str] = {
+    "vllm.forward_context": "set_forward_context(skip_compiled,slot_mapping,is_padding)",
+    f"{_GPU}.block_table:BlockTables": "input_block_tables num_blocks slot_mappings",
+    f"{_GPU}.cudagraph_utils:CudaGraphManager": "_capture_descs run_fullgraph run_pw_graph",
+    f"{_GPU}.kv_connector:ActiveKVConnector": "kv_connector set_disabled _disabled",
+    f"{_GPU}.model_runner:GPUModelRunner": "kernel_block_sizes intermediate_tensors pp_handler "
+    "is_first_pp_rank is_last_pp_rank is_encoder_decoder get_supported_tasks",
+    f"{_GPU}.spec_decode.speculator:DraftModelSpeculator": "compute_draft_logits "
+    "sample_draft(hidden_states,idx_mapping,temperature,draft_step,draft_logits)",
+}
+"""What the reruns of a live worker read or call."""
 DRIVEN: Mapping[str, str] = {
     "vllm.envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_BREAKABLE_CUDAGRAPH VLLM_PLUGINS "
     "VLLM_BATCH_INVARIANT",

@@ -10,10 +10,11 @@ from cgcheck.engine.hooks.lookup import exists, unmet
 HOOKS = {name: hook for name, hook in vars(table).items() if isinstance(hook, Hook)}
 
 
-def missing_internals(driven: bool) -> str:
-    """Names all that this vLLM lacks for observing an engine, or also for driving one."""
+def missing_internals(driven: bool, rerun: bool = False) -> str:
+    """Names all that this vLLM lacks for observing an engine, and perhaps to drive or rerun it."""
     needs = ("observing", "driving") if driven else ("observing",)
-    tables = reads.OBSERVED, reads.CURRENT if is_current() else {}, reads.DRIVEN if driven else {}
+    tables = [reads.OBSERVED, reads.CURRENT if is_current() else {}]
+    tables += [reads.DRIVEN if driven else {}, reads.RERUN if rerun else {}]
     gaps = [gap for hook in HOOKS.values() if hook.needed_for in needs for gap in hook.gaps()]
     if not (gaps := [*gaps, *(gap for names in tables for gap in unmet(names))]):
         return ""

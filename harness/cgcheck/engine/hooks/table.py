@@ -52,6 +52,11 @@ CAPTURE_MODEL = Hook(
     "It tells a failed capture from other failures of the start.",
     "observing",
 )
+CAPTURE_ALL = Hook(
+    f"{_GPU}.cudagraph_utils:CudaGraphManager.capture",
+    "Its graphs are the model's or its drafter's. Emulation runs the kernels of only some.",
+    "observing",
+)
 EXECUTE_MODEL = Hook(
     f"{_RUNNER}.execute_model", "After it a step's forward has been launched.", "observing"
 )
@@ -83,6 +88,16 @@ SHUTDOWN = Hook(
 EMPTY_CACHE = Hook(
     "torch.cuda:empty_cache",
     "A replay that reads unmapped memory kills the worker, before any later look.",
+)
+POOL = Hook(f"{_RUNNER}.pool", "A pooling model's hidden states go here, and not to a sampler.")
+PRE_FORWARD = Hook(
+    f"{_GPU}.kv_connector:KVConnector.pre_forward",
+    "It is the last call before a forward, in every mode and on every pipeline stage.",
+)
+DUMMY_EMBEDDINGS = Hook(
+    f"{_STATE}.dummy_inputs_embeds",
+    "In a dummy run, a multimodal model reads these in place of tokens.",
+    "if present",
 )
 
 # What starts an engine cheaply, and drives it.
@@ -368,11 +383,6 @@ LORA_METADATA = Hook(
     "vllm.lora.ops.triton_ops:LoRAKernelMeta.make", "So are the flags of LoRA's kernels."
 )
 GPU_WARM_UP = Hook(f"{_WORKER}:kernel_warmup", "It tunes compiled GPU kernels.", "if present")
-CAPTURE_ALL = Hook(
-    f"{_GPU}.cudagraph_utils:CudaGraphManager.capture",
-    "Only the warm-up of each mode's smallest graph runs its kernels.",
-    "driving",
-)
 EXPERTS = Hook(f"{_EXPERTS}.apply", "vLLM leaves the kernels of experts to the platform.")
 MONOLITHIC_EXPERTS = Hook(
     f"{_EXPERTS}.is_monolithic", "Without it, vLLM's own routers choose the experts."

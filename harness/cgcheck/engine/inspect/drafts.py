@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from cgcheck.core.evidence import (
     DRAFT_LOGITS,
@@ -18,7 +17,6 @@ from cgcheck.core.evidence import (
     StrayWrite,
 )
 from cgcheck.core.step import Query
-from cgcheck.engine import older_vllm
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect import patches, poison
 from cgcheck.engine.inspect.allowed_writes import AllowedWrites
@@ -26,6 +24,7 @@ from cgcheck.engine.inspect.audit import Audit
 from cgcheck.engine.inspect.cache_layers import Layer
 from cgcheck.engine.inspect.contrast import any_on_any_rank, blame_poisons
 from cgcheck.engine.inspect.draft_sampling import cached_logits
+from cgcheck.engine.inspect.proposal import Proposal
 from cgcheck.engine.observe.recorder import Recorder
 from cgcheck.engine.tensors import row_errors
 from cgcheck.process.channel import Channel
@@ -37,8 +36,6 @@ _POISONS: tuple[Poison, ...] = (
     "unwritten memory",
 )
 _NO_LOGIT = -4096
-_HIDDEN_STATES = slice(3, 5)
-"""Among the arguments of `propose`. They may lie in the graphs' pool, which gets poison."""
 
 
 class DraftRepeater:
@@ -57,7 +54,7 @@ class DraftRepeater:
         self._layers = [layer for layer in layers if layer.of_drafter]
         self._memory, self._before, self._seeded = layers[0].memory, before, seeded
         self._audit = Audit(self._layers) if self._layers else None
-        self._propose: Callable[[], object] | None = None
+        self._proposal: Proposal | None = None
         self.due = False
         """The next proposal is to be repeated."""
         hooks.PROPOSE.around(self._remember, on=self._runner.speculator)
@@ -94,23 +91,12 @@ class DraftRepeater:
 
     def _remember(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.due:
-            self.due, kept = False, list(args)
-            kept[_HIDDEN_STATES] = tree_map_only(torch.Tensor, torch.clone, kept[_HIDDEN_STATES])
+            self.due, self._proposal = False, Proposal(self._runner, original, args, kwargs)
             self._before.copy_(self._memory)
-            # Its later passes overwrite those of the target, which its first one reads.
-            slots = self._runner.block_tables.slot_mappings
-            own_slots = slots.clone()
-
-            def propose() -> None:
-                slots.copy_(own_slots)
-                with older_vllm.drafting(self._runner):
-                    original(*kept, **kwargs)
-
-            self._propose = propose
         return original(*args, **kwargs)
 
     def _run(self, allowed: AllowedWrites, poisons: Sequence[Poison], seen: Inspection) -> None:
-        assert self._propose is not None
+        assert self._proposal is not None
         Channel.progress += 1
         byte = poison.ALL_BITS if "the graph pool" in poisons else 0
         poison.fill_free_blocks(self._recorder.allocator.free_pool(), byte, self._memory.device)
@@ -122,7 +108,7 @@ class DraftRepeater:
             self._poison_inputs()
         unwritten = torch.nan if "unwritten memory" in poisons else 0
         with patches.new_tensors_hold(unwritten), self._auditing_logits(allowed, seen):
-            self._propose()
+            self._proposal.again()
         if audit:  # Only now does it show if a padding row writes what its old slot held anyway.
             audit.look(allowed, writes := Inspection())
             seen.stray = seen.stray or writes.stray

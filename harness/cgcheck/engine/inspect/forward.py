@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.distributed.parallel_state import graph_capture
-from vllm.forward_context import BatchDescriptor, set_forward_context
+from vllm.forward_context import BatchDescriptor
 
 from cgcheck.core.step import Query
+from cgcheck.engine.inspect.model_call import ModelCall
 from cgcheck.engine.inspect.model_inputs import ModelInputs
 from cgcheck.engine.observe.recorder import Recorder
 from cgcheck.engine.observe.walk import owner_of
@@ -31,7 +32,7 @@ class Forward:
         self.recorder, self.inputs = recorder, inputs
         self._runner, self._descriptor = runner, recorder.descriptor
         self._state = runner.execute_model_state
-        self._manager = runner.cudagraph_manager
+        self._call = ModelCall(runner, self._descriptor, inputs)
         self.batch = self._state.input_batch
         self.output: torch.Tensor = self._state.hidden_states
         self.outputs: list[torch.Tensor] = [self.output, *(self._state.aux_hidden_states or ())]
@@ -57,7 +58,7 @@ class Forward:
 
     def replay(self) -> None:
         if self._full:
-            self._manager.run_fullgraph(self._descriptor)
+            self._call.as_dispatched()
         elif self.graphs:
             self._run_pieces(BatchDescriptor)
         else:
@@ -128,31 +129,13 @@ class Forward:
         return run
 
     def _run_pieces(self, descriptor: type) -> None:
-        with self._context(CUDAGraphMode.PIECEWISE, descriptor):
-            self._keep(self._manager.run_pw_graph(self._runner.model, self.inputs.arguments))
+        self._keep(self._call.pieces(descriptor))
 
     def _call_model(self, mode: Any) -> None:
-        with self._context(mode):
-            self._keep(self._runner.model(**self.inputs.arguments))
+        self._keep(self._call.direct(mode))
 
     def _keep(self, result: Any) -> None:
         self.output.copy_(result[0] if isinstance(result, tuple) else result)
-
-    def _context(self, mode: Any, descriptor: type = BatchDescriptor) -> Any:
-        tokens, adapters = self.batch.num_tokens_after_padding, {}
-        if self._runner.lora_config:
-            adapters["num_active_loras"] = self._descriptor.num_active_loras
-        agreed = getattr(self._state, "dp_sync_state", None)
-        return set_forward_context(
-            self._state.attn_metadata,
-            self._runner.vllm_config,
-            num_tokens=tokens,
-            num_tokens_across_dp=agreed and agreed.num_tokens_across_dp,
-            cudagraph_runtime_mode=mode,
-            batch_descriptor=descriptor(num_tokens=tokens, **adapters),
-            slot_mapping=self._state.slot_mappings_by_layer,
-            is_padding=self.batch.is_padding,
-        )
 
 
 @contextlib.contextmanager

@@ -9,22 +9,27 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 class ModelInputs:
     def __init__(self, runner: Any, batch: Any, embeddings: Any, own: dict[str, Any]) -> None:
         """`own` are those that the model's state adds or replaces, such as M-RoPE's positions."""
-        self._runner, self._real = runner, batch.num_tokens
-        takes_tokens = embeddings is None or requires_raw_input_tokens(runner.model)
+        self._runner, self.batch, self._real = runner, batch, batch.num_tokens
+        received = None if runner.is_first_pp_rank else _from_the_last_stage(runner, batch)
+        embedded = embeddings is not None or received is not None
+        takes_tokens = not embedded or requires_raw_input_tokens(runner.model)
         self.arguments = {
             "input_ids": batch.input_ids if takes_tokens else None,
             "positions": batch.positions,
             "inputs_embeds": embeddings,
-            "intermediate_tensors": None,
+            "intermediate_tensors": received,
         } | own
-        self._tokens, self._embeddings = batch.input_ids, embeddings
+        self.tokens, self._embeddings = batch.input_ids, embeddings
+        given = (embeddings, *(() if received is None else received.tensors.values()))
+        self.activations = [tensor for tensor in given if tensor is not None]
+        """What the model gets in place of tokens."""
         self._positions = [batch.positions, *([own["positions"]] if "positions" in own else [])]
         self._kept: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def poison_padding(self, seeded: torch.Generator) -> None:
         """Padding rows keep the inputs of whichever step last used them."""
-        if len(self._tokens) > self._real:
-            self._tokens[self._real :].random_(0, self._runner.vocab_size, generator=seeded)
+        if len(self.tokens) > self._real:
+            self.tokens[self._real :].random_(0, self._runner.vocab_size, generator=seeded)
             for positions in self._positions:
                 longest = self._runner.max_model_len
                 positions[..., self._real :].random_(0, longest, generator=seeded)
@@ -33,12 +38,25 @@ class ModelInputs:
 
     def keep(self) -> None:
         """Comes before the forward, which may sum its residual up in the embeddings."""
-        tensors = (self._tokens, *self._positions, self._embeddings)
-        self._kept = [(tensor, tensor.clone()) for tensor in tensors if tensor is not None]
+        tensors = (self.tokens, *self._positions, *self.activations)
+        self._kept = [(tensor, tensor.clone()) for tensor in tensors]
+
+    @property
+    def kept(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The real rows' tokens and positions, as the forward found them."""
+        (_, tokens), (_, positions), *_ = self._kept
+        return tokens[: self._real], positions[: self._real]
 
     def restore(self) -> None:
         for tensor, values in self._kept:
             tensor.copy_(values)
+
+
+def _from_the_last_stage(runner: Any, batch: Any) -> Any:
+    """Views of the runner's buffers. Before 0.36, each tensor has a row for each token."""
+    buffers, tokens = runner.intermediate_tensors, batch.num_tokens_after_padding
+    views = getattr(runner.pp_handler, "intermediate_tensor_inputs", None)
+    return views(buffers, tokens) if views else buffers[:tokens]
 
 
 class PaddedLengths:

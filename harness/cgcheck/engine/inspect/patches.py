@@ -1,19 +1,22 @@
 """The patches of vLLM and PyTorch that audits and reruns need."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.hooks.hook import Hook
 from cgcheck.engine.inspect.model_inputs import ModelInputs
 
 
 def before_forward(runner: Any, notify: Callable[[ModelInputs], None]) -> None:
-    state, embedded = runner.model_state, []
+    state, embedded = runner.model_state, deque[Any](maxlen=1)
     if runner.uses_inputs_embeds:
-        hooks.PREPARE_EMBEDDINGS.after(lambda rows, *_: embedded.append(rows), on=state)
+        for hook in filter(Hook.exists, (hooks.PREPARE_EMBEDDINGS, hooks.DUMMY_EMBEDDINGS)):
+            hook.after(lambda rows, *_: embedded.append(rows), on=state)
 
     def prepared(own: dict[str, Any], batch: Any, *_: Any) -> None:
         notify(ModelInputs(runner, batch, embedded.pop() if embedded else None, own))

@@ -47,16 +47,20 @@ def choices_of(runner: Any) -> Choices:
     head_size = runner.model_config.get_head_size()
     return Choices(
         kernels_taken(runner),
-        _attention_backends(runner),
+        _backends_among(runner, AttentionBackendEnum),
         head_size,
         window or 0,
         compiler_of(runner.vllm_config),
     )
 
 
-def _attention_backends(runner: Any) -> tuple[str, ...]:
+def recurrent_backends(runner: Any) -> tuple[str, ...]:
+    return _backends_among(runner, MambaAttentionBackendEnum)
+
+
+def _backends_among(runner: Any, registry: Any) -> tuple[str, ...]:
     """The registered ones that the model's layers run, whichever was asked for."""
-    registered = {member.value: member.name for member in AttentionBackendEnum}
+    registered = {member.value: member.name for member in registry}
     groups = itertools.chain(*runner.attn_groups)
     bases = (map(registered.get, map(_path, group.backend.__mro__)) for group in groups)
     return tuple(sorted({next(filter(None, names), "") for names in bases} - {""}))

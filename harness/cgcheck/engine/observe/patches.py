@@ -107,13 +107,18 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
             inputs = _drafter_inputs(runner)
         elif runner.lora_config:
             vars(inputs)["lora"] = runner.lora_manager._adapter_manager.punica_wrapper_mapping
-        recorder.metadata_built(inputs, groups, by_layer)
+        recorder.metadata_built(inputs, [*groups, encoder_groups(runner)], by_layer)
         if not emulated:
             from cgcheck.graphs.cuda import scrub_stack
 
             scrub_stack()
 
     hooks.PREPARE_ATTN.after(recorder.guarded(prepared), on=runner.model_state)
+
+
+def encoder_groups(runner: Any) -> list[Any]:
+    """The attention groups of a model such as BERT, which have no KV cache."""
+    return list(getattr(runner.model_state, "encoder_attn_groups", ()))
 
 
 def _multimodal_inputs(state: Any) -> dict[str, Any]:

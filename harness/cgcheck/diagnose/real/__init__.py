@@ -1,0 +1,1 @@
+"""`diagnose --real`: starts the deployment itself, sends it traffic, and checks every step."""

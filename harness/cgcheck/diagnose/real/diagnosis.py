@@ -1,0 +1,97 @@
+"""Checks the deployment as it is, and after a failure starts it again with other lines."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from cgcheck.bugs.records import built_in_bugs
+from cgcheck.checks.live import COMPILER
+from cgcheck.core.deployment import Deployment, Gap, ServeLine
+from cgcheck.core.errors import BadInput
+from cgcheck.core.known import KnownBug
+from cgcheck.core.live import LiveFacts
+from cgcheck.core.secrets import hidden
+from cgcheck.diagnose.line import Line
+from cgcheck.diagnose.real.server import serving
+from cgcheck.diagnose.real.traffic import Amount
+from cgcheck.diagnose.real.trial import Supervisor, Trial
+from cgcheck.diagnose.real.verdict import describe_checks
+from cgcheck.diagnose.remedies import Remedy, Running, describe, remedies
+from cgcheck.diagnose.verdict import Attempt
+from cgcheck.planning.gpus import Gpu
+from cgcheck.planning.host import first_gpu
+from cgcheck.process.group import ask
+
+_OFFLINE = Gap("the defaults in which `LLM` differs from `vllm serve`, which ran your arguments")
+
+
+class RealDiagnosis:
+    def __init__(
+        self,
+        line: Line[str],
+        amount: Amount,
+        patience: float,
+        gpus: tuple[Gpu, ...],
+        say: Callable[[str], None],
+    ) -> None:
+        self._line, self._amount, self._patience = line, amount, patience
+        self._gpus, self._say = gpus, say
+        self.trial, self.gaps = Trial(), [*line.gaps, *([_OFFLINE] if line.offline else [])]
+        self.deployment: Deployment | None = None
+
+    def check(self, launcher: Path) -> None:
+        """vLLM's parser reads the line while the server is starting, and may refuse it."""
+        arguments = self._line.local_arguments({})
+        self._say("starting the server")
+        with serving(arguments, emulated=not self._gpus) as server:
+            found: Deployment = ask(launcher, ServeLine(arguments), first_gpu(self._gpus))
+            self.deployment = replace(found, model=hidden(found.model), given=hidden(found.given))
+            if found.unreachable:
+                raise BadInput(f"--real cannot send requests to a server with {found.unreachable}")
+            Supervisor(server, self.trial, self._patience, self._say).run(
+                self._amount, lambda _: ""
+            )
+
+    @property
+    def bugs(self) -> list[KnownBug]:
+        names = {bug.name for case in self.trial.failures for bug in case.bugs}
+        return [bug for bug in built_in_bugs() if bug.name in names]
+
+    def attempts(self) -> Iterator[Attempt]:
+        """Ends with the first that passes. Each needs the GPUs to itself."""
+        if not ((facts := self.trial.facts) and self.deployment):
+            return
+        findings = self.trial.findings
+        # A rerun has the metadata that vLLM pads for a graph, so it never clears the graphs.
+        compiler = any(finding.field == COMPILER for finding in findings)
+        known = self.deployment.given, _running(facts), findings, self.bugs
+        for remedy in remedies(*known, "compiler" if compiler else "graphs"):
+            self._say(f"trying {describe(remedy)}")
+            yield (attempt := self._attempt(remedy, facts))
+            if attempt.line:
+                return
+
+    def _attempt(self, remedy: Remedy, failed: LiveFacts) -> Attempt:
+        trial, is_the_same = Trial(), functools.partial(_is_the_same, failed)
+        with serving(self._line.local_arguments(remedy), emulated=not self._gpus) as server:
+            Supervisor(server, trial, self._patience, self._say).run(self._amount, is_the_same)
+        if trial.findings:
+            return Attempt(remedy, f"still {trial.findings[0].kind}", failed=True)
+        if why := trial.why_no_verdict:
+            return Attempt(remedy, why)
+        result = f"no fault in {describe_checks(trial)}"
+        return Attempt(remedy, result, self._line.with_changes(remedy))
+
+
+def _running(facts: LiveFacts) -> Running:
+    setup, others = facts.setup, facts.serving.other_backends
+    others = tuple(name for name in others if name != facts.backend)
+    cache = setup.options["kv_cache_dtype"]
+    return Running(facts.graphs, setup.compiler, others, setup.dtype, cache, facts.drafts)
+
+
+def _is_the_same(one: LiveFacts, other: LiveFacts) -> str:
+    same = (one.backend, one.graphs, one.setup) == (other.backend, other.graphs, other.setup)
+    return "vLLM would run the same" if same and one.choices == other.choices else ""

@@ -1,0 +1,85 @@
+"""The user's `vllm serve`, on loopback and a free port, with the plugin in each worker."""
+
+import contextlib
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+
+from cgcheck.core.live import Outputs
+from cgcheck.core.secrets import masked, revealed
+from cgcheck.diagnose.line import changed
+from cgcheck.process.trees import guarded
+from cgcheck.session.live.environment import watching
+
+LOOPBACK = "127.0.0.1"
+_OF_THE_NETWORK = ("uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "root_path")
+_VLLM, _EMULATED = "vllm.entrypoints.cli.main", "cgcheck.engine.emulated_server"
+_RESULTS, _LOG = "results", "log"
+_TAIL_BYTES, _LOG_BYTES = 1 << 12, 1 << 22
+_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(\w+ [\d-]+ [\d:]+ \[\S+\] )?")
+
+
+class Server:
+    def __init__(self, process: "subprocess.Popen[bytes]", port: int, key: str, own: Path) -> None:
+        self.process, self.address, self.key = process, f"http://{LOOPBACK}:{port}", key
+        self.folder, self._log = own / _RESULTS, own / _LOG
+
+    @property
+    def log(self) -> str:
+        return masked(self._tail(_LOG_BYTES))
+
+    @property
+    def latest_line(self) -> str:
+        """While weights load, that is vLLM's progress bar, with its estimate."""
+        lines = filter(None, map(str.strip, re.split(r"[\r\n]", self._tail(_TAIL_BYTES))))
+        return _PREFIX.sub("", masked(["", *lines][-1]))
+
+    def children(self) -> list[str]:
+        with contextlib.suppress(psutil.Error):
+            return [each.name() for each in psutil.Process(self.process.pid).children(True)]
+        return []
+
+    def _tail(self, size: int) -> str:
+        with self._log.open("rb") as file:
+            file.seek(max(0, self._log.stat().st_size - size))
+            return file.read().decode(errors="replace")
+
+
+@contextlib.contextmanager
+def serving(arguments: Sequence[str], emulated: bool) -> Iterator[Server]:
+    """Only where it listens is changed. Its own key keeps this machine's other users out."""
+    key = secrets.token_hex(16)
+    with socket.create_server((LOOPBACK, 0)) as free:
+        port = free.getsockname()[1]
+    kept = changed(revealed(arguments), dict.fromkeys(_OF_THE_NETWORK))
+    command = [sys.executable, "-P", "-m", _EMULATED if emulated else _VLLM, "serve", *kept]
+    command += ["--host", LOOPBACK, "--port", str(port), "--api-key", key]
+    with tempfile.TemporaryDirectory(prefix="cgcheck-", ignore_cleanup_errors=True) as name:
+        own = Path(name)
+        variables = watching(own / _RESULTS, Outputs(1, thorough=True))
+        with (
+            (own / _LOG).open("wb") as log,
+            guarded(
+                command,
+                env=variables | {"PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            ) as process,
+        ):
+            try:
+                yield Server(process, port, key, own)
+            finally:
+                if process.poll() is not None:  # The guard cannot find a dead server's workers.
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,177 @@
+"""Traffic that reaches each captured size, and then random waves with sampled requests."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from http import HTTPStatus
+from random import Random
+from typing import Any, NamedTuple
+
+from cgcheck.core.live import Graph, LiveFacts
+from cgcheck.diagnose.real.client import Client, Refused, Route
+from cgcheck.diagnose.real.requests import Request, Requests
+from cgcheck.session.live.progress import Pulse
+
+LONGEST_CONTEXT = 32_768
+_SECONDS_BETWEEN_LOOKS = 0.002
+_STEPS_TO_SETTLE, _STEPS_AT_A_WIDTH = 16, 2
+_LONGEST_ANSWER, _TOKENS_A_WAVE, _SAMPLES_A_WAVE = 2048, 4096, 8
+_WIDEST_WAVE, _MOST_NEW_TOKENS, _MOST_STEPS_LATE = 256, 48, 12
+
+
+class Amount(NamedTuple):
+    """The waves go on until both are reached."""
+
+    seconds: float
+    steps: int
+    seed: int
+
+
+class Traffic:
+    def __init__(
+        self, client: Client, facts: LiveFacts, pulse: Callable[[], Pulse], amount: Amount
+    ) -> None:
+        """`pulse` gives the first worker's latest step."""
+        self._client, self._facts, self._pulse, self._amount = client, facts, pulse, amount
+        self._rng, self._limits = Random(amount.seed), facts.limits
+        self._requests, self._samples = Requests(facts.serving, self._rng), itertools.count()
+        ranks = facts.serving.data_ranks
+        self._ranks: Sequence[int | None] = range(ranks) if ranks > 1 else [None]
+        self._room = facts.limits.max_model_len - 1 - facts.drafts
+        self._others: list[Callable[[int], Request]] = []
+        self.models: list[str] = []
+        self.refused: list[str] = []
+        """The kinds of request that the model may take, and the server does not."""
+        self.doing = "sending the first requests"
+
+    async def send(self) -> None:
+        self.models = base, *adapters = await self._client.models()
+        await self._find_other_kinds(Route(base))
+        await self._wave(min(3, self._limits.max_num_seqs))
+        graphs = [graph for graph in self._facts.serving.graphs if not graph.of_drafter]
+        for models in filter(None, ([base], adapters)):
+            routes = [Route(model, rank) for model in models for rank in self._ranks]
+            self.doing = "prompts of each captured size"
+            await self._each_prompt_size(graphs, routes)
+            self.doing = "decodes of each captured size"
+            await self._each_width(graphs, models)
+        self.doing = "long contexts"
+        await self._long_contexts()
+        self.doing, deadline = "random traffic", time.monotonic() + self._amount.seconds
+        widest = min(self._limits.max_num_seqs, _WIDEST_WAVE)
+        await self._wave(widest)
+        while time.monotonic() < deadline or self._pulse().number < self._amount.steps:
+            await self._wave(self._some(widest))
+
+    async def _find_other_kinds(self, route: Route) -> None:
+        """vLLM's own answer says whether it takes each."""
+        for name, make in self._requests.others.items():
+            try:
+                await self._client.send(make(2), route)
+                self._others.append(make)
+            except Refused as refusal:
+                if refusal.status != HTTPStatus.NOT_FOUND:
+                    self.refused.append(f"{name} ({refusal})")
+
+    async def _each_prompt_size(self, graphs: list[Graph], routes: list[Route]) -> None:
+        """One at a time, so that it is a step's whole batch."""
+        sizes = _with_padded(graph.tokens for graph in graphs if not graph.query)
+        for size, route in zip(sizes, itertools.cycle(routes), strict=False):
+            if not self._requests.transcribes:  # Its prompts run without a graph.
+                parts = math.ceil(size / self._room)
+                prompts = [self._requests.prompt((size + n) // parts) for n in range(parts)]
+                await self._send_all(self._requests.together(prompts, 1), route)
+
+    async def _each_width(self, graphs: list[Graph], models: list[str]) -> None:
+        """Starts the widest batch, and aborts its requests group by group."""
+        query = 1 + self._facts.drafts
+        uniform = [graph.requests for graph in graphs if graph.query]
+        captured = uniform or [graph.tokens // query for graph in graphs]
+        widths = [n for n in _with_padded(captured) if n <= self._limits.max_num_seqs]
+        if not (self._requests.generates or self._requests.transcribes):
+            return
+        async with asyncio.TaskGroup() as tasks:
+            groups = []
+            for number, (narrower, width) in enumerate(itertools.pairwise([0, *widths[::-1]])):
+                routes = (Route(models[number % len(models)], rank) for rank in self._ranks)
+                held = (self._keep_decoding(width - narrower, route) for route in routes)
+                groups.append(list(map(tasks.create_task, held)))
+            for width in widths:
+                await self._settle(width)
+                for task in groups.pop():
+                    task.cancel()
+
+    async def _keep_decoding(self, count: int, route: Route) -> None:
+        while True:
+            prompts = [
+                self._requests.prompt(self._some(min(16, self._room // 4))) for _ in range(count)
+            ]
+            tokens = min(self._room - max(map(len, prompts)), _LONGEST_ANSWER)
+            await self._send_all(self._requests.together(prompts, tokens), route)
+
+    async def _settle(self, width: int) -> None:
+        """Waits for a few decodes of that width. A full cache or pipeline stages may allow none."""
+        last, widest, steady, waited = self._pulse(), 0, 0, 0
+        while steady < _STEPS_AT_A_WIDTH and waited < _STEPS_TO_SETTLE:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            if (now := self._pulse()).number != last.number:
+                steps, last = now.number - last.number, now
+                steady += steps if (now.requests, now.prompts) == (width, 0) else 0
+                waited = 0 if widest < now.requests < width else waited + steps
+                widest = max(widest, now.requests)
+
+    async def _long_contexts(self) -> None:
+        tokens = min(8, self._room // 4)
+        longest = min(self._room, LONGEST_CONTEXT) - tokens
+        prompts = map(self._requests.prompt, (max(1, longest // 5), longest, min(3, longest)))
+        await self._sampled([(self._requests.plain(p, tokens), True) for p in prompts])
+
+    async def _wave(self, width: int) -> None:
+        """Requests arrive beside running ones, and some begin with another's prompt."""
+        rng, prompts, requests = self._rng, list[list[int]](), []
+        for _ in range(width):
+            tokens = self._some(min(_MOST_NEW_TOKENS, self._room // 2))
+            room = self._room - tokens
+            prompt = self._requests.prompt(self._some(min(room, 4 * _TOKENS_A_WAVE // (3 + width))))
+            if shares := bool(prompts) and rng.random() < 0.25:
+                other = rng.choice(prompts)
+                prompt = rng.choice([other, other[: rng.randint(1, len(other))] + prompt])[:room]
+            prompts.append(prompt)
+            request = self._requests.plain(prompt, tokens)
+            if self._others and rng.random() < 0.5:
+                request = rng.choice(self._others)(tokens)
+            requests.append((request, not (shares and self._facts.serving.approximates_prefixes)))
+        await self._sampled(requests)
+
+    async def _sampled(self, requests: list[tuple[Request, bool]]) -> None:
+        """Sends all, and then some of the flagged ones again, each alone."""
+        flagged = [number for number, (_, may) in enumerate(requests) if may]
+        picked = self._rng.sample(flagged, min(len(flagged), _SAMPLES_A_WAVE))
+        numbers = {place: next(self._samples) for place in picked}
+        models = self._rng.choice([self.models, self.models[:1]])
+        routes = [Route(self._rng.choice(models), self._rng.choice(self._ranks)) for _ in requests]
+        first, running = self._pulse().number, list[asyncio.Task[Any]]()
+        delays = sorted(self._some(1 + _MOST_STEPS_LATE) - 1 for _ in requests)
+        async with asyncio.TaskGroup() as tasks:
+            for place, ((request, _), delay) in enumerate(zip(requests, delays, strict=True)):
+                while self._pulse().number < first + delay and not all(t.done() for t in running):
+                    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+                name = f"cgcheck-batched-{numbers[place]}-" if place in numbers else ""
+                running.append(tasks.create_task(self._client.send(request, routes[place], name)))
+        for place, number in numbers.items():
+            alone = requests[place][0].alone(running[place].result(), salt=f"alone{number}")
+            await self._client.send(alone, routes[place], f"cgcheck-alone-{number}-")
+
+    async def _send_all(self, requests: list[Request], route: Route) -> None:
+        await asyncio.gather(*(self._client.send(request, route) for request in requests))
+
+    def _some(self, most: int) -> int:
+        """From 1 to `most`, with each order of magnitude as likely as another."""
+        return min(most, int(math.exp(self._rng.uniform(0, math.log(most + 1))))) or 1
+
+
+def _with_padded(sizes: Iterable[int]) -> list[int]:
+    """Each size, and one that gets padded to it, widest first."""
+    return sorted({near for size in sizes for near in (size, size - 1) if near > 0}, reverse=True)

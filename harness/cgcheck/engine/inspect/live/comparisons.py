@@ -1,0 +1,176 @@
+"""The comparisons that a live step can get. Every branch here is taken on all peers or on none."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from cgcheck.core.evidence import RowError
+from cgcheck.core.live import Comparison, LiveBatch, Truth, Watcher
+from cgcheck.core.spec import Mode
+from cgcheck.core.step import Role
+from cgcheck.engine.inspect.live.caches import Caches
+from cgcheck.engine.inspect.live.drafts import RepeatedDrafts
+from cgcheck.engine.inspect.live.noise import Noise, Nudge
+from cgcheck.engine.inspect.live.peers import Peers
+from cgcheck.engine.inspect.live.samples import Match
+from cgcheck.engine.inspect.live.step import RepeatedStep, Rows, errors_of
+from cgcheck.engine.tensors import rounding_type
+
+TOO_NOISY = "the model's own noise cannot be measured, or would hide any fault"
+_FOUND = "a fault had been found in such steps"
+_NOT_SAMPLED = "the drafter does not take its tokens from `sample_draft`"
+_QUANTIZED = 2**-4
+"""One rounding step of fp8."""
+_GROWTH, _GROWTH_WITH_TIES = 2, 8
+_SHARE_OF_THE_TOLERANCE, _SHARE_OF_THE_ERROR = 0.5, 0.1
+"""Later layers can enlarge an error, so an earlier one need only have this much."""
+_Locate = Callable[[int], tuple[int, int]]
+"""From a row to its request's place in the batch, and its position."""
+
+
+class Comparisons:
+    def __init__(self, runner: Any, watcher: Watcher, peers: Peers, caches: Caches) -> None:
+        self._watcher, self._peers, self._caches = watcher, peers, caches
+        model = runner.model_config
+        self._step = torch.finfo(rounding_type(model.dtype)).eps / 2
+        self._quantized = bool(model.quantization) or runner.cache_config.cache_dtype != "auto"
+        # Experts and sparse attention choose, and rounding can tip a near tie either way.
+        self._chooses = model.is_moe or hasattr(model.hf_text_config, "index_topk")
+        self._noise = functools.cache(self._new_noise)
+
+    def without_the_graph(self, batch: LiveBatch, step: RepeatedStep) -> Rows:
+        """Gives the eager rows."""
+        eager = step.run(step.call.direct)
+        errors, locate = errors_of(step.first, eager), functools.partial(_locate, step)
+        noise = self._noise("graph", batch.dispatched, "target")
+        if (allowed := self._allowed(batch, noise, errors, _sampler(step, eager))) is not None:
+            layer = self._first_wrong_layer(step, errors, allowed) if noise.exceeded else ""
+            self._tell(batch, "graph", "target", errors, allowed, locate, layer)
+        return eager
+
+    def without_the_compiler(self, batch: LiveBatch, step: RepeatedStep, eager: Rows) -> None:
+        plain = functools.partial(step.call.direct, compiled=False)
+        errors, noise = errors_of(eager, truth := step.run(plain)), self._noise("compiler")
+        allowed = self._allowed(
+            batch, noise, errors, lambda n: errors_of(step.run(plain, n), truth)
+        )
+        if allowed is not None:
+            locate = functools.partial(_locate, step)
+            self._tell(batch, "compiler", "target", errors, allowed, locate)
+
+    def with_requests_alone(
+        self, batch: LiveBatch, step: RepeatedStep, eager: Rows, matches: list[Match]
+    ) -> None:
+        """`step` has them alone. What is wrong is told of the earliest step that had it."""
+        rows, errors = [match.row for match in matches], torch.zeros(0)
+        if matches:
+            kept = torch.stack([match.batched.values for match in matches])
+            errors = errors_of({"final": kept}, {"final": eager["final"][rows].cpu()})
+        sample, on_context = _sampler(step, eager), [match.on_context for match in matches]
+        noise = self._noise("solo")
+        allowed = self._allowed(batch, noise, errors, lambda n: sample(n)[rows], on_context)
+        if allowed is None or not matches:
+            return
+        wrong = (errors > allowed).nonzero().flatten().tolist() or [_closest(errors, allowed)]
+        earliest = matches[wrong[0]].batched.batch
+        own = torch.tensor([match.batched.batch is earliest for match in matches])
+        places = [(match.batched.request, match.batched.position) for match in matches]
+        self._tell(earliest, "solo", "target", errors * own, allowed, places.__getitem__)
+
+    def without_the_drafter_s_graphs(
+        self, batch: LiveBatch, drafts: RepeatedDrafts, roles: list[Role]
+    ) -> None:
+        """`roles` has that of each draft's pass."""
+        gaps = drafts.gaps()
+        judged = (~gaps.isnan()).nonzero().flatten()
+        errors, rounding = gaps[judged], drafts.rounding[judged]
+
+        def sample(nudge: Nudge) -> torch.Tensor:
+            return (drafts.gaps(nudge)[judged] - errors).abs().nan_to_num(0) + rounding
+
+        def locate(row: int) -> tuple[int, int]:
+            return divmod(int(judged[row]), len(roles))
+
+        allowed = self._allowed(batch, self._noise("graph", role=roles[0]), errors, sample)
+        if allowed is not None and len(errors):
+            _, draft = locate(_closest(errors, allowed))
+            self._tell(batch, "graph", roles[draft], errors, allowed, locate)
+        elif drafts.never_sampled:
+            self._watcher.skipped(batch, _NOT_SAMPLED)
+
+    def _new_noise(self, truth: Truth, mode: Mode = "eager", role: Role = "target") -> Noise:
+        """Only a rerun is sure to quantize the same numbers at the same places."""
+        if self._quantized and truth != "graph":
+            return Noise(self._peers, _QUANTIZED, _GROWTH)
+        return Noise(self._peers, self._step, _GROWTH_WITH_TIES if self._chooses else _GROWTH)
+
+    def _allowed(
+        self,
+        batch: LiveBatch,
+        noise: Noise,
+        errors: torch.Tensor,
+        sample: Callable[[Nudge], torch.Tensor],
+        on_context: Any = False,
+    ) -> torch.Tensor | None:
+        """None, and the step counts as skipped, if there is nothing more to learn."""
+        if noise.exceeded:
+            self._watcher.skipped(batch, _FOUND)
+            return None
+        allowed = noise.allowed(errors, sample, on_context)
+        if noise.is_useless and errors.any():
+            self._watcher.skipped(batch, TOO_NOISY)
+            return None
+        return allowed
+
+    def _first_wrong_layer(
+        self, step: RepeatedStep, errors: torch.Tensor, allowed: torch.Tensor
+    ) -> str:
+        row, written, results = _closest(errors, allowed) if len(errors) else None, [], []
+        for forward in (step.call.direct, step.call.as_dispatched):
+            results.append(step.run(forward))
+            if row is not None:
+                written.append(self._caches.written(int(step.places[row]), _locate(step, row)[0]))
+        # An eager forward can repair what a graph reads, and the caches then show nothing.
+        if row is None or errors_of(results[1], results[0])[row] <= allowed[row]:
+            return ""
+        shares = (
+            _SHARE_OF_THE_TOLERANCE * allowed[row],
+            _SHARE_OF_THE_ERROR * errors[row].clamp(max=1),
+        )
+        return self._caches.first_wrong_layer(written[1], written[0], float(max(shares)))
+
+    def _tell(
+        self,
+        batch: LiveBatch,
+        truth: Truth,
+        role: Role,
+        errors: torch.Tensor,
+        allowed: torch.Tensor,
+        locate: _Locate,
+        layer: str = "",
+    ) -> None:
+        if not len(errors):  # A dummy run.
+            return
+        worst, wrong = RowError(0, 0, 0), (errors > allowed).nonzero().flatten().tolist()
+        if errors[row := _closest(errors, allowed)]:
+            worst = RowError(*locate(row), float(errors[row]))
+        requests = tuple(sorted({locate(each)[0] for each in wrong}))
+        self._watcher.rerun(
+            batch, Comparison(truth, role, worst, float(allowed[row]), requests, layer)
+        )
+
+
+def _sampler(step: RepeatedStep, eager: Rows) -> Callable[[Nudge], torch.Tensor]:
+    return lambda nudge: errors_of(step.run(step.call.direct, nudge), eager)
+
+
+def _closest(errors: torch.Tensor, allowed: torch.Tensor) -> int:
+    return int((errors / allowed).nan_to_num(0).argmax())
+
+
+def _locate(step: RepeatedStep, row: int) -> tuple[int, int]:
+    place, starts = int(step.places[row]), step.batch.query_start_loc_np[1 : step.batch.num_reqs]
+    return int(numpy.searchsorted(starts, place, "right")), int(step.inputs.kept[1][place])

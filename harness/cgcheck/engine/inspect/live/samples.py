@@ -1,0 +1,84 @@
+"""Keeps the rows of sampled requests, until the same requests come alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from cgcheck.core.live import SAMPLED, LiveBatch
+from cgcheck.engine.inspect.live.step import RepeatedStep
+
+_ROWS_A_STEP, _REQUESTS = 64, 128
+"""Only a long chunk's last rows are kept, and only the latest requests."""
+
+
+class KeptRow(NamedTuple):
+    batch: LiveBatch
+    request: int
+    """Its place in that batch."""
+    position: int
+    values: torch.Tensor
+
+
+class Match(NamedTuple):
+    """A row of a request that is alone, and the same token's row among other requests."""
+
+    row: int
+    batched: KeptRow
+    on_context: bool
+
+
+class _History:
+    def __init__(self) -> None:
+        self.tokens: dict[int, int] = {}
+        self.rows: dict[int, KeptRow] = {}
+
+    def forget_from(self, start: int) -> None:
+        """A step that goes back follows rejected drafts, or a preemption."""
+        while self.tokens and (last := next(reversed(self.tokens))) >= start:
+            del self.tokens[last]
+            self.rows.pop(last, None)
+
+
+class Samples:
+    def __init__(self) -> None:
+        self._histories: defaultdict[tuple[str, str], _History] = defaultdict(_History)
+
+    def follow(self, batch: LiveBatch, step: RepeatedStep) -> list[Match]:
+        """Takes in a step, and gives those of its rows that were computed before."""
+        tags = {place: SAMPLED.search(name) for place, name in enumerate(step.batch.req_ids)}
+        if not any(tags.values()) or "final" not in step.first:
+            return []
+        tokens, positions = (each.tolist() for each in step.inputs.kept)
+        starts, matches = step.batch.query_start_loc.tolist(), list[Match]()
+        among = {row: number for number, row in enumerate(step.places.tolist())}
+        for place, tag in tags.items():
+            if not (tag and (span := range(*starts[place : place + 2]))):
+                continue
+            history, start = self._histories[tag[1], tag[2]], positions[span[0]]
+            history.forget_from(start)
+            history.tokens |= {start + n: tokens[row] for n, row in enumerate(span)}
+            rows = {start + n: among[row] for n, row in enumerate(span) if row in among}
+            if tag[1] == "alone":
+                matches += _matches(self._histories["batched", tag[2]], history, rows, start > 0)
+                continue
+            last = dict(list(rows.items())[-_ROWS_A_STEP:])
+            for position, values in zip(
+                last, step.first["final"][[*last.values()]].cpu(), strict=True
+            ):
+                history.rows[position] = KeptRow(batch, place, position, values)
+        while len(self._histories) > _REQUESTS:
+            del self._histories[next(iter(self._histories))]
+        return matches
+
+
+def _matches(
+    batched: _History, alone: _History, rows: dict[int, int], on_context: bool
+) -> Iterator[Match]:
+    """Up to the first token that differs, as rounding may change what a request generates."""
+    others = (at for at, token in alone.tokens.items() if batched.tokens.get(at, token) != token)
+    end = next(others, None)
+    for position, row in rows.items():
+        if position in batched.rows and (end is None or position < end):
+            yield Match(row, batched.rows[position], on_context)
