@@ -15,8 +15,8 @@ has = $(shell $(PYTHON) -c 'import sys, importlib.util as u; \
 python_for = $(if $(call has,$(1)),$(PYTHON),.venv/bin/python)
 setup_for = $(if $(call has,$(1)),,.venv/ready)
 
-.PHONY: check test report baseline pairs faults rare-faults watch-faults releases bench bench-report \
-	bench-watch
+.PHONY: check test report baseline pairs faults rare-faults watch-faults real releases bench \
+	bench-report bench-watch
 
 check: $(call setup_for,$(RUN_NEEDS))
 	$(call python_for,$(RUN_NEEDS)) -m pytest -n auto cases $(ARGS)
@@ -46,6 +46,9 @@ rare-faults: $(call setup_for,$(RUN_NEEDS))
 
 watch-faults: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m tests.watch_table $(ARGS)
+
+real: $(call setup_for,$(RUN_NEEDS))
+	@$(call python_for,$(RUN_NEEDS)) -m tests.real_table $(ARGS)
 
 releases: $(call setup_for,$(REPORT_NEEDS) uv)
 	@$(call python_for,$(REPORT_NEEDS) uv) -m tests.release_table $(ARGS)

@@ -52,15 +52,16 @@ def serving(
     watched: bool,
     variables: Mapping[str, str] = os.environ,
     vllm: Sequence[str] = VLLM,
+    options: Sequence[str] = (),
 ) -> Iterator[Server]:
-    """`folder` gets its log, and the results of `cgcheck watch`. It ends by SIGTERM."""
+    """`options` go to `cgcheck watch`. `folder` gets its results, and the server's log."""
     port = _free_port()
-    watch = [sys.executable, "-m", "cgcheck", "watch", f"--results={folder}", "--"] * watched
+    watch = [sys.executable, "-m", "cgcheck", "watch", f"--results={folder}", *options, "--"]
     where = ["--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init"]
     folder.mkdir(parents=True, exist_ok=True)
     with (log := folder / "server.log").open("wb") as output:
         process = subprocess.Popen(
-            [*watch, *vllm, "serve", *arguments, *where],
+            [*(watch if watched else []), *vllm, "serve", *arguments, *where],
             stdout=output,
             stderr=output,
             env={**variables, **_OFFLINE},

@@ -55,9 +55,13 @@ def line_of(setup, backend=None, graphs=None, emulated=False):
     }
     variables = dict(OFFLINE)
     if graphs:
-        compiled = {"mode": 3, "backend": setup.compiler} if setup.compiler != "none" else {"mode": 0}
+        compiled = (
+            {"mode": 3, "backend": setup.compiler} if setup.compiler != "none" else {"mode": 0}
+        )
         sizes = {"cudagraph_mode": graphs, "cudagraph_capture_sizes": list(limits.capture_sizes)}
-        options["compilation_config"] = ({} if setup.defaults else compiled) | sizes | setup.compilation
+        options["compilation_config"] = (
+            ({} if setup.defaults else compiled) | sizes | setup.compilation
+        )
         options["kernel_config"] |= {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
         if not setup.defaults:
             variables["VLLM_USE_BREAKABLE_CUDAGRAPH"] = str(int(setup.compiler == "none"))

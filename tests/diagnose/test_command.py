@@ -151,3 +151,24 @@ def test_an_interruption_gives_no_verdict_and_leaves_no_process(folder):
     status, output = finish(process)
     assert status == 2 and "No verdict" in output and not marked(variables)
     assert read_run(folder / "out").incomplete == "interrupted"
+
+
+def test_the_files_beside_a_config_are_read_and_what_the_twin_lacks_points_to_real(folder):
+    quantization = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+    (folder / "tiny/hf_quant_config.json").write_text(json.dumps(quantization))
+    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    (folder / "tiny/modules.json").write_text(json.dumps(modules))
+    status, output = call(diagnose("tiny", *ONE_RANK, "--max-num-seqs=4", "-cc.mode=0"), folder)
+    run = read_run(folder / "out")
+    assert status == 3 and run.advice[0].startswith("No verdict: your line has a pooling"), output
+    assert any(gap.startswith("the quantized weights") for gap in run.not_checked)
+    assert "cgcheck diagnose --real" in run.advice[-1]
+
+
+def test_a_model_in_mistral_s_format_gets_a_twin(folder):
+    params = {"dim": 128, "n_layers": 4, "head_dim": 64, "hidden_dim": 256, "n_heads": 2}
+    params |= {"n_kv_heads": 1, "norm_eps": 1e-5, "vocab_size": 1000, "rope_theta": 1e6}
+    (folder / "tiny/config.json").unlink()
+    (folder / "tiny/params.json").write_text(json.dumps(params))
+    status, output = call(diagnose("tiny", "--max-num-seqs=4", "-cc.mode=0"), folder)
+    assert status == 0 and "No fault found" in output, output

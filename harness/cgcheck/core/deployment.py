@@ -22,12 +22,16 @@ class Deployment(Struct, frozen=True):
     """Those of them that cannot bear on a step, such as how weights are fetched."""
     offline: bool = False
     """It is vLLM's `LLM`, and no server."""
-    unreachable: str = ""
-    """The flag for which it would take no HTTP requests on one port."""
 
 
 class Speculators(Struct, frozen=True):
     """A drafter's config in the speculators format, for vLLM to translate."""
+
+    config: dict[str, Any]
+
+
+class MistralParams(Struct, frozen=True):
+    """A params.json, for vLLM to translate."""
 
     config: dict[str, Any]
 
@@ -56,7 +60,7 @@ class ResolveTask(Struct, frozen=True):
     offline: bool
 
 
-DeploymentTask = ServeLine | Speculators | ResolveTask
+DeploymentTask = ServeLine | Speculators | MistralParams | ResolveTask
 
 
 class Resolved(Struct, frozen=True):

@@ -45,6 +45,7 @@ class Graph(Struct, frozen=True, order=True):
 class Serving(Struct, frozen=True):
     """What a client needs to know, and what another line could change."""
 
+    model: str = ""
     tasks: tuple[str, ...] = ()
     vocabulary: int = 0
     takes_media: bool = False

@@ -51,16 +51,15 @@ def diagnose(options: argparse.Namespace) -> Status:
         open(os.dup(2), "wb") as notices,
     ):
         mark_stale(folder.path)
+        if options.real:
+            amount = Amount(request.seconds, options.steps, request.seed)
+            real = RealDiagnosis(request.line, amount, request.hang_timeout, gpus, say)
+            return conclude(real, folder, say)
         with launch_vllm(not gpus, notices.fileno()) as launcher:
-            if options.real:
-                amount = Amount(request.seconds, options.steps, request.seed)
-                real = RealDiagnosis(request.line, amount, request.hang_timeout, gpus, say)
-                return conclude(real, launcher, folder, say)
             try:
                 diagnosis = Diagnosis(request, launcher, gpus, say)
             except BadInput as error:  # Its user has given no option of that name.
-                cause = str(error).replace("--model ", "the model ", 1)
-                raise BadInput(cause) from None
+                raise BadInput(str(error).replace("--model ", "the model ", 1)) from None
             with contextlib.closing(diagnosis.workers):
                 return _conclude(diagnosis, folder, say)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -19,12 +18,17 @@ from cgcheck.diagnose.configs import (
     with_a_rank_s_heads,
 )
 from cgcheck.diagnose.line import flag
-from cgcheck.planning.user_model import SPECULATORS, Hub, read_model
-from cgcheck.process.messages import Task
+from cgcheck.diagnose.model_files import (
+    QUANTIZATION,
+    Ask,
+    pooling_gaps,
+    quantization_of,
+    read_config,
+    with_its_quantization,
+)
+from cgcheck.planning.user_model import SPECULATORS
 
-Ask = Callable[[Task], Any]
-_QUANTIZATION = "quantization_config"
-_OF_THE_HUB = ("hf_token", "download_dir")
+REAL = "`cgcheck diagnose --real` checks the deployment itself, with its weights and all its flags."
 _FP8_ON_LOADING = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
@@ -42,8 +46,8 @@ class Models(NamedTuple):
         """The published one, less what this machine cannot configure."""
         config, code = copy.deepcopy(self.published.config), self.published.code
         if not self.shrunk.quantized:
-            config.pop(_QUANTIZATION, None)
-            text_of(config).pop(_QUANTIZATION, None)
+            config.pop(QUANTIZATION, None)
+            text_of(config).pop(QUANTIZATION, None)
         config.setdefault("architectures", self.shrunk.config["architectures"])
         return (
             config | {CODE: code} if code else {k: v for k, v in config.items() if k != "auto_map"}
@@ -52,7 +56,7 @@ class Models(NamedTuple):
 
 def with_its_verifier(deployment: Deployment, ask: Ask) -> Deployment:
     """A drafter in the speculators format may stand in the model's place, and names its target."""
-    if SPECULATORS not in (config := _target(deployment).config):
+    if SPECULATORS not in (config := _target(deployment, ask).config):
         return deployment
     drafter: Translated = ask(Speculators(config))
     given = dict(deployment.given)
@@ -61,23 +65,21 @@ def with_its_verifier(deployment: Deployment, ask: Ask) -> Deployment:
     return replace(deployment, model=drafter.verifier, given=given)
 
 
-def _target(deployment: Deployment) -> UserModel:
+def _target(deployment: Deployment, ask: Ask) -> UserModel:
     given = deployment.given
-    return _read(given.get("hf_config_path", deployment.model), given, given)
-
-
-def _read(name: str, given: dict[str, Any], own: dict[str, Any]) -> UserModel:
-    """`own` has its revisions."""
-    hub = Hub(own.get("revision"), own.get("code_revision"), *map(given.get, _OF_THE_HUB))
-    return read_model(name, bool(given.get("trust_remote_code")), hub)
+    return read_config(given.get("hf_config_path", deployment.model), given, given, ask)
 
 
 def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask) -> Models:
-    given, changes, gaps, model = deployment.given, [], [], _target(deployment)
+    given, changes, name = deployment.given, [], deployment.model
+    model, gaps = (
+        with_its_quantization(_target(deployment, ask), name, given),
+        pooling_gaps(name, given),
+    )
     config = merged(model.config, given.get("hf_overrides", {}))
-    if (method := given.get("quantization")) and not _quantization_of(config):
+    if (method := given.get("quantization")) and not quantization_of(config):
         if method == "fp8":
-            config[_QUANTIZATION] = _FP8_ON_LOADING
+            config[QUANTIZATION] = _FP8_ON_LOADING
         else:
             lost = f"--quantization {method}, as only a checkpoint's and fp8 are drawn"
             gaps.append(Gap(lost, "--quantization"))
@@ -93,12 +95,15 @@ def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask)
             changes.append(f"{ranks.tensor} ranks with the heads of {stated.tensor} ranks each")
         else:
             gaps.append(Gap(f"the heads that each of {stated.tensor} ranks has"))
-    shrunk = shrunk or ask(model)
+    try:
+        shrunk = shrunk or ask(model)
+    except BadInput as error:
+        raise BadInput(f"{str(error).rstrip('.')}. {REAL}") from None
     if replace(ranks, tensor=stated.tensor) != stated:
         dropped = (flag(name) for name in rank_options(stated) if name not in rank_options(ranks))
         lost = "data or context parallelism beyond two ranks of one kind"
         gaps.append(Gap(lost, next(dropped, "")))
-    if _quantization_of(config) and not shrunk.quantized:
+    if quantization_of(config) and not shrunk.quantized:
         lost = f"the quantized weights ({shrunk.lacks.get('quantization', 'not drawn')})"
         gaps.append(Gap(lost, "--quantization" if method else ""))
     if "images" in shrunk.lacks and not given.get("language_model_only"):
@@ -113,14 +118,10 @@ def _drafter(
     if not name or name in (deployment.model, "ngram", "[ngram]", "suffix"):
         return None
     try:
-        drafter = _read(name, deployment.given, speculation)
+        drafter = read_config(name, deployment.given, speculation, ask)
         if SPECULATORS in drafter.config:
             return replace(drafter, config=ask(Speculators(drafter.config)).config, code={})
         return drafter
     except BadInput as error:
         gaps.append(Gap(f"the drafter's config ({str(error)[:160]})", "--speculative-config"))
         return None
-
-
-def _quantization_of(config: dict[str, Any]) -> Any:
-    return config.get(_QUANTIZATION) or text_of(config).get(_QUANTIZATION)

@@ -15,7 +15,8 @@ from cgcheck.core.spec import DRAFT_MODEL, EngineSpec, Setup
 from cgcheck.diagnose.arguments import RESOLVED, Arguments, sort_arguments
 from cgcheck.diagnose.configs import fitted_drafter, rank_options
 from cgcheck.diagnose.line import flag
-from cgcheck.diagnose.models import Ask, Models
+from cgcheck.diagnose.model_files import Ask
+from cgcheck.diagnose.models import Models
 from cgcheck.planning.matrix import TwinLimits
 from cgcheck.planning.user_matrix import fitted_setup
 

@@ -10,6 +10,7 @@ from cgcheck.core.errors import Status
 from cgcheck.core.known import KnownBug
 from cgcheck.core.secrets import PLACEHOLDER
 from cgcheck.core.text import counted, printable
+from cgcheck.diagnose.models import REAL
 from cgcheck.diagnose.remedies import Remedy, describe
 from cgcheck.diagnose.trial import Trial
 from cgcheck.diagnose.twin import Twin
@@ -19,9 +20,6 @@ from cgcheck.session.session import Played
 
 NONE_PASSED = "No single change passed."
 INTERRUPTED = "No verdict: the diagnosis was interrupted."
-_REAL = (
-    "`cgcheck diagnose --real` checks the deployment itself, with its weights and all its flags."
-)
 _ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
 _FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
 
@@ -95,13 +93,13 @@ def advice(
     failures, cases = trial.having("fail"), len(trial.outcomes)
     if not failures and (why := why_no_verdict(trial, gaps)):
         passed = f"The twin passed {counted(cases, 'case')}, and {graphs_replayed(trial)}."
-        return [f"No verdict: {why}.", *([passed] if trial.passed else []), f"Next: {_REAL}"]
+        return [f"No verdict: {why}.", *([passed] if trial.passed else []), f"Next: {REAL}"]
     if not failures:
         weaker = ", but the twin lacks parts of your deployment that could have one" if gaps else ""
         found = f"No fault found in {counted(cases, 'case')}{weaker}."
         return [
             f"{found} The twin {graphs_replayed(trial)}.",
-            f"If your server still goes wrong: {_REAL}",
+            f"If your server still goes wrong: {REAL}",
         ]
     failing = f"{len(failures):,} of {counted(cases, 'case')}"
     lines = [f"Your deployment is affected: its twin fails {failing}."]
@@ -154,7 +152,7 @@ def render(
     blocks.append("\n".join(line for each in advised for line in wrapped(each)))
     if passing:
         flags = ", ".join(lacking_flags(gaps))
-        note = f"That was checked without {flags}, which the twin lacks. {_REAL}"
+        note = f"That was checked without {flags}, which the twin lacks. {REAL}"
         blocks += passing_line(passing, *([note] if flags else []))
     return "\n\n".join(blocks)
 

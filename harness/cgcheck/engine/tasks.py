@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
-from cgcheck.core.deployment import DeploymentTask, ServeLine, Speculators
+from cgcheck.core.deployment import DeploymentTask, MistralParams, ServeLine, Speculators
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.spec import EngineSpec
 from cgcheck.core.user_model import ShrunkModel, UserModel
@@ -98,13 +98,15 @@ def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | Ba
 
 
 def _deployed(task: DeploymentTask, emulated: bool, scratch: Path) -> object:
-    from cgcheck.engine.deployment import parse, resolve, speculators
+    from cgcheck.engine.deployment import formats, parse, resolve
 
     try:
         if isinstance(task, ServeLine):
             return parse.parse(task)
         if isinstance(task, Speculators):
-            return speculators.translate(task)
+            return formats.translate_speculators(task)
+        if isinstance(task, MistralParams):
+            return formats.translate_mistral(task)
         return resolve.resolve(task, emulated, scratch)
     except BadInput as error:
         return error

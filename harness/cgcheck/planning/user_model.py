@@ -1,5 +1,6 @@
 """Reads the config that `--model` names, from a folder or from the Hugging Face Hub."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -54,25 +55,44 @@ def read_model(given: str, trusted: bool, hub: Hub | None = None) -> UserModel:
     return UserModel(given, slug_of(name or "model"), config, code)
 
 
-def _download(name: str, with_code: bool, hub: Hub) -> tuple[Path, Path | None]:
-    """Its config, and the folder of its code. A download folder is read, and never written."""
+def other_file(given: str, file_name: str, hub: Hub) -> Path | None:
+    """One beside the model's config, if it has it. As for vLLM, an unreachable Hub has none."""
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+
+    if (path := Path(given.strip()).expanduser()).exists():
+        file = (path if path.is_dir() else path.parent) / file_name
+        return file if file.is_file() else None
+    with contextlib.suppress(EntryNotFoundError, HfHubHTTPError, HFValidationError, OSError):
+        return _fetch(given.strip(), file_name, hub)
+    return None
+
+
+def _fetch(name: str, file_name: str, hub: Hub) -> Path:
+    """A download folder is read, and never written."""
     import huggingface_hub
 
-    token, cached = revealed(hub.token), None
+    if hub.download_dir:
+        folder = Path(hub.download_dir).expanduser()
+        cached = huggingface_hub.try_to_load_from_cache(name, file_name, folder, hub.revision)
+        if isinstance(cached, str):
+            return Path(cached)
+    token = revealed(hub.token)
+    return Path(
+        huggingface_hub.hf_hub_download(name, file_name, revision=hub.revision, token=token)
+    )
+
+
+def _download(name: str, with_code: bool, hub: Hub) -> tuple[Path, Path | None]:
+    """Its config, and the folder of its code."""
+    import huggingface_hub
+
     try:
-        if hub.download_dir:
-            folder = Path(hub.download_dir).expanduser()
-            cached = huggingface_hub.try_to_load_from_cache(name, CONFIG, folder, hub.revision)
-        if not isinstance(cached, str):
-            cached = huggingface_hub.hf_hub_download(
-                name, CONFIG, revision=hub.revision, token=token
-            )
-        file = Path(cached)
+        file = _fetch(name, CONFIG, hub)
         if not (with_code and read_foreign_json(file).get("auto_map")):
             return file, None
         revision = hub.code_revision or file.parent.name
         code = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=["*.py"], token=token
+            name, revision=revision, allow_patterns=["*.py"], token=revealed(hub.token)
         )
     except BadInput:
         raise

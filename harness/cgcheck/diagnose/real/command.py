@@ -3,10 +3,10 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from cgcheck.core.errors import Status
 from cgcheck.core.files import write_atomically
+from cgcheck.core.secrets import hidden
 from cgcheck.core.survey import Environment
 from cgcheck.diagnose.real import verdict
 from cgcheck.diagnose.real.coverage import describe_coverage
@@ -19,13 +19,11 @@ from cgcheck.results.run import FORMAT, Case, Run
 from cgcheck.results.stale import FILE_NAME
 
 
-def conclude(
-    diagnosis: RealDiagnosis, launcher: Path, folder: ResultsFolder, say: Callable[[str], None]
-) -> Status:
+def conclude(diagnosis: RealDiagnosis, folder: ResultsFolder, say: Callable[[str], None]) -> Status:
     """An interruption loses neither the findings so far, nor what has been tried."""
     trial, attempts, stopped = diagnosis.trial, list[Attempt](), True
     with contextlib.suppress(KeyboardInterrupt):
-        diagnosis.check(launcher)
+        diagnosis.check()
         if trial.findings:
             _report(diagnosis, folder, attempts, stopped=False)
             say(" ".join(verdict.advice(trial, diagnosis.bugs, ())))
@@ -44,7 +42,7 @@ def _report(
     diagnosis: RealDiagnosis, folder: ResultsFolder, attempts: list[Attempt], stopped: bool
 ) -> str:
     """Saves the results, and gives the text for the terminal."""
-    trial, facts, deployment = diagnosis.trial, diagnosis.trial.facts, diagnosis.deployment
+    trial, facts = diagnosis.trial, diagnosis.trial.facts
     advice = verdict.advice(trial, diagnosis.bugs, attempts)
     if stopped:
         advice = (
@@ -61,7 +59,7 @@ def _report(
         format=FORMAT,
         environment=facts.environment if facts else Environment("unknown"),
         incomplete=why,
-        selection=Selection(model=deployment.model if deployment else "", command="diagnose"),
+        selection=Selection(model=hidden(facts.serving.model) if facts else "", command="diagnose"),
         not_checked=unchecked,
         advice=(*advice, *describe_coverage(trial.reports)),
         cases=cases,

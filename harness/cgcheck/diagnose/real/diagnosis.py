@@ -2,9 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
-
-from msgspec.structs import replace
+from typing import Any
 
 from cgcheck.bugs.records import built_in_bugs
 from cgcheck.checks.live import COMPILER
@@ -21,10 +19,13 @@ from cgcheck.diagnose.real.verdict import describe_checks
 from cgcheck.diagnose.remedies import Remedy, Running, describe, remedies
 from cgcheck.diagnose.verdict import Attempt
 from cgcheck.planning.gpus import Gpu
-from cgcheck.planning.host import first_gpu
+from cgcheck.planning.host import first_gpu, launch_vllm
 from cgcheck.process.group import ask
 
 _OFFLINE = Gap("the defaults in which `LLM` differs from `vllm serve`, which ran your arguments")
+_WITHOUT_HTTP = frozenset({"--headless", "--grpc"})
+_BAD_FLAGS = 2
+"""argparse's exit status."""
 
 
 class RealDiagnosis:
@@ -39,20 +40,24 @@ class RealDiagnosis:
         self._line, self._amount, self._patience = line, amount, patience
         self._gpus, self._say = gpus, say
         self.trial, self.gaps = Trial(), [*line.gaps, *([_OFFLINE] if line.offline else [])]
-        self.deployment: Deployment | None = None
 
-    def check(self, launcher: Path) -> None:
-        """vLLM's parser reads the line while the server is starting, and may refuse it."""
+    def check(self) -> None:
         arguments = self._line.local_arguments({})
+        if unreachable := _WITHOUT_HTTP.intersection(arguments):
+            raise BadInput(f"--real cannot send requests to a server with {min(unreachable)}")
         self._say("starting the server")
         with serving(arguments, emulated=not self._gpus) as server:
-            found: Deployment = ask(launcher, ServeLine(arguments), first_gpu(self._gpus))
-            self.deployment = replace(found, model=hidden(found.model), given=hidden(found.given))
-            if found.unreachable:
-                raise BadInput(f"--real cannot send requests to a server with {found.unreachable}")
             Supervisor(server, self.trial, self._patience, self._say).run(
                 self._amount, lambda _: ""
             )
+        if server.process.returncode == _BAD_FLAGS:
+            self._given()  # vLLM's parser says what is wrong with them.
+
+    def _given(self) -> dict[str, Any]:
+        with launch_vllm(not self._gpus) as launcher:
+            line = ServeLine(self._line.local_arguments({}))
+            deployment: Deployment = ask(launcher, line, first_gpu(self._gpus))
+        return hidden(deployment.given)
 
     @property
     def bugs(self) -> list[KnownBug]:
@@ -61,12 +66,12 @@ class RealDiagnosis:
 
     def attempts(self) -> Iterator[Attempt]:
         """Ends with the first that passes. Each needs the GPUs to itself."""
-        if not ((facts := self.trial.facts) and self.deployment):
+        if not (facts := self.trial.facts):
             return
         findings = self.trial.findings
         # A rerun has the metadata that vLLM pads for a graph, so it never clears the graphs.
         compiler = any(finding.field == COMPILER for finding in findings)
-        known = self.deployment.given, _running(facts), findings, self.bugs
+        known = self._given(), _running(facts), findings, self.bugs
         for remedy in remedies(*known, "compiler" if compiler else "graphs"):
             self._say(f"trying {describe(remedy)}")
             yield (attempt := self._attempt(remedy, facts))

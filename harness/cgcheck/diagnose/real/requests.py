@@ -14,7 +14,7 @@ COMPLETIONS = "/v1/completions"
 _CHAT, _TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 _FIRST_TOKEN = 1000
 """Special tokens have the first ids or the last."""
-_MOTIFS = (7, 23, 61, 509)
+_MOTIFS = (23, 61, 509, 4099)
 _WORDS = ("river", "stone", "city", "light", "paper", "winter", "music", "garden", "north", "bread")
 _SAMPLES_A_SECOND = 16_000
 

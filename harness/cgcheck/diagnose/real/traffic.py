@@ -51,10 +51,10 @@ class Traffic:
         await self._find_other_kinds(Route(base))
         await self._wave(min(3, self._limits.max_num_seqs))
         graphs = [graph for graph in self._facts.serving.graphs if not graph.of_drafter]
-        for models in filter(None, ([base], adapters)):
-            routes = [Route(model, rank) for model in models for rank in self._ranks]
+        for count in sorted({min(graph.adapters, len(adapters)) for graph in graphs}):
+            models = adapters[:count] or [base]
             self.doing = "prompts of each captured size"
-            await self._each_prompt_size(graphs, routes)
+            await self._each_prompt_size(graphs, models)
             self.doing = "decodes of each captured size"
             await self._each_width(graphs, models)
         self.doing = "long contexts"
@@ -75,14 +75,16 @@ class Traffic:
                 if refusal.status != HTTPStatus.NOT_FOUND:
                     self.refused.append(f"{name} ({refusal})")
 
-    async def _each_prompt_size(self, graphs: list[Graph], routes: list[Route]) -> None:
-        """One at a time, so that it is a step's whole batch."""
+    async def _each_prompt_size(self, graphs: list[Graph], models: list[str]) -> None:
+        """One size at a time, so that it is a step's whole batch, with a part for each adapter."""
+        if self._requests.transcribes:  # Its prompts run without a graph.
+            return
         sizes = _with_padded(graph.tokens for graph in graphs if not graph.query)
-        for size, route in zip(sizes, itertools.cycle(routes), strict=False):
-            if not self._requests.transcribes:  # Its prompts run without a graph.
-                parts = math.ceil(size / self._room)
-                prompts = [self._requests.prompt((size + n) // parts) for n in range(parts)]
-                await self._send_all(self._requests.together(prompts, 1), route)
+        for size, rank in zip(sizes, itertools.cycle(self._ranks), strict=False):
+            parts = max(math.ceil(size / self._room), min(size, len(models)))
+            prompts = [self._requests.prompt((size + n) // parts) for n in range(parts)]
+            shares = ((prompts[n :: len(models)], Route(m, rank)) for n, m in enumerate(models))
+            await asyncio.gather(*(self._send_all(own, 1, route) for own, route in shares if own))
 
     async def _each_width(self, graphs: list[Graph], models: list[str]) -> None:
         """Starts the widest batch, and aborts its requests group by group."""
@@ -109,7 +111,7 @@ class Traffic:
                 self._requests.prompt(self._some(min(16, self._room // 4))) for _ in range(count)
             ]
             tokens = min(self._room - max(map(len, prompts)), _LONGEST_ANSWER)
-            await self._send_all(self._requests.together(prompts, tokens), route)
+            await self._send_all(prompts, tokens, route)
 
     async def _settle(self, width: int) -> None:
         """Waits for a few decodes of that width. A full cache or pipeline stages may allow none."""
@@ -164,7 +166,8 @@ class Traffic:
             alone = requests[place][0].alone(running[place].result(), salt=f"alone{number}")
             await self._client.send(alone, routes[place], f"cgcheck-alone-{number}-")
 
-    async def _send_all(self, requests: list[Request], route: Route) -> None:
+    async def _send_all(self, prompts: list[list[int]], tokens: int, route: Route) -> None:
+        requests = self._requests.together(prompts, tokens)
         await asyncio.gather(*(self._client.send(request, route) for request in requests))
 
     def _some(self, most: int) -> int:

@@ -27,7 +27,6 @@ _ALSO_OUTSIDE = re.compile(
     r"|(structured_outputs|profiler|reasoning|watchdog)_config|numa_\w+|max_num_queued_\w+"
     r"|distributed_executor_backend|max_cpu_loras|mm_\w+"
 )
-_WITHOUT_HTTP = ("headless", "grpc")
 
 
 def parse(line: ServeLine) -> Deployment:
@@ -44,8 +43,7 @@ def parse(line: ServeLine) -> Deployment:
     classes = (getattr(config, name) for name in _OUTSIDE_A_STEP if hasattr(config, name))
     outside = {field.name for cls in classes for field in dataclasses.fields(cls)}
     idle = frozenset(name for name in given if name in outside or _ALSO_OUTSIDE.fullmatch(name))
-    unreachable = (f"--{n.replace('_', '-')}" for n in _WITHOUT_HTTP if getattr(stated, n, False))
-    return Deployment(stated.model_tag or stated.model, given, idle, False, next(unreachable, ""))
+    return Deployment(stated.model_tag or stated.model, given, idle)
 
 
 def _parsed(parser: Any, arguments: tuple[str, ...]) -> Any:

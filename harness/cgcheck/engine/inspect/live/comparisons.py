@@ -98,7 +98,7 @@ class Comparisons:
         if allowed is not None and len(errors):
             _, draft = locate(_closest(errors, allowed))
             self._tell(batch, "graph", roles[draft], errors, allowed, locate)
-        elif drafts.never_sampled:
+        elif drafts.are_unseen:
             self._watcher.skipped(batch, _NOT_SAMPLED)
 
     def _new_noise(self, truth: Truth, mode: Mode = "eager", role: Role = "target") -> Noise:

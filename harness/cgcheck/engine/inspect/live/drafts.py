@@ -27,7 +27,8 @@ class RepeatedDrafts:
         self._drafts, self._wanted = drafts.clone(), wanted
         self.rounding = torch.zeros(drafts.numel())
         """What one rounding step of its logits adds to each gap."""
-        self.never_sampled = True
+        self.are_unseen = bool((drafts >= 0).any())
+        """It has made drafts, and the hook has seen none of them."""
 
     def gaps(self, nudge: Nudge | None = None) -> torch.Tensor:
         """For each draft, in standard deviations of its logits. NaN if it cannot be judged."""
@@ -63,7 +64,7 @@ class RepeatedDrafts:
         drafts.copy_(self._drafts)
 
     def _take_the_same(self, given: dict[str, Any], found: torch.Tensor) -> torch.Tensor:
-        rows, self.never_sampled = given["hidden_states"], False
+        rows, self.are_unseen = given["hidden_states"], False
         numbers = torch.arange(len(rows), device=rows.device) // given.get("num_steps", 1)
         place = numbers.clamp(max=len(self._drafts) - 1), given["draft_step"].expand(len(rows))
         tokens = self._drafts[place]

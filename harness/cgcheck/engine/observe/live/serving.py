@@ -29,6 +29,7 @@ class ServingObserver:
             graphs += [graph for manager in managers for graph in _graphs_of(manager, True)]
         groups = runner.kv_cache_config.kv_cache_groups
         return Serving(
+            runner.model_config.model,
             tuple(runner.get_supported_tasks()),
             runner.model_config.get_vocab_size(),
             bool(runner.supports_mm_inputs),

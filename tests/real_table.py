@@ -1,0 +1,160 @@
+"""`make real`: `cgcheck diagnose --real` on a GPU, with healthy servers, bugs and faults.
+
+python -m tests.real_table [--steps N] [--models DIR] [-n N] [healthy | bugs | faults | NAME ...]
+"""
+
+import argparse
+import contextlib
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from cgcheck.core.errors import BadInput, choose
+from cgcheck.core.finding import KINDS
+from cgcheck.planning.gpus import visible_gpus
+from cgcheck.planning.matrix import read_matrix
+from cgcheck.process import mps
+from cgcheck.process.mps_keeper import PIPES
+from cgcheck.results.run import read_run
+from tests.fault_table import planted
+from tests.faults.planted_faults.catalogue import EXPECTED
+from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of
+
+FOLDER = Path("results/real")
+SETUPS = {entry.setup.name: entry.setup for entry in read_matrix(False, "nightly").entries}
+SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+NARROW = {"max_num_seqs": 32}
+BREAKABLE = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+HEALTHY = {
+    "defaults": (SMOLLM2, {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}),
+    "dense": (SMOLLM2, NARROW),
+    "tp2": ("llama", {"tensor_parallel_size": 2}),
+    "pp2": ("llama", {"pipeline_parallel_size": 2}),
+    "connector": ("llama", {"kv_offloading_size": 1, "kv_cache_memory_bytes": 1 << 26}),
+    "mla": ("mla", {"attention_backend": "TRITON_MLA"}),
+    "hybrid": ("mamba-defaults", {}),
+    "hybrid-mtp": ("qwen-mtp", {"gdn_prefill_backend": "triton"}),
+    "dp2": ("dp2", {}),
+    "experts": ("experts", {}),
+    "mtp": ("mtp", {}),
+    "eagle3": ("eagle3", {}),
+    "lora": ("lora", {}),
+    "whisper": (WHISPER, NARROW),
+    "embedding": (EMBEDDER, {}),
+    "reranker": (RERANKER, {}),
+}
+"""A name with a slash has real weights. Any other is a setup of the matrix, with drawn ones."""
+BUGS = {
+    "flash-attn-heads-of-64": (SMOLLM2, {"compilation_config": {"cudagraph_mode": "FULL"}}),
+    "bert-token-types": (RERANKER, {}),
+}
+FAULTS = [name for name, expected in EXPECTED.items() if not expected.bug]
+UNSEEN = {}
+"""By a row of the manual's table, the faults that `--real` cannot see."""
+
+
+def line_for(name, models):
+    if name in FAULTS:
+        expected, (setup, _, graphs) = EXPECTED[name], EXPECTED[name].engine.partition("/")
+        setup = SETUPS[setup]
+        backend = None if setup.recurrent or setup.fixed_backends else expected.backend
+        line = line_of(setup, backend, graphs or "FULL_AND_PIECEWISE")
+        line.variables["VLLM_BATCH_INVARIANT"] = str(int(setup.batch_invariant))
+        line.variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # It saves an import of vLLM.
+        return line._replace(patches=(name, *line.patches))
+    model, options = (HEALTHY | BUGS)[name]
+    if "/" in model:
+        model = str(models / model.partition("/")[2]) if models else model
+        variables = OFFLINE | (BREAKABLE if name == "bert-token-types" else {})
+        return ServeLine(model, SMALL | {"kv_cache_memory_bytes": 1 << 32} | options, variables)
+    setup = SETUPS[model]
+    setup = replace(setup, limits=replace(setup.limits, max_model_len=4096, **NARROW))
+    return line_of(setup).changed(**options)
+
+
+def diagnose(name, line, options):
+    """A planted fault fails every line, so its diagnosis ends with the first verdict."""
+    (folder := FOLDER / name).mkdir(parents=True, exist_ok=True)
+    (results := folder / "results.json").unlink(missing_ok=True)
+    command = [sys.executable, "-m", "cgcheck", "diagnose", "--real", f"--results={folder}"]
+    with (folder / "output.log").open("w") as log:
+        process = subprocess.Popen(
+            [*command, *options, "--", *line.words],
+            env=planted("+".join(line.patches)) | line.variables,
+            stdout=log,
+            stderr=log,
+        )
+    while name in FAULTS and process.poll() is None and not results.exists():
+        time.sleep(0.2)
+    if name in FAULTS:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(0.5)
+        process.send_signal(signal.SIGINT)
+    process.wait()
+    return read_run(folder), (folder / "output.log").read_text()
+
+
+def sharing_the_gpu(line, scratch):
+    """Without MPS, servers take turns on a GPU. A crash stops them all, so no fault gets it."""
+    has_ranks, (gpu, *_) = "ranks-share-a-gpu" in line.patches, visible_gpus()
+    server = mps.is_available() and mps.server_for(Path(scratch), gpu.uuid, private=has_ranks)
+    return line._replace(variables=line.variables | {PIPES: str(server.folder)}) if server else line
+
+
+def try_server(name, line, steps, scratch):
+    if name in HEALTHY:
+        line = sharing_the_gpu(line, scratch)
+    began, steps = time.monotonic(), steps if name in HEALTHY and name != "defaults" else 0
+    run, output = diagnose(name, line, [f"--steps={steps}", "--seed=0"])
+    kinds = sorted({f.kind for case in run.cases for f in case.findings}, key=KINDS.index)
+    workers = len({case.engine for case in run.cases}) or 1
+    seen = sum(case.steps for case in run.cases) // workers
+    if name in BUGS:
+        named = any(bug.name == name for case in run.cases for bug in case.bugs)
+        outcome = "named and avoided" if named and "This line passes" in output else "MISSED"
+    elif run.incomplete and not kinds:
+        outcome = "BROKEN RUN"
+    elif name in HEALTHY or not EXPECTED[name].kind:
+        outcome = "FALSE ALARM" if kinds else "passes"
+    else:
+        why = next((why for why, names in UNSEEN.items() if name in names), "")
+        outcome = "caught" if kinds else f"not seen: {why}" if why else "MISSED"
+    weights = "drawn" if line.options.get("skip_tokenizer_init") else "real"
+    return name, weights, outcome, f"{seen:,}", ", ".join(kinds), f"{time.monotonic() - began:.0f}"
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=10_000, help="of each healthy server")
+    parser.add_argument("--models", type=Path, help="a folder with the published models")
+    parser.add_argument("-n", type=int, default=6, help="servers at once")
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_args()
+    groups = {"healthy": HEALTHY, "bugs": BUGS, "faults": FAULTS}
+    try:
+        given = [choose("server", n, [*groups, *HEALTHY, *BUGS, *FAULTS]) for n in options.names]
+    except BadInput as error:
+        sys.exit(str(error))
+    names = [name for each in given or groups for name in groups.get(each, [each])]
+    print("| Server | Weights | Outcome | Steps | Findings | Seconds |\n|---|---|---|--:|---|--:|")
+    good = True
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch, ThreadPoolExecutor(options.n) as pool:
+        lines = ((name, line_for(name, options.models)) for name in names)
+        tried = {pool.submit(try_server, *each, options.steps, scratch): each[0] for each in lines}
+        for done in as_completed(tried):
+            error = done.exception()
+            line = (tried[done], "", "BROKEN RUN", "", repr(error), "") if error else done.result()
+            print("|", " | ".join(line), "|", flush=True)
+            good &= not line[2].isupper()
+    return 0 if good else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
