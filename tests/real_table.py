@@ -102,14 +102,16 @@ def diagnose(name, line, options):
 
 
 def sharing_the_gpu(line, scratch):
-    """Without MPS, servers take turns on a GPU. A crash stops them all, so no fault gets it."""
-    has_ranks, (gpu, *_) = "ranks-share-a-gpu" in line.patches, visible_gpus()
-    server = mps.is_available() and mps.server_for(Path(scratch), gpu.uuid, private=has_ranks)
-    return line._replace(variables=line.variables | {PIPES: str(server.folder)}) if server else line
+    """Without MPS, servers take turns on a GPU. With it, one server's ranks can deadlock."""
+    if "ranks-share-a-gpu" in line.patches or not mps.is_available():
+        return line
+    server = mps.server_for(Path(scratch), visible_gpus()[0].uuid)
+    own = {PIPES: str(server.folder)} if server else {}
+    return line._replace(variables=line.variables | own)
 
 
 def try_server(name, line, steps, scratch):
-    if name in HEALTHY:
+    if name in HEALTHY:  # A crash would stop all clients of an MPS server.
         line = sharing_the_gpu(line, scratch)
     began, steps = time.monotonic(), steps if name in HEALTHY and name != "defaults" else 0
     run, output = diagnose(name, line, [f"--steps={steps}", "--seed=0"])

@@ -43,3 +43,20 @@ def test_memory_that_an_emptied_cache_unmaps_is_named_before_the_next_replay():
     recorder.batch = decodes(1)
     recorder.graph_replayed(graph)
     assert [freed.address for freed in told] == [scratch.data_ptr()]
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_graph_that_is_not_the_model_s_is_named_by_its_line_and_is_no_replay_of_a_step(own):
+    scratch, told = torch.zeros(4), []
+    graph = type("Graph", (), {"launches": lambda _: reading(scratch)})()
+    blocks = [Block(scratch.data_ptr(), 16, False, True)]
+    watcher = SimpleNamespace(started=id, compared=lambda _, step: told.extend(step.freed))
+    recorder = LiveRecorder(watcher, Allocator(blocks.copy, object), pinned=False)
+    recorder.in_own_capture = own
+    recorder.graph_captured(graph)
+    blocks.clear()
+    recorder.captured_all(SimpleNamespace(rank=None))
+    recorder.batch = decodes(1)
+    recorder.graph_replayed(graph)
+    assert ("test_captures.py:" in told[0].held_by, bool(recorder.other_graphs)) == (not own,) * 2
+    assert bool(recorder.current.replayed) == own

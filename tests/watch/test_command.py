@@ -80,6 +80,15 @@ def test_the_plugin_imports_nothing_else_while_it_is_off(tmp_path):
         "from cgcheck.watch.plugin import register; register(); "
         "print(sorted(set(sys.modules) - before))"
     )
+    light = "core", "core.watching", "watch", "watch.plugin"
     assert (
-        call(python(code), tmp_path)[1] == "['cgcheck', 'cgcheck.watch', 'cgcheck.watch.plugin']\n"
+        call(python(code), tmp_path)[1]
+        == f"{['cgcheck', *(f'cgcheck.{name}' for name in light)]}\n"
     )
+
+
+@pytest.mark.parametrize("number", ["0", "-1", "often", "diagnose", "9" * 5000])
+def test_a_bad_number_of_steps_is_refused_before_the_command_runs(tmp_path, number):
+    command = [*WATCH[:-1], f"--outputs={number}", "--", "touch", "ran"]
+    status, output = call(command, tmp_path)
+    assert status == 2 and "--outputs is" in output and not (tmp_path / "ran").exists()

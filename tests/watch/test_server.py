@@ -8,20 +8,25 @@ import sys
 import time
 
 import pytest
+import torch
+import transformers
+from msgspec.structs import replace
 
 from benchmarks.server import serving
+from cgcheck.core.limits import Limits
 from cgcheck.engine.models.folders import model_folder
 from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import read_scenarios
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment
+from tests.serve_lines import line_of
 
 VLLM = (sys.executable, "-m", "cgcheck.engine.emulated_server")
 PROMPTS = [[417] * 3, [417] * 14, [417] * 2]
 
 
 @contextlib.contextmanager
-def server(folder, fault="", watched=True, graphs="FULL_DECODE_ONLY", start="fork"):
+def server(folder, fault="", watched=True, graphs="FULL_DECODE_ONLY", start="fork", options=()):
     compilation = {
         "mode": 0,
         "cudagraph_mode": graphs,
@@ -38,7 +43,7 @@ def server(folder, fault="", watched=True, graphs="FULL_DECODE_ONLY", start="for
         ),
     ]
     variables = environment(fault, VLLM_WORKER_MULTIPROC_METHOD=start)
-    with serving(arguments, folder, watched, variables, VLLM) as started:
+    with serving(arguments, folder, watched, variables, VLLM, options) as started:
         started.wait_until_ready()
         yield started
 
@@ -114,3 +119,43 @@ def test_an_error_of_its_own_turns_it_off_and_the_server_goes_on(tmp_path):
         assert len(watched.complete(PROMPTS[:1], 3)[0]) == 3
     assert "turned itself off" in printed(tmp_path)[0]
     assert "turned itself off: ZeroDivisionError" in read_run(tmp_path).incomplete
+
+
+def test_reruns_of_one_step_in_two_show_a_wrong_graph(tmp_path):
+    with server(tmp_path, "frozen-host-value", options=["--outputs=2"]) as watched:
+        watched.complete([[417, 9, 33, 80, 5]], 6)
+    (finding,) = findings(tmp_path)
+    assert (finding.kind, finding.layer) == ("output-mismatch", "model.layers.0")
+    assert watched.process.returncode == 1
+    assert "2 reruns, skipped as a fault had been found" in " ".join(printed(tmp_path))
+
+
+def test_reruns_leave_a_recurrent_state_and_the_tokens_of_all_ranks_as_they_were(tmp_path):
+    setup = replace(SETUPS["mamba"], limits=Limits(2, 32, 32, capture_sizes=(2,)))
+    line = line_of(setup, None, "FULL_DECODE_ONLY", emulated=True).changed(tensor_parallel_size=2)
+    variables, tokens = environment(VLLM_WORKER_MULTIPROC_METHOD="fork", **line.variables), []
+    for folder, watched in ((tmp_path, True), (tmp_path / "plain", False)):
+        with serving(line.words[2:], folder, watched, variables, VLLM, ["--outputs=2"]) as started:
+            started.wait_until_ready()
+            tokens.append(started.complete([[417, 9, 33]], 7))
+    assert tokens[0] == tokens[1] and not findings(tmp_path)
+    assert [(c.steps, c.reruns) for c in read_run(tmp_path).cases if c.reruns] == [(6, 3)] * 2
+
+
+def test_a_pooling_model_is_watched_and_its_known_bug_is_named(tmp_path):
+    shape = {"hidden_size": 64, "num_attention_heads": 1, "intermediate_size": 64}
+    config = transformers.BertConfig(vocab_size=8, num_hidden_layers=1, num_labels=1, **shape)
+    torch.manual_seed(0)
+    transformers.BertForSequenceClassification(config).save_pretrained(model := tmp_path / "bert")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    transformers.BertTokenizer({word: n for n, word in enumerate(words)}).save_pretrained(model)
+    (script := tmp_path / "score.py").write_text(
+        "from cgcheck.engine.entry import emulate_plain_vllm; emulate_plain_vllm(); import vllm\n"
+        "graphs = {'mode': 0, 'cudagraph_capture_sizes': [8], 'custom_ops': ['none']}\n"
+        "vllm.LLM('bert', dtype='float32', max_model_len=16, compilation_config=graphs,"
+        "kernel_config={'enable_jit_warmup': False}).score('a b', 'c')"
+    )
+    watch = [*CGCHECK, "watch", "--results=out", "--outputs", "--", sys.executable, script]
+    status, output = call(watch, tmp_path, environment())
+    assert status == 1 and "the known bug bert-token-types" in output, output
+    assert [finding.kind for finding in findings(tmp_path / "out")] == ["output-mismatch"]

@@ -59,13 +59,13 @@ def preload(emulated: bool) -> None:
 def emulate_plain_vllm() -> None:
     """For an engine that vLLM itself drives."""
     preload(emulated=True)
-    from vllm.v1.engine.core import EngineCore
-
     from cgcheck.engine.drive.patches import skip_kernel_warm_up
     from cgcheck.engine.emulation.patches import forwards_skip_their_kernels
 
     skip_kernel_warm_up()
-    EngineCore.__init__ = forwards_skip_their_kernels()(EngineCore.__init__)
+    # Not around the engine's whole start: workers that it forks would skip them for ever.
+    for hook in (hooks.PROFILE_RUN, hooks.WARM_UP):
+        hook.replace(forwards_skip_their_kernels()(hook.original()))
     hooks.DUMMY_SAMPLER.returns(None)
 
 

@@ -95,10 +95,11 @@ class LiveWorker:
             self._recorder.turn_off(error)
 
     def _blaming(self, kind: Kind, call: Any, *args: Any, **kwargs: Any) -> Any:
-        """It waits for the GPU, so that a kernel's fault is not taken for one of a rerun."""
+        """It waits for a step, so that a kernel's fault is not taken for one of a rerun."""
         try:
             result = call(*args, **kwargs)
-            torch.accelerator.synchronize()
+            if self._recorder.serves:
+                self._runner.main_stream.synchronize()
             return result
         except Exception as error:
             if (found := raised(error)).exception and hasattr(self._runner, "attn_groups"):

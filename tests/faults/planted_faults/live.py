@@ -32,3 +32,32 @@ def ranks_share_a_gpu():
     from vllm.config import ParallelConfig
 
     ParallelConfig.get_local_gpu_index = lambda *args, **kwargs: 0
+
+
+@patch
+def compiled_code_is_off():
+    """As after a wrong fusion: with and without a graph, in every batch."""
+    import torch
+    from vllm.model_executor.layers.attention import Attention
+
+    forward = Attention.forward
+
+    def off(layer, query, *args, **kwargs):
+        return forward(layer, query * (3 if torch.compiler.is_compiling() else 1), *args, **kwargs)
+
+    Attention.forward = off
+
+
+@patch
+def drafter_s_graphs_attend_wrongly():
+    from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+
+    capture, drafter = AutoRegressiveSpeculator.capture, []
+
+    def capture_wrongly(speculator):
+        drafter.append(speculator)
+        capture(speculator)
+        drafter.clear()
+
+    AutoRegressiveSpeculator.capture = capture_wrongly
+    change_triton_launch(lambda a: {"q": -a["q"]} if drafter and capturing() else {})

@@ -69,6 +69,6 @@ def _report(
     folder.replace_run(run)
     folder.add_log(engine, trial.log)
     if trial.failing:
-        write_atomically(file, stamped(file.name, trial.failing))
+        write_atomically(file, stamped(file.name, [trial.failing]))
     advice += [f"The server's log: {log_of(folder.path, engine)}"] if trial.findings or why else []
     return verdict.render(trial, unchecked, advice, attempts[-1].line if attempts else "")

@@ -43,4 +43,5 @@ def _size(graph: Graph) -> int:
 
 def _listed(graphs: Sequence[Graph]) -> str:
     sizes = abridged(", ".join(str(_size(graph)) for graph in graphs), 80)
-    return f"at {sizes} {'requests' if graphs[0].query else 'tokens'}"
+    unit = "request" if graphs[0].query else "token"
+    return f"at {sizes} {unit}{'' if sizes == '1' else 's'}"

@@ -15,7 +15,7 @@ from cgcheck.diagnose.real.requests import Request, Requests
 from cgcheck.session.live.progress import Pulse
 
 LONGEST_CONTEXT = 32_768
-_SECONDS_BETWEEN_LOOKS = 0.002
+_SECONDS_BETWEEN_LOOKS = 0.005
 _STEPS_TO_SETTLE, _STEPS_AT_A_WIDTH = 16, 2
 _LONGEST_ANSWER, _TOKENS_A_WAVE, _SAMPLES_A_WAVE = 2048, 4096, 8
 _WIDEST_WAVE, _MOST_NEW_TOKENS, _MOST_STEPS_LATE = 256, 48, 12

@@ -22,6 +22,7 @@ from cgcheck.scenarios.file import read_scenarios
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.session.live.files import joined
 from cgcheck.session.live.progress import Report, read_pulse, read_reports
+from cgcheck.session.live.worker import FIRST_FINDING
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_NOTES = 0.25, 10
 _SECONDS_AFTER_A_FINDING, _SECONDS_TO_SAVE = 2, 1
@@ -39,7 +40,8 @@ class Trial:
     hang: Finding | None = None
     """No worker can tell of that."""
     log: str = ""
-    failing: list[Scenario] = dataclasses.field(default_factory=list)
+    failing: Scenario | None = None
+    """The steps that led to the first finding, or else the last ones."""
 
     @property
     def facts(self) -> LiveFacts | None:
@@ -86,8 +88,11 @@ class Supervisor:
         finally:
             self._read()
             self._trial.log = self._server.log
-            for file in self._server.folder.glob("steps*.toml") if self._trial.findings else ():
-                self._trial.failing = self._trial.failing or list(read_scenarios(file))[:1]
+            files = sorted(self._server.folder.glob("steps*.toml")) if self._trial.findings else []
+            scenarios = (scenario for file in files for scenario in read_scenarios(file))
+            self._trial.failing = min(
+                scenarios, key=lambda s: s.name != FIRST_FINDING, default=None
+            )
 
     async def _run(self, amount: Amount, is_pointless: Callable[[LiveFacts], str]) -> None:
         trial = self._trial
@@ -117,7 +122,7 @@ class Supervisor:
                 return ""
             if (status := self._server.process.poll()) is not None:
                 return f"the server ended with status {status} before it was ready"
-            self._note(f"starting: {abridged(self._server.latest_line, 140)}")
+            self._note(f"starting: {abridged(self._server.latest_line, 140) or 'importing vLLM'}")
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         self._read()
         return ""

@@ -382,6 +382,7 @@ DP_METADATA = Hook(
 LORA_METADATA = Hook(
     "vllm.lora.ops.triton_ops:LoRAKernelMeta.make", "So are the flags of LoRA's kernels."
 )
+PROFILE_RUN = Hook(f"{_RUNNER}.profile_run", "Nothing reads its rows, so its kernels are skipped.")
 GPU_WARM_UP = Hook(f"{_WORKER}:kernel_warmup", "It tunes compiled GPU kernels.", "if present")
 EXPERTS = Hook(f"{_EXPERTS}.apply", "vLLM leaves the kernels of experts to the platform.")
 MONOLITHIC_EXPERTS = Hook(

@@ -37,6 +37,7 @@ from cgcheck.session.live.known import bugs_behind
 from cgcheck.session.live.progress import Progress, Pulse, Report
 from cgcheck.session.live.tally import Group, Tally, describe_skips, group_of
 
+FIRST_FINDING = "the first finding"
 _KEPT_STEPS, _MOST_FINDINGS = 16, 100
 _PAUSE_FOR_A_SECOND_S_WORK = 500
 """Saving holds up the worker, and may take a fifth of a percent of its time."""
@@ -195,9 +196,10 @@ class WatchedWorker:
             self._progress.save(Report(self._facts, *seen, sum(each.steps for each in tallies)))
 
     def _write_scenarios(self) -> None:
-        if not ((facts := self._facts) and facts.first_of_its_batch):
+        # The client of a thorough check takes the steps of whichever rank has a finding.
+        if not ((facts := self._facts) and (facts.first_of_its_batch or self._outputs.thorough)):
             return
-        named = {"the first finding": self._before_a_finding, "the last steps": self._latest.copy()}
+        named = {FIRST_FINDING: self._before_a_finding, "the last steps": self._latest.copy()}
         with contextlib.suppress(BadInput):  # Steps that no scenario can hold are no finding.
             made = (scenario_of(name, list(batches), facts) for name, batches in named.items())
             if scenarios := list(filter(None, made)):

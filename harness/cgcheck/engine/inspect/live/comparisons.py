@@ -13,7 +13,7 @@ from cgcheck.core.spec import Mode
 from cgcheck.core.step import Role
 from cgcheck.engine.inspect.live.caches import Caches
 from cgcheck.engine.inspect.live.drafts import RepeatedDrafts
-from cgcheck.engine.inspect.live.noise import Noise, Nudge
+from cgcheck.engine.inspect.live.noise import MOST_NOISE, Noise, Nudge
 from cgcheck.engine.inspect.live.peers import Peers
 from cgcheck.engine.inspect.live.samples import Match
 from cgcheck.engine.inspect.live.step import RepeatedStep, Rows, errors_of
@@ -40,50 +40,52 @@ class Comparisons:
         # Experts and sparse attention choose, and rounding can tip a near tie either way.
         self._chooses = model.is_moe or hasattr(model.hf_text_config, "index_topk")
         self._noise = functools.cache(self._new_noise)
+        self.reruns_diverge = False
+        """A forward may advance some state that is not saved, and reruns would then do harm."""
 
     def without_the_graph(self, batch: LiveBatch, step: RepeatedStep) -> Rows:
         """Gives the eager rows."""
-        eager = step.run(step.call.direct)
-        errors, locate = errors_of(step.first, eager), functools.partial(_locate, step)
-        noise = self._noise("graph", batch.dispatched, "target")
-        if (allowed := self._allowed(batch, noise, errors, _sampler(step, eager))) is not None:
+        eager, noise = step.run(step.call.direct), self._noise("graph", batch.dispatched)
+        if not self._has_failed(batch, noise):
+            errors = errors_of(step.first, eager)
+            allowed = noise.allowed(errors, _sampler(step, eager))
             layer = self._first_wrong_layer(step, errors, allowed) if noise.exceeded else ""
-            self._tell(batch, "graph", "target", errors, allowed, locate, layer)
+            self._tell(batch, noise, "graph", errors, allowed, _locator(step), layer=layer)
+            self.reruns_diverge |= noise.typical > MOST_NOISE
         return eager
 
     def without_the_compiler(self, batch: LiveBatch, step: RepeatedStep, eager: Rows) -> None:
-        plain = functools.partial(step.call.direct, compiled=False)
-        errors, noise = errors_of(eager, truth := step.run(plain)), self._noise("compiler")
-        allowed = self._allowed(
-            batch, noise, errors, lambda n: errors_of(step.run(plain, n), truth)
-        )
-        if allowed is not None:
-            locate = functools.partial(_locate, step)
-            self._tell(batch, "compiler", "target", errors, allowed, locate)
+        if not self._has_failed(batch, noise := self._noise("compiler")):
+            plain = functools.partial(step.call.direct, compiled=False)
+            errors = errors_of(eager, truth := step.run(plain))
+            allowed = noise.allowed(errors, lambda nudge: errors_of(step.run(plain, nudge), truth))
+            self._tell(batch, noise, "compiler", errors, allowed, _locator(step))
 
     def with_requests_alone(
         self, batch: LiveBatch, step: RepeatedStep, eager: Rows, matches: list[Match]
     ) -> None:
         """`step` has them alone. What is wrong is told of the earliest step that had it."""
+        if self._has_failed(batch, noise := self._noise("solo")):
+            return
         rows, errors = [match.row for match in matches], torch.zeros(0)
         if matches:
             kept = torch.stack([match.batched.values for match in matches])
             errors = errors_of({"final": kept}, {"final": eager["final"][rows].cpu()})
         sample, on_context = _sampler(step, eager), [match.on_context for match in matches]
-        noise = self._noise("solo")
-        allowed = self._allowed(batch, noise, errors, lambda n: sample(n)[rows], on_context)
-        if allowed is None or not matches:
-            return
-        wrong = (errors > allowed).nonzero().flatten().tolist() or [_closest(errors, allowed)]
-        earliest = matches[wrong[0]].batched.batch
-        own = torch.tensor([match.batched.batch is earliest for match in matches])
-        places = [(match.batched.request, match.batched.position) for match in matches]
-        self._tell(earliest, "solo", "target", errors * own, allowed, places.__getitem__)
+        allowed = noise.allowed(errors, lambda nudge: sample(nudge)[rows], on_context)
+        if matches:
+            wrong = (errors > allowed).nonzero().flatten().tolist() or [_closest(errors, allowed)]
+            earliest = matches[wrong[0]].batched.batch
+            own = torch.tensor([match.batched.batch is earliest for match in matches])
+            places = [(match.batched.request, match.batched.position) for match in matches]
+            self._tell(earliest, noise, "solo", errors * own, allowed, places.__getitem__)
 
     def without_the_drafter_s_graphs(
         self, batch: LiveBatch, drafts: RepeatedDrafts, roles: list[Role]
     ) -> None:
         """`roles` has that of each draft's pass."""
+        if self._has_failed(batch, noise := self._noise("graph", role=roles[0])):
+            return
         gaps = drafts.gaps()
         judged = (~gaps.isnan()).nonzero().flatten()
         errors, rounding = gaps[judged], drafts.rounding[judged]
@@ -94,10 +96,10 @@ class Comparisons:
         def locate(row: int) -> tuple[int, int]:
             return divmod(int(judged[row]), len(roles))
 
-        allowed = self._allowed(batch, self._noise("graph", role=roles[0]), errors, sample)
-        if allowed is not None and len(errors):
+        allowed = noise.allowed(errors, sample)
+        if len(errors):
             _, draft = locate(_closest(errors, allowed))
-            self._tell(batch, "graph", roles[draft], errors, allowed, locate)
+            self._tell(batch, noise, "graph", errors, allowed, locate, roles[draft])
         elif drafts.are_unseen:
             self._watcher.skipped(batch, _NOT_SAMPLED)
 
@@ -107,23 +109,11 @@ class Comparisons:
             return Noise(self._peers, _QUANTIZED, _GROWTH)
         return Noise(self._peers, self._step, _GROWTH_WITH_TIES if self._chooses else _GROWTH)
 
-    def _allowed(
-        self,
-        batch: LiveBatch,
-        noise: Noise,
-        errors: torch.Tensor,
-        sample: Callable[[Nudge], torch.Tensor],
-        on_context: Any = False,
-    ) -> torch.Tensor | None:
-        """None, and the step counts as skipped, if there is nothing more to learn."""
+    def _has_failed(self, batch: LiveBatch, noise: Noise) -> bool:
+        """There is then no more to learn, and each further failure would take all the nudges."""
         if noise.exceeded:
-            self._watcher.skipped(batch, _FOUND)
-            return None
-        allowed = noise.allowed(errors, sample, on_context)
-        if noise.is_useless and errors.any():
-            self._watcher.skipped(batch, TOO_NOISY)
-            return None
-        return allowed
+            self._watcher.skipped(batch, TOO_NOISY if noise.is_useless else _FOUND)
+        return noise.exceeded
 
     def _first_wrong_layer(
         self, step: RepeatedStep, errors: torch.Tensor, allowed: torch.Tensor
@@ -132,7 +122,7 @@ class Comparisons:
         for forward in (step.call.direct, step.call.as_dispatched):
             results.append(step.run(forward))
             if row is not None:
-                written.append(self._caches.written(int(step.places[row]), _locate(step, row)[0]))
+                written.append(self._caches.written(step.places[row], _locator(step)(row)[0]))
         # An eager forward can repair what a graph reads, and the caches then show nothing.
         if row is None or errors_of(results[1], results[0])[row] <= allowed[row]:
             return ""
@@ -145,14 +135,18 @@ class Comparisons:
     def _tell(
         self,
         batch: LiveBatch,
+        noise: Noise,
         truth: Truth,
-        role: Role,
         errors: torch.Tensor,
         allowed: torch.Tensor,
         locate: _Locate,
+        role: Role = "target",
         layer: str = "",
     ) -> None:
         if not len(errors):  # A dummy run.
+            return
+        if noise.is_useless and errors.any():
+            self._watcher.skipped(batch, TOO_NOISY)
             return
         worst, wrong = RowError(0, 0, 0), (errors > allowed).nonzero().flatten().tolist()
         if errors[row := _closest(errors, allowed)]:
@@ -171,6 +165,9 @@ def _closest(errors: torch.Tensor, allowed: torch.Tensor) -> int:
     return int((errors / allowed).nan_to_num(0).argmax())
 
 
-def _locate(step: RepeatedStep, row: int) -> tuple[int, int]:
-    place, starts = int(step.places[row]), step.batch.query_start_loc_np[1 : step.batch.num_reqs]
-    return int(numpy.searchsorted(starts, place, "right")), int(step.inputs.kept[1][place])
+def _locator(step: RepeatedStep) -> _Locate:
+    def locate(row: int) -> tuple[int, int]:
+        place, starts = step.places[row], step.batch.query_start_loc_np[1 : step.batch.num_reqs]
+        return int(numpy.searchsorted(starts, place, "right")), int(step.inputs.kept[1][place])
+
+    return locate

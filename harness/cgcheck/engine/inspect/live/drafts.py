@@ -27,8 +27,12 @@ class RepeatedDrafts:
         self._drafts, self._wanted = drafts.clone(), wanted
         self.rounding = torch.zeros(drafts.numel())
         """What one rounding step of its logits adds to each gap."""
-        self.are_unseen = bool((drafts >= 0).any())
+        self._was_sampled = False
+
+    @property
+    def are_unseen(self) -> bool:
         """It has made drafts, and the hook has seen none of them."""
+        return not self._was_sampled and bool((self._drafts >= 0).any())
 
     def gaps(self, nudge: Nudge | None = None) -> torch.Tensor:
         """For each draft, in standard deviations of its logits. NaN if it cannot be judged."""
@@ -64,7 +68,7 @@ class RepeatedDrafts:
         drafts.copy_(self._drafts)
 
     def _take_the_same(self, given: dict[str, Any], found: torch.Tensor) -> torch.Tensor:
-        rows, self.are_unseen = given["hidden_states"], False
+        rows, self._was_sampled = given["hidden_states"], True
         numbers = torch.arange(len(rows), device=rows.device) // given.get("num_steps", 1)
         place = numbers.clamp(max=len(self._drafts) - 1), given["draft_step"].expand(len(rows))
         tokens = self._drafts[place]
@@ -75,9 +79,10 @@ class RepeatedDrafts:
         spread = (known - known.nanmean(-1, keepdim=True)).square().nanmean(-1).sqrt()
         gaps = ((best - own) / spread).nan_to_num(NOT_FINITE, NOT_FINITE)
         step = best.abs() * torch.finfo(self._speculator.dtype).eps / spread
-        judged = (tokens >= 0) & (numbers < len(self._drafts))
+        judged = tokens >= 0
         if given["draft_logits"] is not None:  # It samples, and need not take the best token.
             judged &= given["temperature"][given["idx_mapping"][: len(rows)].long()] == 0
-        requests, steps = (each[judged] for each in place)
-        found[:, requests, steps] = torch.stack([gaps, step.nan_to_num(0)])[:, judged]
+        values = torch.stack([gaps, step.nan_to_num(0)]).where(judged, torch.nan)
+        real = len(self._drafts) * given.get("num_steps", 1)
+        found[:, place[0][:real], place[1][:real]] = values[:, :real]
         return tokens.clamp(min=0)

@@ -17,7 +17,7 @@ from cgcheck.core.step import Role
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect import patches
 from cgcheck.engine.inspect.live.caches import Caches
-from cgcheck.engine.inspect.live.comparisons import Comparisons
+from cgcheck.engine.inspect.live.comparisons import TOO_NOISY, Comparisons
 from cgcheck.engine.inspect.live.drafts import RepeatedDrafts
 from cgcheck.engine.inspect.live.peers import Peers
 from cgcheck.engine.inspect.live.safety import why_not_this_server, why_not_this_step
@@ -97,6 +97,7 @@ class LiveInspector:
         if self._agree(batch, start) and batch and inputs and start:
             self._recorder.guarded(self._rerun)(batch, inputs, start, sent)
             self._drafts_due = True
+            self._never = TOO_NOISY if self._compare.reruns_diverge else self._never
 
     def _agree(self, batch: LiveBatch | None, start: Start | None) -> bool:
         (refused,) = self._peers.any(self._recorder.off or not (batch and start))

@@ -50,9 +50,11 @@ class Samples:
         tags = {place: SAMPLED.search(name) for place, name in enumerate(step.batch.req_ids)}
         if not any(tags.values()) or "final" not in step.first:
             return []
-        tokens, positions = (each.tolist() for each in step.inputs.kept)
-        starts, matches = step.batch.query_start_loc.tolist(), list[Match]()
-        among = {row: number for number, row in enumerate(step.places.tolist())}
+        # With adaptive verification, only the GPU knows where each request's rows begin.
+        numbers = (*step.inputs.kept, step.batch.query_start_loc)
+        on_the_host = torch.cat(numbers).cpu().split([len(each) for each in numbers])
+        tokens, positions, starts = (each.tolist() for each in on_the_host)
+        among, matches = {row: number for number, row in enumerate(step.places)}, list[Match]()
         for place, tag in tags.items():
             if not (tag and (span := range(*starts[place : place + 2]))):
                 continue

@@ -1,7 +1,7 @@
 """A live worker's latest forward, run again from the same start."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,10 +42,11 @@ class RepeatedStep:
         own = (state.hidden_states, state.aux_hidden_states) if runner.is_last_pp_rank else sent
         self._outputs = _by_name(own)
         self._values = {name: output.clone() for name, output in self._outputs.items()}
-        self.places = torch.arange(self.batch.num_tokens * real, device=runner.device)
+        self.places: Sequence[int] = range(self.batch.num_tokens if real else 0)
         """The rows that count. With fast prefill, the last layers skip all others."""
+        self._index: Any = slice(len(self.places))
         if real and runner.cache_config.kv_sharing_fast_prefill:
-            self.places = self.batch.logits_indices.long()
+            self.places = self._index = self.batch.logits_indices.tolist()
         self.first = self._rows(self._values, self.batch.num_tokens)
         self._has_run = False
 
@@ -80,7 +81,7 @@ class RepeatedStep:
     def _rows(self, outputs: dict[str, torch.Tensor], least: int) -> Rows:
         """A sequence-parallel shard has fewer rows, and some of them are padding."""
         whole = ((name, each) for name, each in outputs.items() if len(each) >= least)
-        return {name: each[self.places].flatten(1) for name, each in whole}
+        return {name: each[self._index].flatten(1).clone() for name, each in whole}
 
 
 def errors_of(rows: Rows, truth: Rows) -> torch.Tensor:

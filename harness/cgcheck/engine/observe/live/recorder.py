@@ -124,6 +124,9 @@ class LiveRecorder(Observer):
             self._sites[graph] = culprit(traceback.extract_stack()).partition(", in ")[0]
             self._captures[graph] = Capture({})
             self._captures[graph].add(graph.launches(), {}, self.allocator.blocks())
+            if self.serves and self.facts:
+                self.facts = replace(self.facts, other_graphs=self.other_graphs)
+                self._watcher.started(self.facts)
             return
         if not self._capturing:
             snapshot = self.current.snapshot()

@@ -1,0 +1,113 @@
+"""`cgcheck diagnose --real` as a user runs it, on emulated servers."""
+
+import json
+import shlex
+import signal
+
+import pytest
+from msgspec.structs import replace
+
+from cgcheck.core.limits import Limits
+from cgcheck.results.run import read_run
+from cgcheck.scenarios.file import read_scenarios
+from tests.engines import SETUPS
+from tests.processes import CGCHECK, call, environment, finish, marked, start
+from tests.serve_lines import line_of
+
+REAL = [*CGCHECK, "diagnose", "--real", "--results=out", "--minutes=0", "--seed=1"]
+LIMITS = Limits(4, 48, 24, capture_sizes=(4,))
+
+
+def command(setup, graphs, fault="", **options):
+    line = line_of(replace(SETUPS[setup], limits=LIMITS), None, graphs, emulated=True)
+    line = line.changed(**options)
+    patches = [fault, *(each for each in line.patches if each != "ranks-share-a-gpu")]
+    variables = line.variables | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    patched = environment("+".join(filter(None, patches)), **variables)
+    return [*REAL, "--emulate", "--", *line.words], patched
+
+
+def first_verdict(folder, setup, graphs, fault):
+    """The fault would fail every other line too, so the search is interrupted."""
+    words, variables = command(setup, graphs, fault)
+    process = start(words, folder, variables)
+    for line in process.stdout:
+        if "Your deployment is affected" in line:
+            process.send_signal(signal.SIGINT)
+            break
+    status, output = finish(process)
+    assert status == 1 and not marked(variables), output
+    findings = [finding for case in read_run(folder / "out").cases for finding in case.findings]
+    return findings, " ".join(output.split())
+
+
+def test_a_healthy_hybrid_passes_and_each_of_its_graphs_is_replayed_both_ways(tmp_path):
+    words, variables = command("mamba", "FULL_AND_PIECEWISE", api_key="hunter2-of-mine", port=1)
+    status, output = call(words, tmp_path, variables)
+    assert status == 0 and output.count("1 of 1 replayed, padded and unpadded") == 2, output
+    assert "compared with a request alone" in " ".join(output.split())
+    graphed = [case for case in read_run(tmp_path / "out").cases if case.mode != "eager"]
+    assert all(case.reruns == case.steps > 0 and "bits" in case.checks for case in graphed)
+    files = [file.read_text() for file in (tmp_path / "out").rglob("*.*")]
+    assert not any("hunter2" in text for text in (output, *files))
+
+
+def test_a_wrong_graph_is_traced_to_its_layer_and_another_line_passes(tmp_path):
+    words, variables = command("llama", "FULL_AND_PIECEWISE", "frozen-host-value")
+    status, output = call(words, tmp_path, variables)
+    assert status == 1 and "First wrong layer: model.layers.0." in output, output
+    assert "The CUDA graph is at fault." in output
+    passing = shlex.split(output.partition("This line passes:\n")[2].splitlines()[0])
+    assert json.loads(passing[-1])["cudagraph_mode"] == "PIECEWISE"
+    (scenario,) = read_scenarios(tmp_path / "out/failing.toml")
+    assert scenario.steps[-1].kind == "decode"
+    assert call([*CGCHECK, "report", "out"], tmp_path)[0] == 1
+
+
+def test_what_is_wrong_without_a_graph_too_shows_against_the_request_alone(tmp_path):
+    findings, output = first_verdict(tmp_path, "llama", "FULL", "newest-key-dropped")
+    assert [(each.kind, each.check) for each in findings] == [("reference-mismatch", "solo")]
+    assert "Neither the graph nor torch.compile is at fault" in output
+
+
+def test_wrong_compiled_code_is_not_blamed_on_the_graph(tmp_path):
+    findings, output = first_verdict(tmp_path, "compiled", "FULL", "compiled-code-is-off")
+    assert {each.field for each in findings} == {"torch.compile"}
+    assert "torch.compile is at fault, and not the graph" in output
+
+
+def test_a_drafter_s_wrong_graph_is_told_from_its_target_s(tmp_path):
+    fault = "drafter-s-graphs-attend-wrongly"
+    findings, _ = first_verdict(tmp_path, "eagle3-served", "FULL_DECODE_ONLY", fault)
+    assert {each.kind for each in findings} == {"output-mismatch"}
+    assert "target" not in {each.at.role for each in findings}
+
+
+def test_a_capture_that_fails_is_a_finding(tmp_path):
+    findings, _ = first_verdict(tmp_path, "llama", "FULL", "sync-in-forward")
+    assert [each.kind for each in findings] == ["capture-failed"]
+
+
+def test_each_stage_of_a_pipeline_reruns_its_own_steps(tmp_path):
+    words, variables = command("llama", "FULL", pipeline_parallel_size=2)
+    status, output = call(words, tmp_path, variables)
+    assert status == 0, output
+    rerun = {case.engine for case in read_run(tmp_path / "out").cases if case.reruns}
+    assert rerun == {f"TRITON_ATTN/real+rank{rank}/FULL" for rank in (0, 1)}
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "status", "said"),
+    [
+        (["--emulate"], ["--headless"], 4, "cannot send requests to a server with --headless"),
+        (["--emulate"], ["--no-such-flag"], 4, "unrecognized arguments: --no-such-flag"),
+        (["--emulate"], [], 3, "No verdict: the server ended with status 1 before it was ready"),
+        (["--emulate", "--batch=q3"], [], 4, "are for a twin"),
+        (["--emulate", "--steps=-1"], [], 4, "--steps must be"),
+        ([], [], 3, "no NVIDIA GPU is visible"),
+    ],
+)
+def test_a_line_that_cannot_be_served_names_its_cause(tmp_path, options, flags, status, said):
+    variables = environment(CUDA_VISIBLE_DEVICES="")
+    ended, output = call([*REAL, *options, "--", "vllm", "serve", ".", *flags], tmp_path, variables)
+    assert ended == status and said in output, output

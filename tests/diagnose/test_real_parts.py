@@ -1,0 +1,98 @@
+"""The requests, the coverage and the blame of `diagnose --real`."""
+
+import io
+import wave
+from collections import Counter
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from cgcheck.core.finding import Finding
+from cgcheck.core.live import Graph, Serving
+from cgcheck.diagnose.real.coverage import describe_coverage
+from cgcheck.diagnose.real.requests import Requests
+from cgcheck.diagnose.real.trial import Trial
+from cgcheck.diagnose.real.verdict import culprit
+from cgcheck.diagnose.verdict import Attempt
+from cgcheck.results.run import FORMAT, Case, Run
+from cgcheck.session.live.progress import Report
+from tests.watch.test_worker import FACTS
+
+NO_GRAPHS, EAGER = {"compilation_config": {"cudagraph_mode": "NONE"}}, {"enforce_eager": True}
+
+
+def report(graphs=(), replayed=(), **compared):
+    facts = replace(FACTS, serving=Serving(graphs=tuple(graphs)))
+    return Report(facts, set(replayed), Counter(compared), Counter(), 1)
+
+
+def requests(*tasks, media=False):
+    return Requests(Serving("m", tasks, 1000, media), Random(0))
+
+
+def test_a_completion_comes_back_as_one_prompt_that_no_cache_can_have():
+    batched = requests("generate").plain([5, 6], 3)
+    alone = batched.alone({"choices": [{"token_ids": [7, 8, 9]}]}, "salt").body
+    assert (alone["prompt"], alone["max_tokens"], alone["cache_salt"]) == ([5, 6, 7, 8], 1, "salt")
+    assert batched.body["prompt"] == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("made", "path", "others"),
+    [
+        (requests("generate"), "/v1/completions", []),
+        (requests("generate", media=True), "/v1/completions", ["images", "audio"]),
+        (requests("transcription", media=True), "/v1/audio/transcriptions", []),
+        (requests("embed", "token_embed"), "/pooling", []),
+        (requests("classify"), "/pooling", ["scores"]),
+    ],
+)
+def test_a_model_gets_the_requests_of_its_tasks(made, path, others):
+    assert (made.plain([5], 2).path, list(made.others)) == (path, others)
+    assert all(make(2).body for make in made.others.values())
+
+
+def test_its_audio_is_a_wave_file():
+    with wave.open(io.BytesIO(requests("transcription").speech(2).audio)) as sound:
+        assert 0.5 < sound.getnframes() / sound.getframerate() < 3
+
+
+def test_the_summary_names_each_size_that_was_missed_or_seen_only_one_way():
+    one, two, four, eight, _ = graphs = [Graph(False, "full", 0, 1, n, n) for n in (1, 2, 4, 8, 16)]
+    first = report(graphs, [(one, False), (two, False), (four, False)])
+    second = report(graphs, [(eight, True)])
+    assert list(describe_coverage([first, second])) == [
+        "FULL graphs for decodes of 1 token: 4 of 5 replayed; not at 16 requests; "
+        "only unpadded at 4 requests; only padded at 8 requests."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("mode", "reruns", "solo", "why"),
+    [
+        ("full", 1, 1, ""),
+        ("full", 0, 1, "no FULL step could be rerun"),
+        ("full", 1, 0, "no request could be compared"),
+        ("eager", 0, 1, "none of its graphs"),
+    ],
+)
+def test_a_pass_needs_a_rerun_and_a_request_alone(mode, reruns, solo, why):
+    case = Case("a/b/c/d", "a", mode, "decode", False, "pass", (), steps=1, reruns=reruns)
+    run = Run(format=FORMAT, environment=FACTS.environment, cases=[case])
+    said = Trial(run, [report(solo=solo)]).why_no_verdict
+    assert why in said and bool(said) == bool(why)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "said"),
+    [
+        ([], "Whether the graph or torch.compile"),
+        ([Attempt(NO_GRAPHS, "", "line")], "The CUDA graph is"),
+        ([Attempt(NO_GRAPHS, "", failed=True), Attempt(EAGER, "", "line")], "torch.compile is"),
+        ([Attempt(NO_GRAPHS, "no start"), Attempt(EAGER, "", "line")], "Whether the graph"),
+        ([Attempt(NO_GRAPHS, "", failed=True), Attempt(EAGER, "", failed=True)], "Neither"),
+    ],
+)
+def test_a_crash_is_blamed_only_by_what_other_lines_have_shown(attempts, said):
+    assert culprit([Finding("crash", "it died")], attempts).startswith(said)

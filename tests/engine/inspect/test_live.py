@@ -1,0 +1,93 @@
+"""The tolerances and the sampled requests of a live worker."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cgcheck.engine.inspect.live.noise import Noise, Nudge
+from cgcheck.engine.inspect.live.samples import Samples
+
+ALONE = SimpleNamespace(any=lambda *flags: list(map(bool, flags)))
+
+
+def judged(errors, moved, growth=2, on_context=False):
+    """`moved` gives what a nudge does to each row."""
+    noise, nudges = Noise(ALONE, 1, growth), []
+
+    def sample(nudge):
+        nudges.append(nudge)
+        return torch.tensor(moved(nudge))
+
+    errors = torch.tensor(errors)
+    return (errors > noise.allowed(errors, sample, on_context)).tolist(), len(nudges), noise
+
+
+def test_equal_bits_take_no_nudge_and_rounding_takes_one():
+    assert judged([0.0, 0.0], lambda _: [0.01, 0.01])[:2] == ([False, False], 0)
+    assert judged([0.02, 0.0], lambda _: [0.01, 0.01])[:2] == ([False, False], 1)
+
+
+def test_a_sensitive_row_widens_no_other_row_s_tolerance():
+    wrong, _, noise = judged([0.4, 0.4, 0.01], lambda _: [0.2, 0.02, 0.02])
+    assert wrong == [False, True, False] and noise.exceeded
+
+
+@pytest.mark.parametrize(("growth", "wrong"), [(8, False), (2, True)])
+def test_only_a_model_that_chooses_gets_nudges_that_tip_a_near_tie(growth, wrong):
+    flips = judged([0.3, 0.01, 0.01], lambda n: [0.3 if n.size > 2 else 0.01, 0.01, 0.01], growth)
+    assert flips[0][0] == wrong
+
+
+def test_a_row_on_another_context_gets_the_noise_of_the_most_sensitive_one():
+    moved = [0.1, 0.01, 0.01, 0.01]
+    wrong, *_ = judged([0.0, 0.2, 0.2, 0.5], lambda _: moved, on_context=[False, False, True, True])
+    assert wrong == [False, True, False, True]
+
+
+@pytest.mark.parametrize("moved", [0.0, 0.9, 1e9])
+def test_noise_that_is_none_or_as_large_as_garbage_is_useless(moved):
+    assert judged([1.0], lambda _: [moved])[2].is_useless
+
+
+def test_a_nudge_changes_the_step_s_embeddings_alone_and_is_undone_after_an_exception():
+    model, given = torch.nn.Sequential(torch.nn.Embedding(4, 64)), torch.ones(2, 8)
+    before = model[0].weight.detach().clone()
+    with (
+        pytest.raises(KeyError),
+        Nudge(0.01, 0).applied(model, torch.tensor([2, 2, -1, 9]), [given]),
+    ):
+        assert (model[0].weight != before).any(-1).tolist() == [False, False, True, False]
+        assert 0 < (given - 1).abs().max() <= 0.01
+        raise KeyError
+    assert torch.equal(model[0].weight, before) and (given == 1).all()
+
+
+def follow(samples, name, start, tokens):
+    """Beside a request that is not sampled. A row's value is its token."""
+    ids = torch.tensor([9, *tokens])
+    step = SimpleNamespace(
+        batch=SimpleNamespace(
+            req_ids=["other", f"cmpl-cgcheck-{name}-7-0"],
+            query_start_loc=torch.tensor([0, 1, len(ids)]),
+        ),
+        inputs=SimpleNamespace(kept=(ids, torch.arange(start - 1, start + len(tokens)))),
+        first={"final": ids[:, None]},
+        places=range(len(ids)),
+    )
+    return [(m.batched.position, int(m.batched.values)) for m in samples.follow(None, step)]
+
+
+def test_rows_behind_a_rejected_draft_are_not_compared():
+    samples = Samples()
+    follow(samples, "batched", 0, [1, 2])
+    follow(samples, "batched", 2, [3, 99, 5, 6])
+    follow(samples, "batched", 3, [4])
+    assert follow(samples, "alone", 0, [1, 2, 3, 4, 5, 6]) == [(0, 1), (1, 2), (2, 3), (3, 4)]
+
+
+def test_rows_are_compared_from_a_cached_prefix_up_to_the_first_other_token():
+    samples = Samples()
+    follow(samples, "batched", 2, [3, 4, 5, 6])
+    assert follow(samples, "alone", 0, [1, 2, 3, 99, 5]) == [(2, 3)]
+    assert follow(samples, "alone", 5, [6]) == []
