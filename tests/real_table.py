@@ -24,7 +24,7 @@ from cgcheck.process.mps_keeper import PIPES
 from cgcheck.results.run import read_run
 from tests.fault_table import planted
 from tests.faults.planted_faults.catalogue import EXPECTED
-from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of
+from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of, line_with_images
 
 FOLDER = Path("results/real")
 SETUPS = {entry.setup.name: entry.setup for entry in read_matrix(False, "nightly").entries}
@@ -46,6 +46,7 @@ HEALTHY = {
     "mtp": ("mtp", {}),
     "eagle3": ("eagle3", {}),
     "lora": ("lora", {}),
+    "images": ("llama", {}),
     "whisper": (WHISPER, NARROW),
     "embedding": (EMBEDDER, {}),
     "reranker": (RERANKER, {}),
@@ -60,12 +61,20 @@ UNSEEN = {}
 """By a row of the manual's table, the faults that `--real` cannot see."""
 
 
+def llava(name, graphs=None):
+    """The matrix's own models with images have no processor, which a server needs."""
+    return line_with_images(SETUPS["llama"], FOLDER / name / "model", graphs)
+
+
 def line_for(name, models):
+    if name == "images":
+        return llava(name).changed(**NARROW)
     if name in FAULTS:
         expected, (setup, _, graphs) = EXPECTED[name], EXPECTED[name].engine.partition("/")
         setup = SETUPS[setup]
         backend = None if setup.recurrent or setup.fixed_backends else expected.backend
-        line = line_of(setup, backend, graphs or "FULL_AND_PIECEWISE")
+        graphs = graphs or "FULL_AND_PIECEWISE"
+        line = llava(name, graphs) if setup.images else line_of(setup, backend, graphs)
         line.variables["VLLM_BATCH_INVARIANT"] = str(int(setup.batch_invariant))
         line.variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # It saves an import of vLLM.
         return line._replace(patches=(name, *line.patches))
@@ -128,7 +137,7 @@ def try_server(name, line, steps, scratch):
     else:
         why = next((why for why, names in UNSEEN.items() if name in names), "")
         outcome = "caught" if kinds else f"not seen: {why}" if why else "MISSED"
-    weights = "drawn" if line.options.get("skip_tokenizer_init") else "real"
+    weights = "real" if "/" in (HEALTHY | BUGS).get(name, [""])[0] else "drawn"
     return name, weights, outcome, f"{seen:,}", ", ".join(kinds), f"{time.monotonic() - began:.0f}"
 
 

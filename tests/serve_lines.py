@@ -3,6 +3,13 @@
 import re
 from typing import NamedTuple
 
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+
 from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from cgcheck.core.spec import DRAFT_MODEL, merged
 from cgcheck.diagnose.line import changed
@@ -86,3 +93,31 @@ def speculation(setup, backend):
             "draft_load_config": {"load_format": "auto" if setup.has_draft_model else DRAWN},
         }
     return method | setup.speculation | {"num_speculative_tokens": setup.drafts}
+
+
+def line_with_images(setup, folder, graphs=None, emulated=False):
+    """A LLaVA around the setup's model. A server needs a tokenizer and a processor for images."""
+    words = ["<unk>", "<image>", *(f"w{n}" for n in range(setup.model["vocab_size"] - 2))]
+    inner = Tokenizer(WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    inner.pre_tokenizer = WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, extra_special_tokens={"image_token": "<image>"}
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    template = "{{ messages[0].content }}"
+    transformers.LlavaProcessor(images, tokenizer, 14, "default", template).save_pretrained(folder)
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+    tower |= {"num_hidden_layers": 2, "image_size": 28, "patch_size": 14}
+    text = transformers.AutoModel.from_pretrained(model_folder(setup.model))
+    vision = transformers.CLIPVisionConfig(**tower)
+    torch.manual_seed(0)
+    model = transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=1)
+    )
+    model.model.language_model.load_state_dict(text.state_dict())
+    model.save_pretrained(folder)
+    # vLLM reads the names that published checkpoints have.
+    weights, old = load_file(file := folder / "model.safetensors"), "vision_tower.vision_model."
+    save_file({name.replace("vision_tower.", old): each for name, each in weights.items()}, file)
+    line = line_of(setup, None, graphs, emulated)
+    return line._replace(model=str(folder)).changed(skip_tokenizer_init=None)

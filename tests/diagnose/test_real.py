@@ -12,7 +12,7 @@ from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import read_scenarios
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment, finish, marked, start
-from tests.serve_lines import line_of
+from tests.serve_lines import line_of, line_with_images
 
 REAL = [*CGCHECK, "diagnose", "--real", "--results=out", "--minutes=0", "--seed=1"]
 LIMITS = Limits(4, 48, 24, capture_sizes=(4,))
@@ -20,7 +20,10 @@ LIMITS = Limits(4, 48, 24, capture_sizes=(4,))
 
 def command(setup, graphs, fault="", **options):
     line = line_of(replace(SETUPS[setup], limits=LIMITS), None, graphs, emulated=True)
-    line = line.changed(**options)
+    return command_of(line.changed(**options), fault)
+
+
+def command_of(line, fault=""):
     patches = [fault, *(each for each in line.patches if each != "ranks-share-a-gpu")]
     variables = line.variables | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     patched = environment("+".join(filter(None, patches)), **variables)
@@ -42,7 +45,9 @@ def first_verdict(folder, setup, graphs, fault):
 
 
 def test_a_healthy_hybrid_passes_and_each_of_its_graphs_is_replayed_both_ways(tmp_path):
-    words, variables = command("mamba", "FULL_AND_PIECEWISE", api_key="hunter2-of-mine", port=1)
+    (tmp_path / "serve.yaml").write_text("uds: /no/socket\nssl-keyfile: key\nssl-certfile: cert\n")
+    network = {"api_key": "hunter2-of-mine", "port": 1, "config": "serve.yaml"}
+    words, variables = command("mamba", "FULL_AND_PIECEWISE", **network)
     status, output = call(words, tmp_path, variables)
     assert status == 0 and output.count("1 of 1 replayed, padded and unpadded") == 2, output
     assert "compared with a request alone" in " ".join(output.split())
@@ -81,6 +86,15 @@ def test_a_drafter_s_wrong_graph_is_told_from_its_target_s(tmp_path):
     findings, _ = first_verdict(tmp_path, "eagle3-served", "FULL_DECODE_ONLY", fault)
     assert {each.kind for each in findings} == {"output-mismatch"}
     assert "target" not in {each.at.role for each in findings}
+
+
+def test_a_model_that_takes_images_gets_some(tmp_path):
+    setup = replace(SETUPS["llama"], limits=LIMITS)
+    words, variables = command_of(line_with_images(setup, tmp_path / "llava", "FULL", True))
+    status, output = call(words, tmp_path, variables)
+    assert status == 0 and "image requests" not in " ".join(output.split()), output
+    (log,) = (tmp_path / "out/engine-logs").iterdir()
+    assert log.read_text().count('"POST /v1/chat/completions HTTP/1.1" 200') > 2
 
 
 def test_a_capture_that_fails_is_a_finding(tmp_path):

@@ -27,7 +27,7 @@ def report(graphs=(), replayed=(), **compared):
     return Report(facts, set(replayed), Counter(compared), Counter(), 1)
 
 
-def requests(*tasks, media=False):
+def requests(*tasks, media=()):
     return Requests(Serving("m", tasks, 1000, media), Random(0))
 
 
@@ -42,15 +42,21 @@ def test_a_completion_comes_back_as_one_prompt_that_no_cache_can_have():
     ("made", "path", "others"),
     [
         (requests("generate"), "/v1/completions", []),
-        (requests("generate", media=True), "/v1/completions", ["images", "audio"]),
-        (requests("transcription", media=True), "/v1/audio/transcriptions", []),
+        (requests("generate", media=["image", "video"]), "/v1/completions", ["image"]),
+        (requests("transcription", media=["audio"]), "/v1/audio/transcriptions", []),
         (requests("embed", "token_embed"), "/pooling", []),
-        (requests("classify"), "/pooling", ["scores"]),
+        (requests("classify"), "/pooling", ["score"]),
     ],
 )
 def test_a_model_gets_the_requests_of_its_tasks(made, path, others):
     assert (made.plain([5], 2).path, list(made.others)) == (path, others)
     assert all(make(2).body for make in made.others.values())
+
+
+def test_a_modality_that_no_request_has_is_named():
+    assert requests("generate", media=["image", "video"]).unsent == ["video"]
+    assert requests("embed", media=["image"]).unsent == ["image"]
+    assert requests("transcription", media=["audio"]).unsent == []
 
 
 def test_its_audio_is_a_wave_file():

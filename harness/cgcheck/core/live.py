@@ -48,8 +48,9 @@ class Serving(Struct, frozen=True):
     model: str = ""
     tasks: tuple[str, ...] = ()
     vocabulary: int = 0
-    takes_media: bool = False
-    data_ranks: int = 1
+    media: tuple[str, ...] = ()
+    """The modalities that a request may have, by vLLM's names."""
+    data_rank: int = 0
     approximates_prefixes: bool = False
     """After a prefix-cache hit, vLLM rebuilds some layers from the last window alone."""
     graphs: tuple[Graph, ...] = ()

@@ -11,7 +11,11 @@ from .tools import after, after_triton_build, block_tables, change_triton_launch
 
 
 def on_rank(number):
-    return os.environ.get("RANK") == str(number)
+    """A server's workers have no RANK."""
+    from torch import distributed
+
+    own = os.environ.get("RANK") or (distributed.is_initialized() and str(distributed.get_rank()))
+    return own == str(number)
 
 
 @fault("FLASH_ATTN_MLA", "moved-pointer", engine="mla-dcp2/FULL_AND_PIECEWISE", ranks=(0, 1))

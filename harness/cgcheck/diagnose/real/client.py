@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -9,15 +10,20 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from cgcheck.core.secrets import masked
+from cgcheck.core.text import abridged
 from cgcheck.diagnose.real.requests import Request
 from cgcheck.diagnose.real.server import Server
+
+_FOR_AN_ANSWER = aiohttp.ClientTimeout(total=5)
 
 
 class Refused(Exception):
     """The server has answered with an error."""
 
     def __init__(self, path: str, status: int, text: str) -> None:
-        super().__init__(f"{path} gave {status}: {masked(' '.join(text.split()))[:300]}")
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            text = str(json.loads(text)["error"]["message"])
+        super().__init__(f"{path} gave {status}: {abridged(masked(' '.join(text.split())), 200)}")
         self.status = status
 
 
@@ -32,8 +38,8 @@ class Client:
         self._session, self._numbers = session, itertools.count()
 
     async def is_ready(self) -> bool:
-        with contextlib.suppress(aiohttp.ClientError):
-            async with self._session.get("/health") as response:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with self._session.get("/health", timeout=_FOR_AN_ANSWER) as response:
                 return response.ok
         return False
 

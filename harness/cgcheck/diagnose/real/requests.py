@@ -10,7 +10,7 @@ from PIL import Image
 
 from cgcheck.core.live import Serving
 
-COMPLETIONS = "/v1/completions"
+_COMPLETIONS, _POOLING = "/v1/completions", "/pooling"
 _CHAT, _TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 _FIRST_TOKEN = 1000
 """Special tokens have the first ids or the last."""
@@ -25,10 +25,15 @@ class Request(NamedTuple):
     audio: bytes = b""
     """With it, the request is a form."""
 
+    @property
+    def is_tokens(self) -> bool:
+        """Its length is then known."""
+        return self.path in (_COMPLETIONS, _POOLING)
+
     def alone(self, answer: Any, salt: str) -> "Request":
         """The same tokens on an empty cache, in one prefill if the API allows."""
         body = self.body if self.audio else self.body | {"cache_salt": salt}
-        if self.path == COMPLETIONS:
+        if self.path == _COMPLETIONS:
             prompt = [*body["prompt"], *answer["choices"][0]["token_ids"][:-1]]
             body |= {"prompt": prompt, "max_tokens": 1}
         return self._replace(body=body)
@@ -41,13 +46,15 @@ class Requests:
         self.generates = "generate" in self._tasks
         self.transcribes = "transcription" in self._tasks and not self.generates
         others = {
-            "images": self.generates and serving.takes_media and self.image,
-            "audio": self.generates and serving.takes_media and self.sound,
-            "transcriptions": self.generates and "transcription" in self._tasks and self.speech,
-            "scores": "classify" in self._tasks and self.score,
+            "image": self.generates and "image" in serving.media and self.image,
+            "audio": self.generates and "audio" in serving.media and self.sound,
+            "transcription": self.generates and "transcription" in self._tasks and self.speech,
+            "score": "classify" in self._tasks and self.score,
         }
         self.others = {name: make for name, make in others.items() if callable(make)}
         """What else it may take, by name."""
+        sent = {*self.others, *(["audio"] if self.transcribes else [])}
+        self.unsent = [name for name in serving.media if name not in sent]
 
     def prompt(self, length: int) -> list[int]:
         """A trained model attends sharply to what repeats, so a wrong key then shows."""
@@ -58,10 +65,10 @@ class Requests:
         """The model's main kind. Not every kind has a prompt, or generates tokens."""
         if self.generates:
             body = {"prompt": prompt, "return_token_ids": True}
-            return Request(COMPLETIONS, body | _greedily("max_tokens", tokens))
+            return Request(_COMPLETIONS, body | _greedily("max_tokens", tokens))
         if self.transcribes:
             return self.speech(tokens)
-        return Request("/pooling", {"input": prompt, "encoding_format": "base64"})
+        return Request(_POOLING, {"input": prompt, "encoding_format": "base64"})
 
     def together(self, prompts: list[list[int]], tokens: int) -> list[Request]:
         """In as few requests as the API allows."""

@@ -16,12 +16,12 @@ import psutil
 
 from cgcheck.core.live import Outputs
 from cgcheck.core.secrets import masked, revealed
-from cgcheck.diagnose.line import changed
 from cgcheck.process.trees import guarded
 from cgcheck.session.live.environment import watching
 
 LOOPBACK = "127.0.0.1"
-_OF_THE_NETWORK = ("uds", "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "root_path")
+_PLAIN_TCP = ("--uds", "", "--ssl-keyfile", "", "--ssl-certfile", "")
+"""The last value of a flag wins, also over a file of `--config`."""
 _VLLM, _EMULATED = "vllm.entrypoints.cli.main", "cgcheck.engine.emulated_server"
 _RESULTS, _LOG = "results", "log"
 _TAIL_BYTES, _LOG_BYTES = 1 << 12, 1 << 22
@@ -60,9 +60,9 @@ def serving(arguments: Sequence[str], emulated: bool) -> Iterator[Server]:
     key = secrets.token_hex(16)
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
-    kept = changed(revealed(arguments), dict.fromkeys(_OF_THE_NETWORK))
-    command = [sys.executable, "-P", "-m", _EMULATED if emulated else _VLLM, "serve", *kept]
-    command += ["--host", LOOPBACK, "--port", str(port), "--api-key", key]
+    command = [sys.executable, "-P", "-m", _EMULATED if emulated else _VLLM, "serve"]
+    command += revealed(arguments)
+    command += ["--host", LOOPBACK, "--port", str(port), *_PLAIN_TCP, "--api-key", key]
     with tempfile.TemporaryDirectory(prefix="cgcheck-", ignore_cleanup_errors=True) as name:
         own = Path(name)
         variables = watching(own / _RESULTS, Outputs(1, thorough=True))

@@ -1,22 +1,24 @@
 """Traffic that reaches each captured size, and then random waves with sampled requests."""
 
 import asyncio
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from http import HTTPStatus
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
 from cgcheck.core.live import Graph, LiveFacts
 from cgcheck.diagnose.real.client import Client, Refused, Route
 from cgcheck.diagnose.real.requests import Request, Requests
-from cgcheck.session.live.progress import Pulse
+from cgcheck.session.live.progress import read_pulse
 
 LONGEST_CONTEXT = 32_768
 _SECONDS_BETWEEN_LOOKS = 0.005
-_STEPS_TO_SETTLE, _STEPS_AT_A_WIDTH = 16, 2
+_STEPS_TO_SETTLE, _STEPS_AT_A_WIDTH, _SECONDS_TO_SETTLE = 16, 2, 10
 _LONGEST_ANSWER, _TOKENS_A_WAVE, _SAMPLES_A_WAVE = 2048, 4096, 8
 _WIDEST_WAVE, _MOST_NEW_TOKENS, _MOST_STEPS_LATE = 256, 48, 12
 
@@ -30,20 +32,20 @@ class Amount(NamedTuple):
 
 
 class Traffic:
-    def __init__(
-        self, client: Client, facts: LiveFacts, pulse: Callable[[], Pulse], amount: Amount
-    ) -> None:
-        """`pulse` gives the first worker's latest step."""
-        self._client, self._facts, self._pulse, self._amount = client, facts, pulse, amount
+    def __init__(self, client: Client, workers: Mapping[Path, LiveFacts], amount: Amount) -> None:
+        """`workers` has their folders. The traffic keeps pace with the first one's steps."""
+        first, facts = next(iter(workers.items()))
+        self._client, self._facts, self._amount = client, facts, amount
+        self._pulse = functools.partial(read_pulse, first)
         self._rng, self._limits = Random(amount.seed), facts.limits
         self._requests, self._samples = Requests(facts.serving, self._rng), itertools.count()
-        ranks = facts.serving.data_ranks
-        self._ranks: Sequence[int | None] = range(ranks) if ranks > 1 else [None]
+        ranks = sorted({each.serving.data_rank for each in workers.values()})
+        self._ranks: Sequence[int | None] = ranks if len(ranks) > 1 else [None]
         self._room = facts.limits.max_model_len - 1 - facts.drafts
         self._others: list[Callable[[int], Request]] = []
         self.models: list[str] = []
-        self.refused: list[str] = []
-        """The kinds of request that the model may take, and the server does not."""
+        self.unchecked = {name: f"{name} requests" for name in self._requests.unsent}
+        """The kinds of request that the model takes, and that were not made or were refused."""
         self.doing = "sending the first requests"
 
     async def send(self) -> None:
@@ -73,7 +75,7 @@ class Traffic:
                 self._others.append(make)
             except Refused as refusal:
                 if refusal.status != HTTPStatus.NOT_FOUND:
-                    self.refused.append(f"{name} ({refusal})")
+                    self.unchecked[name] = f"{name} requests ({refusal})"
 
     async def _each_prompt_size(self, graphs: list[Graph], models: list[str]) -> None:
         """One size at a time, so that it is a step's whole batch, with a part for each adapter."""
@@ -114,11 +116,15 @@ class Traffic:
             await self._send_all(prompts, tokens, route)
 
     async def _settle(self, width: int) -> None:
-        """Waits for a few decodes of that width. A full cache or pipeline stages may allow none."""
+        """Waits for a few decodes of that width. A full cache, stages or other nodes allow none."""
         last, widest, steady, waited = self._pulse(), 0, 0, 0
+        stepped = time.monotonic()
         while steady < _STEPS_AT_A_WIDTH and waited < _STEPS_TO_SETTLE:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            if time.monotonic() - stepped > _SECONDS_TO_SETTLE:
+                return
             if (now := self._pulse()).number != last.number:
+                stepped = time.monotonic()
                 steps, last = now.number - last.number, now
                 steady += steps if (now.requests, now.prompts) == (width, 0) else 0
                 waited = 0 if widest < now.requests < width else waited + steps
@@ -161,10 +167,21 @@ class Traffic:
                 while self._pulse().number < first + delay and not all(t.done() for t in running):
                     await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
                 name = f"cgcheck-batched-{numbers[place]}-" if place in numbers else ""
-                running.append(tasks.create_task(self._client.send(request, routes[place], name)))
+                running.append(tasks.create_task(self._send(request, routes[place], name)))
         for place, number in numbers.items():
-            alone = requests[place][0].alone(running[place].result(), salt=f"alone{number}")
-            await self._client.send(alone, routes[place], f"cgcheck-alone-{number}-")
+            if (answer := running[place].result()) is not None:
+                alone = requests[place][0].alone(answer, salt=f"alone{number}")
+                await self._client.send(alone, routes[place], f"cgcheck-alone-{number}-")
+
+    async def _send(self, request: Request, route: Route, name: str) -> Any:
+        """An image or a text can come to more tokens than the server takes."""
+        try:
+            return await self._client.send(request, route, name)
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.BAD_REQUEST or request.is_tokens:
+                raise
+            self.unchecked.setdefault(request.path, f"some requests ({refusal})")
+            return None
 
     async def _send_all(self, prompts: list[list[int]], tokens: int, route: Route) -> None:
         requests = self._requests.together(prompts, tokens)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -103,8 +102,8 @@ class Supervisor:
             if not (facts := trial.facts) or (why := is_pointless(facts)):
                 trial.problem = why if facts else _UNWATCHED
                 return
-            first = next(iter(read_reports(self._server.folder)))
-            trial.traffic = Traffic(client, facts, functools.partial(read_pulse, first), amount)
+            workers = {own: each.facts for own, each in read_reports(self._server.folder).items()}
+            trial.traffic = Traffic(client, workers, amount)
             sending = asyncio.create_task(trial.traffic.send())
             try:
                 await self._follow(client, sending, trial.traffic)

@@ -1,5 +1,6 @@
 """What `diagnose --real` says, on the terminal and in its results."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,7 @@ from cgcheck.core.deployment import Gap
 from cgcheck.core.finding import ADDRESSES, KINDS, Finding
 from cgcheck.core.known import KnownBug
 from cgcheck.core.live import LiveFacts
-from cgcheck.core.text import counted, printable
+from cgcheck.core.text import abridged, counted, printable
 from cgcheck.diagnose.real.coverage import describe_coverage
 from cgcheck.diagnose.real.traffic import LONGEST_CONTEXT
 from cgcheck.diagnose.real.trial import Trial
@@ -19,7 +20,8 @@ from cgcheck.results.run import Case
 from cgcheck.session.live.tally import describe_skips
 
 _NEVER = ("what is wrong in a plain eager prefill too", "sampling")
-_FINDINGS_SHOWN, _CASES_SHOWN, _LOG_LINES = 4, 3, 15
+_FINDINGS_SHOWN, _CASES_SHOWN, _LOG_LINES = 4, 3, 8
+_EXCEPTION = re.compile(r"(?:^|\] |\) )([\w.]*(?:Error|Exception): .*)", re.MULTILINE)
 _GRAPH = "The CUDA graph is at fault"
 _COMPILER = "torch.compile is at fault, and not the graph"
 _NEITHER = "Neither the graph nor torch.compile is at fault"
@@ -57,7 +59,7 @@ def not_checked(trial: Trial, gaps: Sequence[Gap]) -> Iterator[str]:
     yield from trial.run.not_checked if trial.run else ()
     yield from describe_skips(sum((report.skipped for report in trial.reports), Counter[str]()))
     if (facts := trial.facts) and (traffic := trial.traffic):
-        yield from traffic.refused
+        yield from traffic.unchecked.values()
         if facts.limits.max_model_len > LONGEST_CONTEXT:
             yield f"contexts above {LONGEST_CONTEXT:,} tokens"
         if facts.setup.adapters and len(traffic.models) == 1:
@@ -109,10 +111,16 @@ def render(trial: Trial, unchecked: Sequence[str], advised: Sequence[str], passi
     blocks += [describe_failure(case, _FINDINGS_SHOWN) for case in _examples(trial.failures)]
     if not trial.failures and (trial.hang or trial.problem):
         hang = [f"{trial.hang.step}: hang: {trial.hang.message}"] if trial.hang else []
-        lines = (f"  | {printable(line)[:200]}" for line in trial.log.splitlines()[-_LOG_LINES:])
-        blocks.append("\n".join([*hang, "The server's log ends in:", *lines]))
+        lines = (f"  | {abridged(printable(line), 300)}" for line in _telling_lines(trial.log))
+        blocks.append("\n".join([*hang, "From the server's log:", *lines]))
     blocks.append("\n".join(line for each in advised for line in wrapped(each)))
     return "\n\n".join(filter(None, [*blocks, *(passing_line(passing) if passing else ())]))
+
+
+def _telling_lines(log: str) -> list[str]:
+    """A server's last traceback only says that a worker has failed, so all exceptions are shown."""
+    exceptions = list(dict.fromkeys(_EXCEPTION.findall(log)))
+    return (exceptions or log.splitlines())[-_LOG_LINES:]
 
 
 def _fails_without_graphs(attempt: Attempt) -> bool:

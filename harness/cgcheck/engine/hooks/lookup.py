@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+_ANY_ARGUMENTS = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
+
 
 def exists(place: str, names: str = "") -> bool:
     return not unmet({place: names})
@@ -37,6 +39,9 @@ def _gaps(place: str, names: list[str]) -> Iterator[str]:
             yield where
         elif parameters:
             taken = inspect.signature(getattr(owner, last)).parameters
+            # A plugin may have wrapped it, and then passes on whatever it gets.
+            if {each.kind for each in taken.values()} >= _ANY_ARGUMENTS:
+                continue
             absent = (wanted for wanted in parameters.split(",") if wanted not in taken)
             yield from (f"the parameter {wanted} of {where}" for wanted in absent)
 

@@ -42,7 +42,7 @@ RERUN: Mapping[str, str] = {
     f"{_GPU}.cudagraph_utils:CudaGraphManager": "_capture_descs run_fullgraph run_pw_graph",
     f"{_GPU}.kv_connector:ActiveKVConnector": "kv_connector set_disabled _disabled",
     f"{_GPU}.model_runner:GPUModelRunner": "kernel_block_sizes intermediate_tensors pp_handler "
-    "is_first_pp_rank is_last_pp_rank main_stream get_supported_tasks",
+    "is_first_pp_rank is_last_pp_rank main_stream mm_registry get_supported_tasks",
     f"{_GPU}.spec_decode.speculator:DraftModelSpeculator": "compute_draft_logits "
     "sample_draft(hidden_states,idx_mapping,temperature,draft_step,draft_logits)",
 }

@@ -32,8 +32,8 @@ class ServingObserver:
             runner.model_config.model,
             tuple(runner.get_supported_tasks()),
             runner.model_config.get_vocab_size(),
-            bool(runner.supports_mm_inputs),
-            runner.parallel_config.data_parallel_size,
+            _media(runner),
+            runner.parallel_config.data_parallel_index,
             any(getattr(group, "prefix_replay_tokens", 0) for group in groups),
             tuple(sorted(set(graphs))),
             self._valid_backends(),
@@ -68,6 +68,13 @@ class ServingObserver:
             if of_drafter:
                 ran = seen.mode if seen.replayed else "eager"
                 self._watcher.drafted(batch, role, ran, _graphs_of(seen.manager, of_drafter))
+
+
+def _media(runner: Any) -> tuple[str, ...]:
+    if not runner.supports_mm_inputs:
+        return ()
+    limits = runner.mm_registry.get_processing_info(runner.model_config).allowed_mm_limits
+    return tuple(name for name, most in limits.items() if most)
 
 
 def _graphs_of(manager: Any, of_drafter: bool) -> list[Graph]:
