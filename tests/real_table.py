@@ -57,7 +57,45 @@ BUGS = {
     "bert-token-types": (RERANKER, {}),
 }
 FAULTS = [name for name, expected in EXPECTED.items() if not expected.bug]
-UNSEEN = {}
+UNSEEN = {
+    "changes no real row": (
+        "dflash-keeps-the-context-slots-of-padding",
+        "dummy-run-keeps-slots",
+        "eager-repeat-replays-a-graph",
+        "idle-drafter-keeps-its-slots",
+        "longest-drafts-hide-the-other-graphs",
+        "padding-marker-used-as-slot",
+        "padding-requests-keep-their-lengths",
+        "placeholder-drafts-count-as-a-prompt",
+        "prefill-taken-for-decode",
+    ),
+    "is as wrong in a plain prefill": (
+        "attention-s-output-skips-its-adapter",
+        "scale-off-by-a-tenth",
+    ),
+    "stays within rounding": (
+        "drafter-scales-over-padding-rows",
+        "masked-entries-not-quite-zero",
+        "queries-scaled-per-tensor",
+        "scale-frozen-within-the-tolerance",
+        "stale-scale-between-the-pieces",
+        "stale-scale-outside-the-metadata",
+    ),
+    "changes only the drafts": (
+        "drafter-goes-on-from-rejected-drafts",
+        "skipped-drafts-skip-the-cache-too",
+    ),
+    "needs steps that overlap": (
+        "latent-builder-rewrites-a-pinned-buffer",
+        "pinned-buffer-rewritten",
+    ),
+    "needs a sleep, a reload or a temperature": (
+        "draft-graphs-sample-with-the-seeds-of-their-capture",
+        "padding-rows-cache-draft-logits",
+        "reload-leaves-graphs-an-old-weight",
+        "waking-makes-new-input-buffers",
+    ),
+}
 """By a row of the manual's table, the faults that `--real` cannot see."""
 
 

@@ -24,9 +24,9 @@ RUNS = {
     for file in sorted(BASELINES.rglob("results.json"))
 }
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
-# The GPU's baselines are older than these. Renewing them empties both sets.
-NEWER_SETUPS = {"experts-mtp"} | {f"{m}-defaults" for m in ("experts", "kda", "mrope", "sinks")}
+# Nightly's baseline is older than these. Renewing it empties both sets.
 NEWER_BUGS = {"draft-model-padding", "lora-reload"}
+NEWER_PATCHES = {"flash-attn-dcp-padding"}
 
 
 @pytest.fixture(params=OF_A_GPU)
@@ -37,13 +37,20 @@ def run(request):
 def planned_cases(run):
     # An engine that a known bug keeps from starting has no record.
     stopped = {case.engine: "ALWAYS" for case in run.cases if case.verdict == "known"}
+    levels = [*stopped.items(), *((e.id, e.graph_support) for e in run.engines)]
+    # An engine records its weakest builder's level, and the plan goes by the backend's own.
+    levels += [(e.id, "ALWAYS") for e in run.engines if e.id.endswith("/FULL")]
     accepted = {}
-    for engine, level in [*stopped.items(), *((e.id, e.graph_support) for e in run.engines)]:
+    for engine, level in levels:
         backend, setup, _ = engine.split("/")
         accepted.setdefault(backend, {})[setup] = AcceptedSetup(setup, level, True)
-    backends = tuple(Backend(name, tuple(of.values())) for name, of in accepted.items())
     matrix = read_matrix(False, run.selection.profile)
     rows = assign_scenarios(matrix.entries, matrix.scenarios)
+    # In the order of a survey, since a backend's first setup fills its grid.
+    backends = tuple(
+        Backend(name, tuple(of[row.setup.name] for row in rows if row.setup.name in of))
+        for name, of in accepted.items()
+    )
     return {case.id: case for case in cross(rows, Survey(Environment(""), backends), ())}
 
 
@@ -66,9 +73,10 @@ def test_every_pass_lists_the_checks_of_its_mode(run):
     entries = assign_scenarios(matrix.entries, matrix.scenarios)
     served = {entry.setup.name for entry in entries if entry.setup.vllm_scheduler}
     for case in run.cases:
-        due = {"backend", "mode"} | (set() if "/NONE/" in case.id else {"eager"})
+        due = {"backend", "mode"} | (set() if case.mode == "eager" else {"eager"})
         due |= {"addresses"} if case.mode == "full" else set()
-        due |= set() if case.id.split("/")[1] in served else {"writes"}
+        older = run.selection.profile == "nightly" and case.id.split("/")[1] in served
+        due |= set() if older else {"writes"}
         judged = due <= set(case.checks) and {"reference", "solo"} & set(case.checks)
         assert case.verdict != "pass" or judged, case.id
         assert case.verdict == "unsupported" or {*case.checks, *case.waived} == set(CHECKS)
@@ -88,7 +96,7 @@ def test_every_setup_of_the_gate_and_20_backends_have_passed_on_a_hopper():
     passed = [case for gate in gates for case in gate.cases if case.verdict == "pass"]
     entries = read_matrix(emulated=False).entries
     setups = {entry.setup.name for entry in entries if entry.setup.kernel != "TRTLLM_GEN"}
-    assert setups - {case.id.split("/")[1] for case in passed} == NEWER_SETUPS
+    assert setups <= {case.id.split("/")[1] for case in passed}
     assert len({case.backend for case in passed if case.mode == "full"}) >= 20
 
 
@@ -112,11 +120,14 @@ def test_each_backend_has_passed_the_exact_checks(run):
 
 def test_every_known_case_has_a_record_and_a_proof_if_that_has_a_patch(run):
     records = {bug.name: bug for bug in built_in_bugs()}
+    unproved = set()
     for case in run.cases:
         assert bool(case.bugs) == (case.verdict == "known"), case.id
         for met in case.bugs:
             assert met.outcome in EXCUSED and records[met.name].confirmed == VLLM, case.id
-            assert (met.outcome == "proved") == bool(records[met.name].patch), case.id
+            if (met.outcome == "proved") != bool(records[met.name].patch):
+                unproved.add(met.name)
+    assert unproved == (NEWER_PATCHES if run.selection.profile == "nightly" else set())
 
 
 def test_nightly_shows_each_open_bug_in_the_cases_that_its_record_names():
@@ -138,3 +149,9 @@ def test_each_known_bug_of_the_gate_has_a_second_fault_in_cases_that_it_spoils()
         for scenario in each.scenarios
     }
     assert planted <= spoiled and {bug for bug, _ in planted} == {bug for bug, _ in spoiled}
+
+
+def test_the_gate_s_baseline_lacks_no_case_of_the_matrix():
+    (gate,) = (RUNS[name] for name in OF_A_GPU if RUNS[name].selection.profile == "gate")
+    planned = {name for name, case in planned_cases(gate).items() if not case.unsupported}
+    assert planned <= {case.id for case in gate.cases}
