@@ -134,6 +134,7 @@ def test_remedies_go_from_a_lower_mode_to_eager_and_keep_the_rest_of_a_config():
         "--attention-backend TRITON_ATTN",
         "--kv-cache-dtype auto",
         "no --spec-tokens",
+        '--compilation-config {"mode":3,"cudagraph_mode":"NONE"}',
         "--enforce-eager",
     ]
 

@@ -12,6 +12,7 @@ from cgcheck.core.finding import Finding
 from cgcheck.core.live import Graph, Serving
 from cgcheck.diagnose.real.coverage import describe_coverage
 from cgcheck.diagnose.real.requests import Requests
+from cgcheck.diagnose.real.server import serving
 from cgcheck.diagnose.real.trial import Trial
 from cgcheck.diagnose.real.verdict import culprit
 from cgcheck.diagnose.verdict import Attempt
@@ -102,3 +103,9 @@ def test_a_pass_needs_a_rerun_and_a_request_alone(mode, reruns, solo, why):
 )
 def test_a_crash_is_blamed_only_by_what_other_lines_have_shown(attempts, said):
     assert culprit([Finding("crash", "it died")], attempts).startswith(said)
+
+
+def test_the_server_s_key_is_not_on_its_command_line():
+    with serving(["."], emulated=True) as server:
+        shown = server.process.args
+    assert "--port" in shown and server.key not in " ".join(shown)

@@ -103,8 +103,9 @@ def test_nightly_has_every_pair_of_features_or_the_reason_why_not(entries, famil
         case.engine.id: case.engine for case in planned_cases(RUNS["nvidia-h200/nightly"]).values()
     }
     cover = read_toml(PAIRS, PairCover, 0)
-    generated = (entry for entry in entries["nightly"] if entry.setup.name in cover.setup)
-    every = [*engines.values(), *(EngineSpec("", e.setup, *e.graphs) for e in generated)]
+    # Generated setups, and those of a scenario's `engine` table, may be newer than the baseline.
+    newer = (e for e in entries["nightly"] if e.setup.name in cover.setup or "+" in e.setup.name)
+    every = [*engines.values(), *(EngineSpec("", e.setup, g) for e in newer for g in e.graphs)]
     ran = set().union(*(pairs_of(each) for each in every if family_of(each.setup) == family))
     refused = cover.refused[family].keys()
     assert [p for p in every_pair() - ran if refused.isdisjoint([*p, " ".join(p)])] == []

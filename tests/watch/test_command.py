@@ -92,3 +92,16 @@ def test_a_bad_number_of_steps_is_refused_before_the_command_runs(tmp_path, numb
     command = [*WATCH[:-1], f"--outputs={number}", "--", "touch", "ran"]
     status, output = call(command, tmp_path)
     assert status == 2 and "--outputs is" in output and not (tmp_path / "ran").exists()
+
+
+def test_the_server_keeps_its_compile_cache_and_ray_s_actors_are_watched_too(tmp_path):
+    code = (
+        "from cgcheck.watch.plugin import register; register(); "
+        "from vllm import envs; from vllm.ray.ray_env import get_env_vars_to_copy as copied; "
+        "print('factors', envs.compile_factors()); "
+        "print('copied', *sorted(name for name in copied() if 'CGCHECK' in name))"
+    )
+    variables = environment(cold=True)
+    plain, watched = (call([*w, *python(code)], tmp_path, variables)[1] for w in ([], WATCH))
+    (factors,) = (line for line in plain.splitlines() if line.startswith("factors {'"))
+    assert {factors, "copied CGCHECK_WATCH CGCHECK_WATCH_OUTPUTS"} <= set(watched.splitlines())

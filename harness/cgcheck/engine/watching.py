@@ -1,12 +1,17 @@
 """What vLLM's plugin calls. It imports nothing heavy, as that could start CUDA in the frontend."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.live import Outputs, Watcher
+from cgcheck.core.watching import FOLDER, OUTPUTS
 from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.hooks.lookup import exists
 from cgcheck.engine.hooks.startup import missing_internals
+
+_RAY = "vllm.ray.ray_env"
 
 
 def attach(new_watcher: Callable[[], Watcher], outputs: Outputs) -> None:
@@ -23,6 +28,8 @@ def attach(new_watcher: Callable[[], Watcher], outputs: Outputs) -> None:
             watcher.turned_off(str(error) if isinstance(error, BrokenRun) else repr(error))
 
     hooks.INIT_DEVICE.after(started)
+    if exists(_RAY, "DEFAULT_EXTRA_ENV_VARS"):  # Ray's actors inherit only these, and vLLM's own.
+        importlib.import_module(_RAY).DEFAULT_EXTRA_ENV_VARS.update((FOLDER, OUTPUTS))
 
 
 def _check(worker: Any, outputs: Outputs) -> bool:

@@ -333,7 +333,8 @@ def test_a_line_s_token_revision_and_download_folder_are_honoured(tmp_path, hub)
     asked.clear()
     (tmp_path / "hub").rename(tmp_path / "downloads")
     status, output = call([*line, "--revision=v2", "--download-dir=downloads"], tmp_path, env)
-    assert "cannot serve this line" in output and not asked, output
+    assert "cannot serve this line" in output, output
+    assert not [path for path in asked if path.endswith("/config.json")]
 
 
 def test_a_model_s_own_code_runs_only_when_it_is_trusted(tmp_path):

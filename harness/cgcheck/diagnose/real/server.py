@@ -23,6 +23,12 @@ LOOPBACK = "127.0.0.1"
 _PLAIN_TCP = ("--uds", "", "--ssl-keyfile", "", "--ssl-certfile", "")
 """The last value of a flag wins, also over a file of `--config`."""
 _VLLM, _EMULATED = "vllm.entrypoints.cli.main", "cgcheck.engine.emulated_server"
+_KEY = "CGCHECK_API_KEY"
+_WITH_THE_KEY = (
+    f"import os, runpy, sys; sys.argv += '--api-key', os.environ.pop({_KEY!r}); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+"""`ps` shows a flag to every user, and `VLLM_API_KEY` would lose to the line's own flag."""
 _RESULTS, _LOG = "results", "log"
 _TAIL_BYTES, _LOG_BYTES = 1 << 12, 1 << 22
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(\w+ [\d-]+ [\d:]+ \[\S+\] )?")
@@ -56,13 +62,13 @@ class Server:
 
 @contextlib.contextmanager
 def serving(arguments: Sequence[str], emulated: bool) -> Iterator[Server]:
-    """Only where it listens is changed. Its own key keeps this machine's other users out."""
+    """Only where it listens is changed. Its own key guards what the line's key would."""
     key = secrets.token_hex(16)
     with socket.create_server((LOOPBACK, 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-P", "-m", _EMULATED if emulated else _VLLM, "serve"]
+    command = [sys.executable, "-P", "-c", _WITH_THE_KEY, _EMULATED if emulated else _VLLM, "serve"]
     command += revealed(arguments)
-    command += ["--host", LOOPBACK, "--port", str(port), *_PLAIN_TCP, "--api-key", key]
+    command += ["--host", LOOPBACK, "--port", str(port), *_PLAIN_TCP]
     with tempfile.TemporaryDirectory(prefix="cgcheck-", ignore_cleanup_errors=True) as name:
         own = Path(name)
         variables = watching(own / _RESULTS, Outputs(1, thorough=True))
@@ -70,7 +76,7 @@ def serving(arguments: Sequence[str], emulated: bool) -> Iterator[Server]:
             (own / _LOG).open("wb") as log,
             guarded(
                 command,
-                env=variables | {"PYTHONUNBUFFERED": "1"},
+                env=variables | {"PYTHONUNBUFFERED": "1", _KEY: key},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -8,8 +8,6 @@ from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.live import Outputs
 from cgcheck.core.watching import FOLDER, MOST_OUTPUTS, OUTPUTS, PLUGIN, THOROUGH
 
-_FOR_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
-
 
 def require_the_plugin() -> None:
     if not metadata.entry_points(group="vllm.general_plugins", name=PLUGIN):
@@ -17,10 +15,12 @@ def require_the_plugin() -> None:
 
 
 def watching(folder: Path, outputs: Outputs) -> dict[str, str]:
-    """This process's variables, with those of the plugin."""
+    """This process's variables, with those of the plugin.
+
+    Most of vLLM's own are part of the key of its compile cache, which the server is to keep.
+    """
     own = {FOLDER: str(folder.resolve()), OUTPUTS: THOROUGH if outputs.thorough else ""}
     own[OUTPUTS] = own[OUTPUTS] or str(outputs.every or "")
-    own[_FOR_RAY] = ",".join(filter(None, [os.environ.get(_FOR_RAY), *own]))
     if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:
         own["VLLM_PLUGINS"] = ",".join(filter(None, [allowed, PLUGIN]))
     return os.environ | own
