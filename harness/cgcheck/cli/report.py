@@ -12,7 +12,7 @@ from cgcheck.planning.arguments import LATEST
 from cgcheck.report.content import make_report
 from cgcheck.report.html import render_html
 from cgcheck.report.markdown import render_markdown
-from cgcheck.report.terminal import render_terminal
+from cgcheck.report.terminal import render_terminal, takes_colour
 from cgcheck.results.baselines import check_baselines, find_baseline
 from cgcheck.results.run import read_run, result_file
 from cgcheck.results.stale import FILE_NAME
@@ -48,8 +48,7 @@ def run(options: argparse.Namespace) -> int:
     for file, render in forms:
         if file:
             write_output(file, render(report))
-    colour = terminal.isatty() and not os.environ.get("NO_COLOR")
-    terminal.write(render_terminal(report, colour, options.addresses))
+    terminal.write(render_terminal(report, takes_colour(terminal), options.addresses))
     return report.status
 
 

@@ -240,6 +240,8 @@ class Choices(Struct, frozen=True):
     window: int = 0
     """The sliding window, if all attention layers have the same."""
     compiler: Compiler | None = None
+    builders: tuple[str, ...] = ()
+    """The qualified names of its metadata builders' classes."""
 
 
 class EngineFacts(Struct, frozen=True):
@@ -320,6 +322,8 @@ class Evidence(Struct):
     gpu_bytes: int = 0
     """The most that PyTorch has held on a rank since its engine's start."""
     choices: Choices = Choices()
+    captures: tuple[str, ...] = ()
+    """The functions that captured the graphs which its engine has replayed so far."""
 
     @property
     def last_step(self) -> StepEvidence | None:

@@ -91,6 +91,10 @@ class ScenarioRunner:
             overrides=overrides_of(spec.setup, arguments, runner),
         )
 
+    @property
+    def captures(self) -> tuple[str, ...]:
+        return tuple(self._engine.recorder.replayed_sites)
+
     def run(self, scenario: Scenario, forced: ForcedMode | None) -> None:
         print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
         self._engine.forced = forced

@@ -1,4 +1,4 @@
-"""Names the source line that an exception came from."""
+"""Names the source line that an exception came from, or the function that made a call."""
 
 import re
 import sys
@@ -33,6 +33,16 @@ def culprit(frames: Sequence[traceback.FrameSummary]) -> str:
         standard = root == Path(sysconfig.get_path("stdlib"))
         if frame.line and not standard and path.parts[0] not in _BYSTANDERS:
             return f"{path}:{frame.lineno}, in {frame.name}: {frame.line}"
+    return ""
+
+
+def calling_function() -> str:
+    """The qualified name of the innermost function on the stack that is no bystander's."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if package not in _BYSTANDERS and package not in sys.stdlib_module_names:
+            return f"{module}.{frame.f_code.co_qualname}"
     return ""
 
 

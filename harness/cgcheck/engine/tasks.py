@@ -75,9 +75,8 @@ def _run_engine(task: messages.EngineTask, channel: Channel, emulated: bool, fol
             runner.explain(asked)
         else:
             runner.run(asked.scenario, asked.forced)
-        channel.send(
-            messages.Done(newly_loaded(), 0 if emulated else torch.cuda.max_memory_reserved())
-        )
+        peak = 0 if emulated else torch.cuda.max_memory_reserved()
+        channel.send(messages.Done(newly_loaded(), peak, runner.captures))
 
 
 def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | BadInput:

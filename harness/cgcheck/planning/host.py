@@ -15,8 +15,10 @@ from cgcheck.core.survey import Survey, SurveyTask
 from cgcheck.core.user_model import ShrunkModel
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.costs import peaks_key, read_costs
+from cgcheck.planning.coverage import new_code
 from cgcheck.planning.gpus import Gpu, visible_gpus
 from cgcheck.planning.grid import likely_home
+from cgcheck.planning.inventory import read_inventory
 from cgcheck.planning.machine import gpu_slots
 from cgcheck.planning.matrix import Matrix, MatrixEntry, read_matrix
 from cgcheck.planning.options import RunOptions
@@ -37,6 +39,7 @@ class Host(Struct, frozen=True):
     model: ShrunkModel | None = None
     peaks: dict[str, float] = {}
     """By engine, the GPU memory that a rank took in an earlier run of this kind."""
+    new_in_vllm: tuple[str, ...] = ()
 
     @property
     def exclusive(self) -> bool:
@@ -66,7 +69,8 @@ def open_host(
         survey = narrow and _narrow_survey(options, launcher, gpus, entries)
         survey = survey or surveyed(options, launcher, gpus, setups)
         key = peaks_key(survey.environment.device, options.selection)
-        yield Host(str(launcher), gpus, survey, model, read_costs("gpu-bytes").get(key, {}))
+        new = new_code(read_inventory(Path(survey.package)))
+        yield Host(str(launcher), gpus, survey, model, read_costs("gpu-bytes").get(key, {}), new)
 
 
 def usable_gpus(emulate: bool, require_gpu: bool) -> tuple[Gpu, ...]:

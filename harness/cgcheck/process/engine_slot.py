@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from cgcheck.core.evidence import Choices, EngineFacts, EngineFailure, Evidence, StepEvidence
 from cgcheck.core.secrets import masked
 from cgcheck.core.spec import EngineSpec
@@ -79,6 +81,7 @@ class EngineSlot:
             for rank, message in group.receive(messages.Done):
                 if isinstance(message, messages.Done):
                     evidence.loaded += message.loaded
+                    evidence.captures += message.captures
                     evidence.gpu_bytes = max(evidence.gpu_bytes, message.gpu_bytes)
                 else:
                     collate.add(steps[rank], message)
@@ -175,7 +178,8 @@ class EngineSlot:
         facts = {}
         for rank, message in self._group.receive(EngineFacts):
             if isinstance(message, Choices):
-                self._choices = message
+                builders = tuple(sorted({*self._choices.builders, *message.builders}))
+                self._choices = replace(message, builders=builders)
             else:
                 facts[rank] = message
         self._start = collate.joined_facts([facts[rank] for rank in range(count)])

@@ -163,6 +163,7 @@ class Done(Struct):
     loaded: tuple[str, ...] = ()
     """The files of vLLM that the child has loaded, and not named before."""
     gpu_bytes: int = 0
+    captures: tuple[str, ...] = ()
 
 
 class Raised(Struct):

@@ -9,6 +9,7 @@ from cgcheck.core.overrides import OVERRIDES
 from cgcheck.core.text import counted, without_numbers
 from cgcheck.planning.selection import Changed
 from cgcheck.report.addresses import address_counts, address_table
+from cgcheck.report.coverage import short_name, unchecked_new_code
 from cgcheck.report.errors import error_table
 from cgcheck.report.grid import grid_table
 from cgcheck.report.support import support_table
@@ -131,6 +132,8 @@ def notes(run: Run) -> list[str]:
     lines += [f"The known bug {name} seems fixed in this vLLM." for name in _seem_fixed(run)]
     lines += [f"{name} refused every setup: {why}" for name, why in refusing_backends(run).items()]
     lines += [f"Unused known failure: {flag}." for flag in run.unused_known_failures]
+    if new := ", ".join(map(short_name, unchecked_new_code(run))):
+        lines.append(f"Unchecked, and new in this vLLM: {new}. See `cgcheck backends --coverage`.")
     # Whoever has picked a few cases knows that the rest have not run.
     picked = run.selection.backends or run.selection.engines or run.selection.changed
     if run.backends_not_run and not picked:

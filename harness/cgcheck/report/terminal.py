@@ -1,8 +1,10 @@
 """The report for a terminal."""
 
 import itertools
+import os
 import textwrap
 from collections.abc import Iterable
+from typing import TextIO
 
 from cgcheck.core.errors import Status
 from cgcheck.core.survey import Survey
@@ -15,6 +17,10 @@ from cgcheck.results.run import Run
 _GROUPS_A_SECTION = 10
 _WIDTH, _TABLE_WIDTH, _NARROWEST = 100, 120, 28
 _STYLES = {"fail": "1;31", "error": "1;31", "known": "33", "pass": "32", "bold": "1"}
+
+
+def takes_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR")
 
 
 def render_terminal(report: Report, colour: bool, addresses: bool = False) -> str:
@@ -70,6 +76,18 @@ def render_backends(survey: Survey) -> str:
     lines = table_lines(text_table(("BACKEND", "DECLARED GRAPH SUPPORT", "RUNS HERE"), rows))
     lines.append(printable(f"Device: {survey.environment.device}; vLLM {survey.environment.vllm}"))
     return "\n".join(lines) + "\n"
+
+
+def render_coverage(tables: Iterable[Table], colour: bool) -> str:
+    """Qualified names are too long for a column, so they stand below what they share."""
+    lines = []
+    for table in tables:
+        lines.append(_styled(f"{table.columns[1].heading}S", "bold", colour))
+        for cell, rows in itertools.groupby(table.rows, lambda row: row[0]):
+            lines += (_styled(line, cell.verdict, colour) for line in wrapped(cell.text))
+            lines += (f"    {printable(row[1].text)}" for row in rows)
+        lines += [*(note.text for note in table.notes), ""]
+    return "\n".join(lines)
 
 
 def table_lines(table: Table, colour: bool = False) -> list[str]:

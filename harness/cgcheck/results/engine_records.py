@@ -46,6 +46,8 @@ def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
         most_telling(addresses),
         facts.overrides,
         any(step.id.role != "target" and "full" in step.replayed for step in evidence.steps),
+        evidence.choices.builders,
+        tuple(sorted(set(evidence.captures))),
     )
 
 
@@ -57,6 +59,7 @@ def joined(earlier: EngineRecord, later: EngineRecord) -> EngineRecord:
         moving=tuple(sorted(moving)),
         addresses=most_telling([*earlier.addresses, *later.addresses]),
         drafter=earlier.drafter or later.drafter,
+        captures=tuple(sorted({*earlier.captures, *later.captures})),
     )
 
 

@@ -48,6 +48,7 @@ def planned_run(plan: Plan) -> Run:
         whole_grid=not (plan.selection.narrows_backends or plan.selection.changes_engines),
         backends_not_run=not_run,
         unused_known_failures=_unused_known(plan),
+        new_in_vllm=host.new_in_vllm,
         cases=[],
     )
 

@@ -112,6 +112,10 @@ class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     """The settings that cgcheck has changed from vLLM's own choice, with their values."""
     drafter: bool = False
     """A drafter with a model has replayed a FULL graph."""
+    builders: tuple[str, ...] = ()
+    """The qualified names of the metadata builders that it made."""
+    captures: tuple[str, ...] = ()
+    """Those of the functions that captured the graphs which it replayed."""
 
     @property
     def backend(self) -> str:
@@ -136,6 +140,8 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
     """The run must fill every cell of its backends' grids."""
     backends_not_run: dict[str, str] = {}
     unused_known_failures: tuple[str, ...] = ()
+    new_in_vllm: tuple[str, ...] = ()
+    """The builders and captures of its vLLM that no setup is known to reach."""
     engines: list[EngineRecord] = []
     cases: list[Case]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
@@ -51,7 +52,23 @@ def choices_of(runner: Any) -> Choices:
         head_size,
         window or 0,
         compiler_of(runner.vllm_config),
+        _builders(runner),
     )
+
+
+def encoder_groups(runner: Any) -> list[Any]:
+    """The attention groups of a model such as BERT, which have no KV cache."""
+    return list(getattr(runner.model_state, "encoder_attn_groups", ()))
+
+
+def _builders(runner: Any) -> tuple[str, ...]:
+    """A composite builder holds others."""
+    of_drafter = getattr(runner.speculator, "attn_groups", ())
+    groups = itertools.chain(*runner.attn_groups, *of_drafter, encoder_groups(runner))
+    outer = [builder for group in groups for builder in group.metadata_builders]
+    held = (value for builder in outer for value in vars(builder).values())
+    inner = (value for value in held if isinstance(value, AttentionMetadataBuilder))
+    return tuple(sorted({_path(type(builder)) for builder in (*outer, *inner)}))
 
 
 def recurrent_backends(runner: Any) -> tuple[str, ...]:

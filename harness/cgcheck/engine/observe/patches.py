@@ -15,9 +15,10 @@ from cgcheck.core.step import Role
 from cgcheck.engine import older_vllm
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.hooks.hook import Hook
+from cgcheck.engine.observe.backends import encoder_groups
 from cgcheck.engine.observe.observer import Observer
 from cgcheck.engine.observe.recorder import Recorder
-from cgcheck.engine.source_line import culprit
+from cgcheck.engine.source_line import calling_function, culprit
 from cgcheck.graphs.memory import Allocator, cuda_allocator
 from cgcheck.graphs.tape_memory import tape_allocator
 
@@ -68,7 +69,7 @@ def _watch_graphs(recorder: Observer, emulated: bool) -> None:
 
     class WatchedGraph(base):  # type: ignore[misc]
         def capture_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.stream = torch.cuda.current_stream()
+            self.stream, self.site = torch.cuda.current_stream(), calling_function()
             super().capture_begin(*args, **kwargs)
 
         def capture_end(self) -> None:
@@ -114,11 +115,6 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
             scrub_stack()
 
     hooks.PREPARE_ATTN.after(recorder.guarded(prepared), on=runner.model_state)
-
-
-def encoder_groups(runner: Any) -> list[Any]:
-    """The attention groups of a model such as BERT, which have no KV cache."""
-    return list(getattr(runner.model_state, "encoder_attn_groups", ()))
 
 
 def _multimodal_inputs(state: Any) -> dict[str, Any]:

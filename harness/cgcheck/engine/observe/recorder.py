@@ -36,6 +36,8 @@ class Recorder(Observer):
         self.follows_addresses = True
         """Without it, the evidence says only how each step was dispatched."""
         self.replays = 0
+        self.replayed_sites: set[str] = set()
+        """The functions that captured the graphs of the steps so far."""
         self.compiled_in_capture = ""
         self._captures: dict[Any, _Capture] = {}
         self._untold: set[Role] = set()
@@ -120,6 +122,7 @@ class Recorder(Observer):
             }
         if silent := [name for name, result in hooks.items() if not result]:
             raise BrokenRun(f"this vLLM ran a step without {silent[0]}, which cgcheck relies on")
+        self.replayed_sites.update(graph.site for graph in (*seen.builds, *seen.replayed))
         full_graphs = set(seen.manager.graphs.values())
         kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
         # A graph of all the later drafts builds its own metadata, so the step has none.

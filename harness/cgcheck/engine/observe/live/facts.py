@@ -12,8 +12,8 @@ from cgcheck.core.ranks import OPTIONS
 from cgcheck.core.spec import DRAFTS_BY_BATCH, EngineSpec, Setup
 from cgcheck.engine.environment import environment
 from cgcheck.engine.kernels import compiler_of
-from cgcheck.engine.observe.backends import choices_of, recurrent_backends
-from cgcheck.engine.observe.patches import drafter_modules, encoder_groups
+from cgcheck.engine.observe.backends import choices_of, encoder_groups, recurrent_backends
+from cgcheck.engine.observe.patches import drafter_modules
 from cgcheck.engine.source_files import PACKAGE
 
 _OF_THE_MODEL = ("model_type", "attn_logit_softcapping")
