@@ -66,9 +66,7 @@ def test_any_text_is_read_or_refused(arguments):
 
 def test_scenarios_beyond_the_user_s_limits_are_left_out_and_counted():
     whole, arguments = read_matrix(emulated=True), ("max_model_len=100",)
-    matrix = fitted_matrix(
-        whole, Selection(engine_args=arguments), None, read_engine_args(arguments)
-    )
+    matrix = fitted_matrix(whole, Selection(engine_args=arguments), {}, read_engine_args(arguments))
     assert "a context of 300" not in [scenario.name for scenario in matrix.scenarios]
     assert matrix.left_out == len(whole.scenarios) - len(matrix.scenarios) > 0
 
@@ -80,7 +78,7 @@ def test_the_graph_mode_none_is_not_taken_for_no_value():
 def test_a_scenario_that_names_a_changed_setup_is_told_where_its_changes_go():
     arguments = ("block_size=32",)
     matrix = fitted_matrix(
-        read_matrix(True), Selection(engine_args=arguments), None, read_engine_args(arguments)
+        read_matrix(True), Selection(engine_args=arguments), {}, read_engine_args(arguments)
     )
     mine = replace(short_form("mine", ["q1"]), engine=EngineChanges(setup="llama"))
     with pytest.raises(BadInput, match="put the changes into its `engine` table"):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from cgcheck.core.errors import BadInput
 from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Survey
 from cgcheck.core.text import command
-from cgcheck.core.user_model import ShrunkModel
+from cgcheck.core.user_model import Models, ShrunkModel
 from cgcheck.planning import host
 from cgcheck.planning.arguments import add_run_options
 from cgcheck.planning.cases import selecting_options
@@ -36,11 +36,11 @@ def plan_of(*arguments):
     add_run_options((parser := argparse.ArgumentParser()).add_argument)
     given = parser.parse_args(arguments)
     options = with_known_bugs(read_options(given, False), given)
-    model = options.model and MODEL
-    entries = assigned_entries(options, host_matrix(options, (), model))
+    models = Models({options.model.name: MODEL} if options.model else {})
+    entries = assigned_entries(options, host_matrix(options, (), models))
     offers = tuple(AcceptedSetup(entry.setup.name, "ALWAYS", True) for entry in entries)
     survey = Survey(Environment("emulated", "0.35.0"), (Backend("TRITON_ATTN", offers),))
-    return make_plan(options, Host("", (), survey, model))
+    return make_plan(options, Host("", (), survey, models))
 
 
 @functools.cache

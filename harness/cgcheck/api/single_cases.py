@@ -19,7 +19,6 @@ from cgcheck.planning.host import (
     Host,
     host_matrix,
     launch_vllm,
-    shrunk_model,
     surveyed,
     usable_gpus,
 )
@@ -28,6 +27,7 @@ from cgcheck.planning.options import RunOptions
 from cgcheck.planning.planned_case import PlannedCase
 from cgcheck.planning.promised_mode import why_unsupported
 from cgcheck.planning.selection import Selection, names_engine
+from cgcheck.planning.shrinking import shrunk_models
 from cgcheck.planning.user_model import read_model
 from cgcheck.scenarios.placement import last_batches
 from cgcheck.scenarios.scenario import Scenario
@@ -109,7 +109,7 @@ class SingleCases:
         name = own.name if own else ""
         selection = Selection((backend,), profile="nightly", model=name, engine_args=arguments)
         options = RunOptions(selection, (), (), False, not self._gpus, False, 1, own, engine)
-        shrunk = shrunk_model(options, self._launcher, self._gpus)
+        shrunk = shrunk_models(options, self._launcher, self._gpus)
         matrix = host_matrix(options, self._gpus, shrunk)
         setups = tuple(entry.setup for entry in matrix.entries)
         survey = surveyed(options, self._launcher, self._gpus, setups)

@@ -10,8 +10,9 @@ from cgcheck.core.survey import SurveyTask
 from cgcheck.core.text import printable
 from cgcheck.planning.arguments import LATEST
 from cgcheck.planning.gpus import Gpu
-from cgcheck.planning.host import first_gpu, launch_vllm, usable_gpus
+from cgcheck.planning.host import launch_vllm, usable_gpus
 from cgcheck.planning.inventory import installed_vllm, read_inventory
+from cgcheck.planning.machine import first_gpu
 from cgcheck.planning.matrix import read_matrix
 from cgcheck.process.group import ask
 from cgcheck.report.coverage import coverage_tables

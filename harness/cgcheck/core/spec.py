@@ -61,6 +61,8 @@ class Setup(Struct, frozen=True, dict=True):
     """The backend of torch.compile. Without one, piecewise graphs are breakable graphs."""
     defaults: bool = False
     """vLLM picks the compiler, the kernels and the kind of KV cache, as it does for a server."""
+    first_choice: bool = False
+    """Unless a backend is asked for, it runs only on the one that vLLM picks."""
     compilation: dict[str, Any] = {}
     """Keys of vLLM's `compilation_config` that leave the mode and the sizes alone."""
     must_fuse: bool = False

@@ -101,7 +101,7 @@ class Survey(Struct, frozen=True):
     narrow: bool = False
     """It knows only what the selection needs."""
     picks: dict[str, Picks] = {}
-    """By setup, for those with `defaults`."""
+    """By setup, for those with `defaults` or `first_choice`."""
 
     def engine(self, backend: str, setup: Setup, graphs: GraphConfig) -> EngineSpec:
         """With all that vLLM picks for it."""

@@ -1,5 +1,6 @@
 """The model of `--model`: its config as published, and what is left of it once it is shrunk."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -9,6 +10,9 @@ from cgcheck.core.spec import GraphSupport
 CODE = "cgcheck_code"
 """The key of a config under which a model's own Python files travel."""
 _TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_SPLIT_BY_RANK = re.compile(
+    r"(swa_)?num_(global_)?(attention|key_value)_(heads|groups)|linear_num_\w+_heads|o_groups"
+)
 
 
 def text_key(values: dict[str, Any]) -> str | None:
@@ -20,6 +24,14 @@ def text_of(config: dict[str, Any]) -> dict[str, Any]:
     return config[key] if (key := text_key(config)) else config
 
 
+def heads_of_a_rank(text: dict[str, Any], before: int, after: int) -> dict[str, int]:
+    """The changes for `after` tensor-parallel ranks, each with the heads of one of `before`."""
+    scaled = [key for key, value in text.items() if _SPLIT_BY_RANK.fullmatch(key) and value]
+    if not (text.get("head_dim") or text.get("qk_nope_head_dim")):
+        scaled += {"hidden_size"} & set(text)  # The size of a head follows from it.
+    return {key: max(1, text[key] * after // before) for key in scaled if type(text[key]) is int}
+
+
 class UserModel(Struct, frozen=True):
     given: str
     """As the user wrote it."""
@@ -29,6 +41,12 @@ class UserModel(Struct, frozen=True):
     """Its own Python files, if the user trusts them."""
     cache_dtype: str = "auto"
     """vLLM keeps some types out of the outer layers, so it bears on how many must stay."""
+    from_defaults: bool = False
+    """`given` is a class in vLLM's registry, and `config` has only what its defaults lack."""
+
+
+class ListArchitectures(Struct, frozen=True):
+    """Asks for the names in vLLM's registry."""
 
 
 class Quantized(Struct, frozen=True):
@@ -64,3 +82,15 @@ class ShrunkModel(Struct, frozen=True):
     """Of one request, in all recurrent layers."""
     lacks: dict[Part, str] = {}
     """What the published model has and this one could not get, and why."""
+
+
+class Models(Struct, frozen=True):
+    """Those that take the place of the matrix's own, by the names of their setups."""
+
+    shrunk: dict[str, ShrunkModel] = {}
+    refused: dict[str, str] = {}
+    """By class, why an architecture has none."""
+
+    @property
+    def only(self) -> ShrunkModel | None:
+        return next(iter(self.shrunk.values())) if len(self.shrunk) == 1 else None

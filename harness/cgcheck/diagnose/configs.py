@@ -1,17 +1,13 @@
 """Edits of published configs: for fewer ranks, and for a drafter to fit a shrunk target."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from cgcheck.core.ranks import OPTIONS, Ranks
 from cgcheck.core.spec import merged
-from cgcheck.core.user_model import text_key, text_of
+from cgcheck.core.user_model import heads_of_a_rank, text_key, text_of
 
 _FEWEST = 2
-_SPLIT_BY_RANK = re.compile(
-    r"(swa_)?num_(global_)?(attention|key_value)_(heads|groups)|linear_num_\w+_heads|o_groups"
-)
 _WIDTH = 256
 
 
@@ -31,11 +27,7 @@ def rank_options(ranks: Ranks) -> dict[str, int]:
 
 def with_a_rank_s_heads(config: dict[str, Any], before: int, after: int) -> dict[str, Any]:
     """For `after` tensor-parallel ranks, each with the heads that one of `before` has."""
-    text = text_of(config)
-    scaled = [key for key, value in text.items() if _SPLIT_BY_RANK.fullmatch(key) and value]
-    if not (text.get("head_dim") or text.get("qk_nope_head_dim")):
-        scaled += {"hidden_size"} & set(text)  # The size of a head follows from it.
-    changes = {key: max(1, text[key] * after // before) for key in scaled if type(text[key]) is int}
+    changes = heads_of_a_rank(text_of(config), before, after)
     return merged(config, {key: changes} if (key := text_key(config)) else changes)
 
 

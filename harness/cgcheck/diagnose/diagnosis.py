@@ -28,8 +28,7 @@ from cgcheck.diagnose.trial import Assigned, Exploring, Trial
 from cgcheck.diagnose.twin import Twin, make_twin
 from cgcheck.diagnose.verdict import Attempt, describe_twin, graphs_replayed, lacking_flags
 from cgcheck.planning.gpus import Gpu
-from cgcheck.planning.host import first_gpu
-from cgcheck.planning.machine import engines_that_fit
+from cgcheck.planning.machine import engines_that_fit, first_gpu
 from cgcheck.planning.matrix import read_matrix
 from cgcheck.planning.user_matrix import engine_bytes
 from cgcheck.process.group import ask

@@ -98,7 +98,7 @@ def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask)
     try:
         shrunk = shrunk or ask(model)
     except BadInput as error:
-        raise BadInput(f"{str(error).rstrip('.')}. {REAL}") from None
+        raise BadInput(f"--model {model.given}: {str(error).rstrip('.')}. {REAL}") from None
     if replace(ranks, tensor=stated.tensor) != stated:
         dropped = (flag(name) for name in rank_options(stated) if name not in rank_options(ranks))
         lost = "data or context parallelism beyond two ranks of one kind"

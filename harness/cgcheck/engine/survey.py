@@ -79,8 +79,9 @@ def _picks(
     """A recurrent model is not configured here. Its compiler changes no promised mode."""
     asked = {question.setup: question for question in questions}
     found = {}
-    for setup in (each for each in setups if each.defaults and each.name not in left_out):
-        experts = has_experts(setup.model) and not emulated and can_build_experts_kernel()
+    for setup in (s for s in setups if (s.defaults or s.first_choice) and s.name not in left_out):
+        experts = setup.defaults and has_experts(setup.model) and not emulated
+        experts = experts and can_build_experts_kernel()
         if setup.recurrent:
             found[setup.name] = Picks(setup.recurrent, setup.compiler, experts)
         else:

@@ -14,10 +14,11 @@ from vllm.plugins import load_general_plugins
 from cgcheck.core.deployment import DeploymentTask, MistralParams, ServeLine, Speculators
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.spec import EngineSpec
-from cgcheck.core.user_model import ShrunkModel, UserModel
+from cgcheck.core.user_model import ListArchitectures, ShrunkModel, UserModel
 from cgcheck.engine.build_locks import lock_builds
 from cgcheck.engine.drive.waiting import comes_to_rest
 from cgcheck.engine.exceptions import raised
+from cgcheck.engine.models.architectures import architectures
 from cgcheck.engine.models.patches import ignore_kernel_packages, let_absent_encoders_read_constants
 from cgcheck.engine.models.reference_cache import ReferenceCache
 from cgcheck.engine.plain_engine import plain_engine
@@ -41,6 +42,8 @@ def run_task(job: messages.Job, channel: Channel) -> None:
         elif isinstance(task, UserModel):
             channel.enter("load", "shrinking the model")
             channel.send(_shrunk(task, emulated, job.log.parent))
+        elif isinstance(task, ListArchitectures):
+            channel.send(architectures())
         elif isinstance(task, EngineSpec):
             channel.enter("load", "describing the engine")
             channel.send(plain_engine(task, emulated))
@@ -93,7 +96,7 @@ def _shrunk(model: UserModel, emulated: bool, scratch: Path) -> ShrunkModel | Ba
         cause = (
             error if isinstance(error, BadInput) else f"it cannot be shrunk: {raised(error).cause}"
         )
-        return BadInput(f"--model {model.given}: {cause}")
+        return BadInput(str(cause))
 
 
 def _deployed(task: DeploymentTask, emulated: bool, scratch: Path) -> object:

@@ -14,7 +14,8 @@ from cgcheck.explore.pair_record import Refusal
 from cgcheck.explore.pairs import GRAPHS, Base
 from cgcheck.explore.rounds import support_of
 from cgcheck.explore.variant import Variant
-from cgcheck.planning.host import first_gpu, on_these_gpus
+from cgcheck.planning.host import on_these_gpus
+from cgcheck.planning.machine import first_gpu
 from cgcheck.planning.plan import Plan
 from cgcheck.process.group import ask
 from cgcheck.scenarios.script import Script

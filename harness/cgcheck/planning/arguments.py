@@ -31,10 +31,11 @@ def add_shared_options(add: Add) -> None:
     add_repeated(add, "--engine", "NAME", "only engines whose id has these parts, as llama/FULL")
     add_repeated(add, "--only", "NAME", "only the scenario of this name")
     add_repeated(add, "--engine-arg", "NAME=VALUE", "an argument of vLLM, such as block_size=32")
-    text = "check this model's config, shrunk"
+    text = "check this model's config, or the defaults of this class of vLLM, shrunk"
     add("--model", action="append", default=[], metavar="NAME_OR_FOLDER", help=text)
     add("--trust-remote-code", action="store_true", help="let that model run its own Python files")
-    add("--profile", default="gate", metavar="NAME", help="gate (the default) or nightly")
+    text = "gate (the default), nightly or architectures"
+    add("--profile", default="gate", metavar="NAME", help=text)
     add_repeated(add, "--known-failures", "FILE", "let this file's bugs through too")
     text = "let none of the vLLM bugs through that cgcheck has records of"
     add("--no-known-failures", action="store_true", help=text)

@@ -30,7 +30,9 @@ def cross(
         offers = []
         for accepted in backend.accepted:
             entry = by_setup.get(accepted.setup)
-            wanted = accepted.by_default or backend.name in named
+            picks = survey.picks.get(accepted.setup) if entry and entry.setup.first_choice else None
+            passed_over = picks and picks.backend != backend.name
+            wanted = (accepted.by_default and not passed_over) or backend.name in named
             if entry and wanted and entry.takes(backend.name, backend.from_plugin):
                 engine = survey.engine(backend.name, entry.setup, "NONE")
                 support = least_support(accepted.graph_support, entry.setup.most_support)

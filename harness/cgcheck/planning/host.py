@@ -12,17 +12,18 @@ from msgspec.structs import replace
 from cgcheck.core.errors import BadInput, BrokenRun, choose
 from cgcheck.core.spec import Setup
 from cgcheck.core.survey import Survey, SurveyTask
-from cgcheck.core.user_model import ShrunkModel
+from cgcheck.core.user_model import Models
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.costs import peaks_key, read_costs
 from cgcheck.planning.coverage import new_code
 from cgcheck.planning.gpus import Gpu, visible_gpus
 from cgcheck.planning.grid import likely_home
 from cgcheck.planning.inventory import read_inventory
-from cgcheck.planning.machine import gpu_slots
+from cgcheck.planning.machine import first_gpu
 from cgcheck.planning.matrix import Matrix, MatrixEntry, read_matrix
 from cgcheck.planning.options import RunOptions
 from cgcheck.planning.selection import names_engine
+from cgcheck.planning.shrinking import shrunk_models
 from cgcheck.planning.user_matrix import fitted_matrix
 from cgcheck.process.group import ask
 from cgcheck.process.launcher import launch
@@ -36,7 +37,7 @@ class Host(Struct, frozen=True):
     launcher: str
     gpus: tuple[Gpu, ...]
     survey: Survey
-    model: ShrunkModel | None = None
+    models: Models = Models()
     peaks: dict[str, float] = {}
     """By engine, the GPU memory that a rank took in an earlier run of this kind."""
     new_in_vllm: tuple[str, ...] = ()
@@ -60,17 +61,17 @@ def open_host(
 ) -> Iterator[Host]:
     """Refuses what it can before the slow import of vLLM. The survey may be `narrow`."""
     gpus = usable_gpus(options.emulate, options.require_gpu)
-    if not options.model:
-        assigned_entries(options, host_matrix(options, gpus, None))
+    if not options.selection.has_own_models:
+        assigned_entries(options, host_matrix(options, gpus, Models()))
     with launch_vllm(not gpus, notices, keyboard) as launcher:
-        model = shrunk_model(options, launcher, gpus)
-        entries = assigned_entries(options, host_matrix(options, gpus, model))
+        models = shrunk_models(options, launcher, gpus)
+        entries = assigned_entries(options, host_matrix(options, gpus, models))
         setups = tuple(entry.setup for entry in entries)
         survey = narrow and _narrow_survey(options, launcher, gpus, entries)
         survey = survey or surveyed(options, launcher, gpus, setups)
         key = peaks_key(survey.environment.device, options.selection)
         new = new_code(read_inventory(Path(survey.package)))
-        yield Host(str(launcher), gpus, survey, model, read_costs("gpu-bytes").get(key, {}), new)
+        yield Host(str(launcher), gpus, survey, models, read_costs("gpu-bytes").get(key, {}), new)
 
 
 def usable_gpus(emulate: bool, require_gpu: bool) -> tuple[Gpu, ...]:
@@ -80,21 +81,14 @@ def usable_gpus(emulate: bool, require_gpu: bool) -> tuple[Gpu, ...]:
     return gpus
 
 
-def shrunk_model(options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...]) -> ShrunkModel | None:
-    if not options.model:
-        return None
-    cache = str(options.engine.options.get("kv_cache_dtype", "auto"))
-    model: ShrunkModel = ask(launcher, replace(options.model, cache_dtype=cache), first_gpu(gpus))
-    return model
-
-
 def surveyed(
     options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...], setups: tuple[Setup, ...]
 ) -> Survey:
     selection = options.selection
     task = SurveyTask(setups, selection.backends, False, not selection.changes_engines)
     survey: Survey = ask(launcher, task, first_gpu(gpus))
-    _check_configured(options, survey, setups[0])
+    if selection.profile != "architectures" or options.model:
+        _check_configured(options, survey, setups[0])
     return on_these_gpus(survey, gpus, setups)
 
 
@@ -139,13 +133,9 @@ def on_these_gpus(survey: Survey, gpus: tuple[Gpu, ...], setups: tuple[Setup, ..
     )
 
 
-def first_gpu(gpus: tuple[Gpu, ...]) -> str | None:
-    return next(iter(gpu_slots(gpus)), None)
-
-
-def host_matrix(options: RunOptions, gpus: tuple[Gpu, ...], model: ShrunkModel | None) -> Matrix:
+def host_matrix(options: RunOptions, gpus: tuple[Gpu, ...], models: Models) -> Matrix:
     matrix = read_matrix(not gpus, options.selection.profile)
-    return fitted_matrix(matrix, options.selection, model, options.engine)
+    return fitted_matrix(matrix, options.selection, models.shrunk, options.engine)
 
 
 def assigned_entries(options: RunOptions, matrix: Matrix) -> list[MatrixEntry]:

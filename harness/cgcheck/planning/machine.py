@@ -27,6 +27,10 @@ def gpu_slots(gpus: tuple[Gpu, ...], engine_bytes: int = GPU_BYTES_AN_ENGINE) ->
     return spread or [gpu.id for gpu in sorted(gpus, key=lambda gpu: -gpu.free_bytes)[:1]]
 
 
+def first_gpu(gpus: tuple[Gpu, ...]) -> str | None:
+    return next(iter(gpu_slots(gpus)), None)
+
+
 def gpus_of_worker(gpus: tuple[Gpu, ...], engine_bytes: int, worker: int) -> list[str]:
     """Its own comes first. Further ranks take the next ones, which have room for them."""
     slots = gpu_slots(gpus, engine_bytes)

@@ -1,5 +1,6 @@
 """The files under cases/ that say which engines and scenarios make up the matrix."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,7 @@ class _File(Struct, forbid_unknown_fields=True):
     diagnose: TwinLimits
     setup: _Tables
     user_model: _Tables
+    architecture: _Tables
     model: _Tables = {}
     """Changes to those of models.toml."""
     dtype: str = "bfloat16"
@@ -134,9 +136,10 @@ def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     elif profile == "nightly":
         file = replace(file, setup=file.setup | read_toml(PAIRS, PairCover, 0).setup)
     models = merged(read_toml(CASES / "models.toml", _Tables, 0), file.model)
-    entries, templates = (
-        tuple(_entries(tables, file, models, profile)) for tables in (file.setup, file.user_model)
-    )
+    own = file.architecture if profile == "architectures" else file.user_model
+    entries, templates = (tuple(_entries(t, file, models, profile)) for t in (file.setup, own))
+    if profile == "architectures":  # The grid's scenarios, with no engine for each mode.
+        templates = tuple(replace(each, few=each.grid, grid=()) for each in templates)
     names = file.scenarios + (file.nightly_scenarios if profile == "nightly" else [])
     scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
     explore = replace(file.explore, features=explored_features(emulated))
@@ -151,6 +154,15 @@ def setup_of_model(name: str) -> Setup:
     )
     plain = Setup(name, dtype=file.dtype, limits=file.limits, has_piecewise_engine=False)
     return _setup(plain, {"model": name}, models)
+
+
+@functools.cache
+def architecture_tables() -> _Tables:
+    """By class, what the defaults of its config class lack."""
+    models = read_toml(CASES / "models.toml", _Tables, 0)
+    tables = read_toml(CASES / "architectures.toml", _Tables, 0)
+    configs = ((name, _model(table, models | tables)) for name, table in tables.items())
+    return {name: {k: v for k, v in config.items() if k != "setup"} for name, config in configs}
 
 
 def _inheriting(file: _File, others: _Tables) -> _File:

@@ -61,7 +61,9 @@ class Plan(Struct, frozen=True, dict=True):
         planned = self._engines.get(engine.id)
         if planned and planned.setup == engine.setup and (peak := self.host.peaks.get(engine.id)):
             return with_overhead(peak, engine.setup.ranks.count)
-        return self.engine_bytes
+        models = self.host.models.shrunk
+        model = models.get(engine.setup.name.partition("+")[0]) if len(models) > 1 else None
+        return engine_bytes([engine.setup], model) if model else self.engine_bytes
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -71,7 +73,8 @@ class Plan(Struct, frozen=True, dict=True):
 
     @property
     def engine_bytes(self) -> int:
-        return engine_bytes([entry.setup for entry in self.matrix.entries], self.host.model)
+        """Among many models, each engine waits for the room that its own needs."""
+        return engine_bytes([entry.setup for entry in self.matrix.entries], self.host.models.only)
 
     @property
     def repeat_options(self) -> tuple[str, ...]:
@@ -90,15 +93,17 @@ class Plan(Struct, frozen=True, dict=True):
 
 
 def make_plan(options: RunOptions, host: Host) -> Plan:
-    matrix = host_matrix(options, host.gpus, host.model)
+    matrix = host_matrix(options, host.gpus, host.models)
     entries = assigned_entries(options, matrix)
     named = backend_names(options.selection.backends, host.survey)
     selection = replace(options.selection, backends=named)
     broken = _broken_backends(entries, selection, host.survey)
-    lost = "; ".join([*broken, *_lost_setups(entries, selection, host.survey)])
+    many = selection.profile == "architectures" and not options.model
+    lost = "; ".join([*broken, *(() if many else _lost_setups(entries, selection, host.survey))])
     every_case = cross(entries, host.survey, named)
     try:
-        cases, selection = select(every_case, replace(selection, changed=None), options.scenarios)
+        whole = replace(selection, changed=None, shard=None if many else selection.shard)
+        cases, selection = select(every_case, whole, options.scenarios)
     except BadInput:
         if broken:  # What the selection misses may be theirs.
             raise BrokenRun("; ".join(broken)) from None
@@ -107,6 +112,9 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
                 raise BadInput(f"the setup {setup} {LEFT_OUT}, since {why}") from None
         _check_engine_names(selection, entries, host)
         raise
+    if many and (shard := options.selection.shard):  # Only its own classes have been shrunk.
+        own = tuple(sorted({case.engine.id for case in cases}))
+        selection = replace(selection, shard=replace(shard, engines=own))
     if changed := options.selection.changed:
         cases = [case for case in cases if case.engine.id not in changed.skipped]
         selection = replace(selection, changed=changed)

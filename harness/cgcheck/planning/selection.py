@@ -1,14 +1,14 @@
 """Which part of the matrix a run is about."""
 
 import re
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from cgcheck.core.spec import Mode
 
-Profile = Literal["gate", "nightly"]
-PROFILES: tuple[Profile, ...] = ("gate", "nightly")
+Profile = Literal["gate", "nightly", "architectures"]
+PROFILES: tuple[Profile, ...] = get_args(Profile)
 
 
 class Shard(Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,9 +49,14 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     changed: Changed | None = None
 
     @property
+    def has_own_models(self) -> bool:
+        """They take the place of the matrix's."""
+        return bool(self.model) or self.profile == "architectures"
+
+    @property
     def changes_engines(self) -> bool:
         """The engines are not the matrix's own."""
-        return bool(self.model or self.engine_args) or self.command != "run"
+        return self.has_own_models or bool(self.engine_args) or self.command != "run"
 
     def covers(self, backend: str, mode: Mode, case_id: str) -> bool:
         engine, scenario = case_id.strip().rpartition("/")[0], scenario_of(case_id)

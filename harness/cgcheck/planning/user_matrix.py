@@ -1,7 +1,7 @@
 """Fits the matrix to the user's own model and engine arguments."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,15 +29,14 @@ _FOR_ATTENTION_ALONE = ("enable_prefix_caching", "block_size")
 
 
 def fitted_matrix(
-    matrix: Matrix, selection: Selection, model: ShrunkModel | None, engine: EngineChanges
+    matrix: Matrix, selection: Selection, models: Mapping[str, ShrunkModel], engine: EngineChanges
 ) -> Matrix:
     if not selection.changes_engines:
         return matrix
-    entries = _model_entries(matrix.templates, selection, model) if model else matrix.entries
+    own = (_model_entries(matrix.templates, selection, *each) for each in models.items())
+    entries = tuple(itertools.chain(*own)) if models else matrix.entries
     if not entries:
-        raise BadInput(
-            f"vLLM has no attention or recurrent backend for the model {selection.model}"
-        )
+        raise BadInput(f"vLLM has no attention or recurrent backend for the model {min(models)}")
     entries = tuple(changed_entries(entries, engine))
     # One that was asked for stays, so that placing it says why it does not fit.
     kept = tuple(s for s in matrix.scenarios if s.slug in selection.only or fits(entries, s))
@@ -46,17 +45,18 @@ def fitted_matrix(
 
 
 def _model_entries(
-    templates: Iterable[MatrixEntry], selection: Selection, model: ShrunkModel
+    templates: Iterable[MatrixEntry], selection: Selection, name: str, model: ShrunkModel
 ) -> tuple[MatrixEntry, ...]:
     """Recurrent layers run in every engine, and get engines of their own only if need be."""
-    possible = (entry for entry in templates if _config(entry.setup, model))
-    entries = [replace(e, setup=fitted_setup(e.setup, selection.model, model)) for e in possible]
+    possible = [entry for entry in templates if _config(entry.setup, model)]
+    possible = possible[-1:] if selection.profile == "architectures" else possible
+    entries = [replace(e, setup=fitted_setup(e.setup, name, model)) for e in possible]
     wanted = {backend.strip().upper() for backend in selection.backends}
     found = list(entries) if model.attends else []
     for backend, entry in itertools.product(model.recurrent, entries):
         if not entry.only and (backend in wanted or not model.attends):
-            name = f"{entry.setup.name}+{backend.lower()}"
-            setup = replace(entry.setup, name=name, recurrent=backend)
+            own = f"{entry.setup.name}+{backend.lower()}"
+            setup = replace(entry.setup, name=own, recurrent=backend)
             found.append(replace(entry, setup=setup, only=(backend,), open_to_plugins=False))
     return tuple(found)
 

@@ -9,12 +9,15 @@ from cgcheck.core.errors import BadInput
 from cgcheck.core.files import read_foreign_json, read_text
 from cgcheck.core.secrets import hidden, message_of, revealed
 from cgcheck.core.user_model import UserModel
+from cgcheck.planning.matrix import architecture_tables
 from cgcheck.scenarios.scenario import slug_of
 
 CONFIG = "config.json"
 SPECULATORS = "speculators_config"
 """Marks a drafter in the speculators format."""
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CLASS_NAME = re.compile(r"[A-Z]\w*")
+"""The few models that the Hub has without an owner are in lower case."""
 
 
 class Hub(NamedTuple):
@@ -27,7 +30,7 @@ class Hub(NamedTuple):
 
 
 def read_model(given: str, trusted: bool, hub: Hub | None = None) -> UserModel:
-    """`given` is a folder, a config file, or a name on the Hugging Face Hub.
+    """`given` is a folder, a config file, a name on the Hugging Face Hub or a class of vLLM.
 
     Only a serve line has a `hub`, and only it may name a drafter.
     """
@@ -36,6 +39,8 @@ def read_model(given: str, trusted: bool, hub: Hub | None = None) -> UserModel:
     if given and path.exists():
         file = path / CONFIG if path.is_dir() else path
         name = file.absolute().parent.resolve().name if file.name == CONFIG else file.stem
+    elif _CLASS_NAME.fullmatch(given) and not hub:
+        return model_of_class(given)
     elif _HUB_NAME.fullmatch(given):
         (file, code_folder), name = (
             _download(given, trusted, hub or Hub()),
@@ -53,6 +58,10 @@ def read_model(given: str, trusted: bool, hub: Hub | None = None) -> UserModel:
     )
     code = {source.name: read_text(source) for source in sources}
     return UserModel(given, slug_of(name or "model"), config, code)
+
+
+def model_of_class(name: str) -> UserModel:
+    return UserModel(name, slug_of(name), architecture_tables().get(name, {}), from_defaults=True)
 
 
 def other_file(given: str, file_name: str, hub: Hub) -> Path | None:

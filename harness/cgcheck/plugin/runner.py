@@ -116,4 +116,4 @@ class Runner:
 
     def _repeat(self, planned: PlannedCase) -> tuple[str, ...]:
         plan = self._plan
-        return *selecting_options(planned, plan.options.model is not None), *plan.repeat_options
+        return *selecting_options(planned, plan.selection.has_own_models), *plan.repeat_options

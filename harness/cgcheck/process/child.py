@@ -8,6 +8,7 @@ import socket
 from multiprocessing.connection import Connection
 from typing import Any
 
+import psutil
 from msgspec.structs import replace
 
 from cgcheck.core.evidence import EngineFailure, FailureKind
@@ -39,6 +40,12 @@ class Child:
         with contextlib.suppress(OSError):
             self._socket.connect(str(job.log.with_name(SOCKET)))
         self.send((job, secret_variables()))
+
+    @property
+    def resident_bytes(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return int(psutil.Process(self._pid).memory_info().rss) if self._pid else 0
+        return 0
 
     def fileno(self) -> int:
         return self._connection.fileno()

@@ -13,12 +13,15 @@ from msgspec.structs import replace
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.evidence import EngineFailure, StepEvidence
 from cgcheck.core.ranks import name_ranks
+from cgcheck.core.user_model import UserModel
 from cgcheck.process import messages
 from cgcheck.process.child import Child, Stopped
 from cgcheck.process.launcher import new_log
+from cgcheck.process.resources import GIB
 
 _IMPORT_SECONDS = 900
 _LONGEST_PHASE_SECONDS = 3600
+_MOST_BYTES_TO_SHRINK = 12 * GIB
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_FOR_THE_OTHERS = 1.0
 """A rank that loses a peer may raise before the peer's death is known."""
@@ -51,6 +54,10 @@ class Group:
     @property
     def doing(self) -> str:
         return self._children[0].phase.during
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(child.resident_bytes for child in self._children)
 
     def send(self, message: object) -> None:
         for rank, child in enumerate(self._children):
@@ -157,9 +164,13 @@ class Group:
 def ask(launcher: Path, task: messages.Task, gpu: str | None) -> Any:
     """For a task with one answer."""
     job = messages.Job(task, new_log(launcher), gpu)
-    with contextlib.closing(Group([job], _IMPORT_SECONDS)) as group:
+    most = _MOST_BYTES_TO_SHRINK if isinstance(task, UserModel) else math.inf
+    group: Group = Group([job], _IMPORT_SECONDS, lambda: group.resident_bytes > most)
+    with contextlib.closing(group):
         try:
             _, answer = next(group.receive())
+        except Cancelled:
+            answer = BadInput(f"shrinking it takes more than {most // GIB} GiB of memory")
         except Stopped as stop:
             failure = stop.failure
             raise BrokenRun(f"{failure.during}: {failure.cause}\n\n{failure.log}".strip()) from None

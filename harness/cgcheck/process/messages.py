@@ -11,7 +11,7 @@ from cgcheck.core.evidence import Explanation, FailureKind, Inspection, RowError
 from cgcheck.core.spec import EngineSpec, ForcedMode, Mode
 from cgcheck.core.step import StepId
 from cgcheck.core.survey import SurveyTask
-from cgcheck.core.user_model import UserModel
+from cgcheck.core.user_model import ListArchitectures, UserModel
 from cgcheck.process.overlay import Overlay
 from cgcheck.scenarios.scenario import Scenario
 
@@ -54,7 +54,7 @@ class EngineTask(Struct):
     scrutiny: Scrutiny = Scrutiny()
 
 
-Task = SurveyTask | UserModel | DeploymentTask | EngineSpec | EngineTask
+Task = SurveyTask | UserModel | ListArchitectures | DeploymentTask | EngineSpec | EngineTask
 
 
 class Rank(Struct, frozen=True):

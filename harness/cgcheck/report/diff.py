@@ -155,7 +155,8 @@ def _growth_of_engines(old: Run, new: Run) -> Iterator[Change]:
 def _selected(old: Selection, new: Selection) -> Callable[[Case], bool]:
     """Which of the old cases the new run should have."""
     other_engines = (old.model, old.engine_args) != (new.model, new.engine_args)
-    if new.picked or other_engines or (old.profile, new.profile) == ("nightly", "gate"):
+    narrower = old.profile != new.profile and (old.profile, new.profile) != ("gate", "nightly")
+    if new.picked or other_engines or narrower:
         return lambda case: False
     if new.files and new.files == old.files:
         # A scenario that was taken out of the same files has vanished.

@@ -107,6 +107,14 @@ def _seem_fixed(run: Run) -> list[str]:
     return sorted({name for name, outcome in met if outcome == "seems fixed"} - shown)
 
 
+def _architectures(run: Run) -> str:
+    judged = (case for case in run.cases if case.verdict in ("pass", "known", "fail"))
+    names = {case.engine.partition("/")[2].partition("/")[0].partition("+")[0] for case in judged}
+    text = f"{counted(len(names), 'architecture')} got a verdict."
+    others = len(run.architectures_not_run)
+    return f"{text} {others:,} more cannot run; results.json says why." if others else text
+
+
 def notes(run: Run) -> list[str]:
     lines = []
     if run.environment.emulated:
@@ -139,6 +147,8 @@ def notes(run: Run) -> list[str]:
     if run.backends_not_run and not picked:
         others = counted(len(run.backends_not_run), "other registered backend")
         lines.append(f"Not run: {others}; results.json says why.")
+    if run.selection.profile == "architectures":
+        lines.append(_architectures(run))
     if run.not_checked:
         lines.append(f"Not checked: {'; '.join(run.not_checked)}.")
     return [*lines, *run.advice]

@@ -11,8 +11,8 @@ from cgcheck.core.files import check_writable, write_atomically
 from cgcheck.core.spec import PlainEngine
 from cgcheck.core.text import printable, say_since
 from cgcheck.planning.arguments import add_run_options
-from cgcheck.planning.host import Host, first_gpu, open_host
-from cgcheck.planning.machine import GPU_BYTES_AN_ENGINE, gpus_of_worker
+from cgcheck.planning.host import Host, open_host
+from cgcheck.planning.machine import GPU_BYTES_AN_ENGINE, first_gpu, gpus_of_worker
 from cgcheck.planning.options import RunOptions, read_options
 from cgcheck.planning.plan import make_plan
 from cgcheck.planning.planned_case import PlannedCase

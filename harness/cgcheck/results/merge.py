@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cgcheck.core.errors import BadInput
+from cgcheck.core.spec import GraphSupport
 from cgcheck.results.folder import claimed
 from cgcheck.results.run import Run, read_run, result_file
 from cgcheck.results.stale import FILE_NAME
@@ -38,10 +39,17 @@ def merge(parts: Sequence[tuple[str, Run]]) -> Run:
         if count > 1:
             raise BadInput(f"the case {key} is in {count} parts, so they are not of one matrix")
     picked = any(run.selection.picked for _, run in parts)
+    declared: dict[str, tuple[GraphSupport, ...]] = {}
+    for name, levels in (each for _, run in parts for each in run.declared.items()):
+        declared[name] = tuple(dict.fromkeys([*declared.get(name, ()), *levels]))
     whole = replace(
         first,
         incomplete="; ".join(f"{name}: {run.incomplete}" for name, run in parts if run.incomplete),
         selection=replace(first.selection, shard=None, picked=picked),
+        # Shards of the profile `architectures` each know only their own classes.
+        declared=declared,
+        backends_not_run={n: why for n, why in first.backends_not_run.items() if n not in declared},
+        architectures_not_run={k: v for _, r in parts for k, v in r.architectures_not_run.items()},
         engines=[engine for _, run in parts for engine in run.engines],
         cases=cases,
     )

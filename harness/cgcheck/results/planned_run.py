@@ -13,6 +13,7 @@ from cgcheck.planning.matrix import Matrix, read_matrix
 from cgcheck.planning.plan import Plan
 from cgcheck.process.variables import replaces_the_allocator
 from cgcheck.results.run import FORMAT, Run
+from cgcheck.scenarios.scenario import slug_of
 
 _NOT_CHECKED = (
     f"pipeline parallelism, since {NO_PIPELINES}",
@@ -42,7 +43,8 @@ def planned_run(plan: Plan) -> Run:
         incomplete=plan.incomplete,
         selection=plan.selection,
         strict=plan.options.strict,
-        shrunk=host.model.changes if host.model else (),
+        shrunk=only.changes if (only := host.models.only) else (),
+        architectures_not_run=_architectures_not_run(plan),
         not_checked=_not_checked(plan),
         declared=declared,
         whole_grid=not (plan.selection.narrows_backends or plan.selection.changes_engines),
@@ -51,6 +53,17 @@ def planned_run(plan: Plan) -> Run:
         new_in_vllm=host.new_in_vllm,
         cases=[],
     )
+
+
+def _architectures_not_run(plan: Plan) -> dict[str, str]:
+    if plan.selection.profile != "architectures":
+        return {}
+    found = {slug_of(name): why for name, why in plan.host.models.refused.items()}
+    running = {c.engine.setup.name.partition("+")[0] for c in plan.every_case if not c.unsupported}
+    refusals = {name.partition("+")[0]: why for name, why in plan.host.survey.refusals.items()}
+    for name in plan.host.models.shrunk.keys() - running:
+        found[name] = refusals.get(name, "no backend takes it here")
+    return dict(sorted(found.items()))
 
 
 def _not_checked(plan: Plan) -> tuple[str, ...]:

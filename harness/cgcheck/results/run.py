@@ -139,6 +139,8 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
     whole_grid: bool = False
     """The run must fill every cell of its backends' grids."""
     backends_not_run: dict[str, str] = {}
+    architectures_not_run: dict[str, str] = {}
+    """Under that profile, why a class has no engine."""
     unused_known_failures: tuple[str, ...] = ()
     new_in_vllm: tuple[str, ...] = ()
     """The builders and captures of its vLLM that no setup is known to reach."""

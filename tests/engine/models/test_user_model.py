@@ -167,7 +167,7 @@ def test_a_multimodal_model_without_a_class_for_its_text_is_shrunk_whole(shrink)
 
 
 def has_engines_with_images(model):
-    matrix = fitted_matrix(read_matrix(False), Selection(model="m"), model, EngineChanges())
+    matrix = fitted_matrix(read_matrix(False), Selection(model="m"), {"m": model}, EngineChanges())
     return any(row.setup.images and row.setup.model == model.with_images for row in matrix.entries)
 
 
@@ -187,7 +187,7 @@ def test_one_that_takes_no_images_has_its_text_checked_and_says_so(shrink):
 
 
 def gpu_setups(model):
-    matrix = fitted_matrix(read_matrix(False), Selection(model="m"), model, EngineChanges())
+    matrix = fitted_matrix(read_matrix(False), Selection(model="m"), {"m": model}, EngineChanges())
     return {row.setup.name: row.setup for row in matrix.entries}
 
 
@@ -226,7 +226,7 @@ def test_a_type_that_only_vllm_has_runs_without_its_code_and_the_summary_says_so
 def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(shrink):
     model = shrink({"model_type": "mamba2", "time_step_limit": [0.0, {"__float__": "Infinity"}]})
     matrix = fitted_matrix(
-        read_matrix(emulated=False), Selection(model="m"), model, EngineChanges()
+        read_matrix(emulated=False), Selection(model="m"), {"m": model}, EngineChanges()
     )
     assert {row.only for row in matrix.entries} == {("MAMBA2",)}
 

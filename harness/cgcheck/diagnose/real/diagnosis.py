@@ -19,7 +19,8 @@ from cgcheck.diagnose.real.verdict import describe_checks
 from cgcheck.diagnose.remedies import Remedy, Running, describe, remedies
 from cgcheck.diagnose.verdict import Attempt
 from cgcheck.planning.gpus import Gpu
-from cgcheck.planning.host import first_gpu, launch_vllm
+from cgcheck.planning.host import launch_vllm
+from cgcheck.planning.machine import first_gpu
 from cgcheck.process.group import ask
 
 _OFFLINE = Gap("the defaults in which `LLM` differs from `vllm serve`, which ran your arguments")

@@ -267,6 +267,11 @@ MEDIA_LIMITS = Hook(
     ":MultiModalProcessingInfo.get_supported_mm_limits",
     "vLLM's Transformers backend would load a processor to learn which media to turn off.",
 )
+CONFIG_RETRY = Hook(
+    "vllm.transformers_utils.config:with_retry",
+    "vLLM waits two seconds and reads a config again, though a local one stays as invalid.",
+    "if present",
+)
 SELECTOR = Hook(
     "vllm.v1.attention.selector:_cached_get_attn_backend",
     "It shows which layers ask for a backend, and which dictate their own.",

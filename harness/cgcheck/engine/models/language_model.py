@@ -32,8 +32,11 @@ def served_part(own: UserModel, scratch: Path) -> UserModel:
     return replace(own, config=json.loads(parsed.to_json_string(use_diff=False)))
 
 
-def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
-    """Its config, and what that lacks. Refuses what it can before any of it is built."""
+def language_models(own: UserModel) -> list[tuple[dict[str, Any], list[str]]]:
+    """The configs to try, each with what it lacks. Refuses what it can before any is built.
+
+    A text model that stands alone gets Transformers as a truth, unless the class was asked for.
+    """
     values, changes = dict(own.config), []
     if values.get("is_encoder_decoder"):
         raise BadInput("it is an encoder-decoder, and only decoders are checked")
@@ -47,18 +50,26 @@ def language_model(own: UserModel) -> tuple[dict[str, Any], list[str]]:
         text[_POSITIONS] = _MOST_POSITIONS
     if isinstance(count := text.get(_POSITIONS), int) and count > _MOST_STRETCHED_POSITIONS:
         raise BadInput(f"`{_POSITIONS}` is {count}, and the limit is {_MOST_STRETCHED_POSITIONS}")
+    found = []
     if key:
-        changes.append("only its text model")
         values[key] = text = without_weights(text)
         if not own.code and _architecture(text) in ModelRegistry.models:
-            values = text
-    if not (architecture := _architecture(values) or _own_class(values, own)):
+            found.append((text, [*changes, "only its text model"]))
+        changes.append("without its encoders")
+    found.insert(0 if own.from_defaults else len(found), (values, changes))
+    if not (served := [(config, lacks) for each, lacks in found if (config := _served(each, own))]):
         raise BadInput(_why_not_served(values))
+    return served
+
+
+def _served(values: dict[str, Any], own: UserModel) -> dict[str, Any] | None:
+    if not (architecture := _architecture(values) or _own_class(values, own)):
+        return None
     values = without_weights(values) | {"architectures": [architecture]}
     if own.code:
-        return values | {CODE: own.code}, changes
+        return values | {CODE: own.code}
     values.pop("auto_map", None)
-    return values, changes
+    return values
 
 
 def _has_too_many_positions(text: dict[str, Any]) -> bool:

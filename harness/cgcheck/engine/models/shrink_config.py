@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from cgcheck.core.errors import BadInput, BrokenRun
 from cgcheck.core.secrets import message_of
-from cgcheck.core.user_model import CODE, Part, ShrunkModel, UserModel, text_key
+from cgcheck.core.user_model import CODE, Part, ShrunkModel, UserModel, heads_of_a_rank, text_key
 from cgcheck.engine.drive.checkpoints import Checkpoints
+from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.models.architectures import default_config
 from cgcheck.engine.models.folders import model_folder, write_config
-from cgcheck.engine.models.language_model import language_model, served_part
+from cgcheck.engine.models.language_model import language_models, served_part
 from cgcheck.engine.models.reference import Reference
 from cgcheck.engine.models.skeleton import Serving, Skeleton
 from cgcheck.engine.models.weights.routing import ACTIVE_COUNTS, EXPERT_COUNTS
@@ -37,8 +40,11 @@ _WIDTHS = (
 )
 _EXPERT_GROUPS = ("n_group", "num_expert_group", "topk_group")
 _SHARING, _DENSE_FIRST = "num_kv_shared_layers", "first_k_dense_replace"
+_HEADS = ("num_attention_heads", "num_key_value_heads")
+_FEWEST_HEADS, _FEWEST_LATENT_HEADS = 4, 16
 _SIZES = (
     *("num_hidden_layers", _SHARING, _DENSE_FIRST, "hidden_size", "vocab_size"),
+    *_HEADS,
     *(*_WIDTHS, *EXPERT_COUNTS, *ACTIVE_COUNTS),
 )
 
@@ -64,7 +70,7 @@ class _Candidate:
     def spelt(self, key: str) -> str:
         return str(self.skeleton.text.attribute_map.get(key, key))
 
-    def changed(self, changes: dict[str, Any]) -> "_Candidate | None":
+    def changed(self, changes: dict[str, Any], same_heads: bool = True) -> "_Candidate | None":
         """None if the changes break the model, or touch what has to be kept."""
         spelt = {self.spelt(key): new for key, new in changes.items()}
         # A published config may have a value under its other name, or under both.
@@ -75,29 +81,32 @@ class _Candidate:
         except Exception:
             traceback.print_exc()
             return None
-        return model if set(model.kinds) == set(self.kinds) else None
+        old, new = set(self.kinds), set(model.kinds)
+        return model if (old == new if same_heads else len(old) == len(new)) else None
 
 
 def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
+    if hooks.CONFIG_RETRY.exists():
+        hooks.CONFIG_RETRY.replace(lambda read, *args, **kwargs: read())
+    if own.from_defaults:
+        own = replace(own, config=default_config(own.given, own.config))
     own = served_part(own, scratch)
-    values, changes = language_model(own)
     stated = str(own.config.get("dtype") or own.config.get("torch_dtype"))
     dtype = "float16" if stated == "float16" else "bfloat16"
-    try:
-        published = model = _Candidate(values, Serving(dtype, own.cache_dtype, scratch))
-    except BadInput:
-        raise
-    except Exception as error:
-        traceback.print_exc()
-        raise BadInput(f"vLLM cannot build it here: {_one_line(error)}") from None
+    published, changes = _first_that_builds(own, Serving(dtype, own.cache_dtype, scratch))
+    model = published
     if (model.get(_DENSE_FIRST) or 0) > 1:
         model = model.changed({_DENSE_FIRST: 1}) or model
     model = next(filter(None, map(model.changed, _fewer_layers(model))), model)
+    if own.from_defaults:  # Nobody serves these heads.
+        model = _with_fewer_heads(model)
     attempts = list(_narrower(model))
     if all_at_once := model.changed({key: new for each in attempts for key, new in each.items()}):
         model, attempts = all_at_once, []
     for attempt in attempts:
         model = model.changed(attempt) or model
+    if model.skeleton.parameters > _MOST_PARAMETERS:
+        model = _with_fewer_heads(model)
     changes += {
         published.spelt(key): f"{key} {old or 'default'} -> {new}"
         for key in _SIZES
@@ -105,7 +114,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
     }.values()
     if (parameters := model.skeleton.parameters) > _MOST_PARAMETERS:
         raise BadInput(
-            f"it cannot be shrunk below {parameters:,} parameters without changing its attention "
+            f"it cannot be shrunk below {parameters:,} parameters without changing its head size "
             f"or its kinds of layer, and the limit is {_MOST_PARAMETERS:,}"
         )
     no_reference, multimodal, quantized = _why_no_reference(model), None, None
@@ -141,6 +150,34 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         state_bytes=model.skeleton.state_bytes,
         lacks=lacks,
     )
+
+
+def _first_that_builds(own: UserModel, serving: Serving) -> tuple[_Candidate, list[str]]:
+    """With what it lacks."""
+    errors = []
+    for values, changes in language_models(own):
+        try:
+            return _Candidate(values, serving), changes
+        except BadInput:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            errors.append(_one_line(error))
+    raise BadInput(f"vLLM cannot build it here: {errors[0]}")
+
+
+def _with_fewer_heads(model: _Candidate) -> _Candidate:
+    """Those of one tensor-parallel rank. A head keeps its size, and a group its heads."""
+    known = model.stated | {key: model.get(key) for key in (*_HEADS, "hidden_size")}
+    if known.get("head_dim") and known["head_dim"] * known[_HEADS[0]] == known["hidden_size"]:
+        del known["head_dim"]  # Some models never read it, so the hidden size must follow.
+    heads, groups = (known[key] if isinstance(known[key], int) else 0 for key in _HEADS)
+    fewest = _FEWEST_LATENT_HEADS if model.get("kv_lora_rank") else _FEWEST_HEADS
+    for ranks in () if model.skeleton.sparse else range(heads // fewest, 1, -1):
+        even = not heads % ranks and not (groups or heads) % ranks
+        if even and (fewer := model.changed(heads_of_a_rank(known, ranks, 1), same_heads=False)):
+            return fewer
+    return model
 
 
 @contextlib.contextmanager
@@ -184,7 +221,8 @@ def _why_no_reference(model: _Candidate) -> str:
         return f"{stage} ({_one_line(error)[:120]})"
     if unloaded := loaded.unloaded:
         return f"its model lacks {unloaded[0]}"
-    return "" if loaded.kinds == model.kinds else "it reads the config as another model"
+    same = type(loaded.module) is type(model.skeleton.module) and loaded.kinds == model.kinds
+    return "" if same else "it reads the config as another model"
 
 
 def _is_the_machine_s(error: Exception) -> bool:
