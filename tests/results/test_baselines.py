@@ -25,7 +25,8 @@ RUNS = {
 }
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
 # Nightly's baseline is older than these. Renewing it empties both sets.
-NEWER_BUGS = {"draft-model-padding", "lora-reload"}
+NEWER_BUGS = {"bert-token-types", "draft-model-padding", "fast-prefill-breakable", "lora-reload"}
+NEWER_BUGS |= {"qwen3-vl-deepstack"}
 NEWER_PATCHES = {"flash-attn-dcp-padding"}
 
 

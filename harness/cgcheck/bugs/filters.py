@@ -87,6 +87,8 @@ def engine_traits(engine: EngineSpec, choices: Choices) -> Traits:
         "window": bool(choices.window),
         "soft_cap": bool(model.get("attn_logit_softcapping")),
         "images": setup.images,
+        "tower": setup.tower,
+        "fast_prefill": setup.fast_prefill,
         "lora": bool(setup.adapters),
         "drafts": bool(setup.drafts),
         "async_scheduling": overlaps,

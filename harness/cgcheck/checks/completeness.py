@@ -62,6 +62,8 @@ def _why_never_due(check: Check, engine: EngineSpec, facts: EngineFacts) -> str:
         reasons["reference"] = f"Transformers cannot judge, as {facts.no_reference}"
     if not facts.solo_noise:
         reasons["solo"] = "Transformers judges"
+    if not facts.block_sizes:
+        reasons["writes"] = "the model has no KV cache"
     if not facts.batch_invariant:
         reasons["invariance"] = "not promised"
     return reasons.get(check, "no step has a request")
@@ -96,7 +98,8 @@ def _checks_of(
             yield "poison", _poison(seen, "the drafter did not run again")
     if not of_target:
         return
-    yield "writes", _unless(seen.audited, "the cache was not audited")
+    if facts.block_sizes or engine.setup.kind.attention != "encoder_only":
+        yield "writes", _unless(seen.audited, "the cache was not audited")
     if step.step.queries and not step.id.context:
         yield "poison", _poison(seen, "the step was not run again")
         if step.replayed:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import force_setattr, replace
 
 from cgcheck.core.errors import BadInput, choose
-from cgcheck.core.features import FEATURES, Misfit, with_features
+from cgcheck.core.features import FEATURES, Misfit, why_unchecked, with_features
 from cgcheck.core.limits import Limits
 from cgcheck.core.ranks import ranks_of
 from cgcheck.core.secrets import hidden
@@ -23,22 +23,19 @@ RESERVED = (
     *("hf_overrides", "hf_config_path", "load_format", "quantization", "trust_remote_code"),
 )
 """With these changed behind its back, cgcheck would promise wrong modes, or check another model."""
-NO_PIPELINES = "vLLM does not run its stages under an external launcher"
 NO_MICRO_BATCHES = "vLLM has graphs for them only with DeepEP and its like, which link several GPUs"
 _UNHONOURED = {
     r"spec_\w+": "a setup chooses the drafter, and `engine.drafts` the number of drafts",
     r"(max_)?cudagraph_capture_sizes?": "use `engine.capture_sizes`",
-    r"pipeline_parallel_size": NO_PIPELINES,
     r"enable_dbo|ubatch_size|dbo_\w+": NO_MICRO_BATCHES,
     r"data_parallel_(?!size$)\w+|nnodes|node_rank|master_\w+|device_ids": "it starts the ranks "
     "itself, on this machine",
     r"enable_(elastic_ep|eplb)|eplb_config": "experts that move would change a step's reruns",
     r"enable_hc_sp": "it leaves a rank only some of the rows that cgcheck compares",
     r"(kv|ec|weight)_transfer_config|kv_offloading_\w+": "an engine has no connector",
-    r"pooler_config|diffusion_config": "only decoders that generate token by token are checked",
+    r"diffusion_config": "diffusion models are not checked",
     r"default_mm_loras|enable_tower_connector_lora": "only the language model gets adapters",
     r"lora_target_modules": "the adapters are drawn for all projections",
-    r"kv_sharing_fast_prefill": "it leaves out rows that cgcheck compares",
 }
 """By a pattern of their names, why these would go unchecked."""
 _DIAGNOSE = "give your serve line to `cgcheck diagnose`"
@@ -54,7 +51,8 @@ _IN_ITS_PLACE = {
     r"async_scheduling|scheduler_cls": "use --engine defaults, which runs vLLM's own scheduler",
     r"kv_cache_memory_bytes|num_gpu_blocks_override": "use `engine.cache_tokens`",
     r"distributed_executor_backend": "give only the sizes, such as tensor_parallel_size",
-    r"load_format|worker_cls|runner|convert": "use `cgcheck watch`, which takes any real server",
+    r"runner|convert": "use the feature `pooling`, or --model with a pooling model",
+    r"load_format|worker_cls": "use `cgcheck diagnose --real`, which takes any real server",
 }
 MOST_ADAPTERS = 64
 
@@ -91,8 +89,8 @@ class EngineChanges(Limits, frozen=True):
             raise ValueError(f"cgcheck sets the option {name!r} itself; {in_its_place(name)}")
         for name in self.options:
             if why := why_unhonoured(name):
-                watch = "" if "`engine." in why else "; `cgcheck watch` takes any real server"
-                raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}{watch}")
+                real = "" if "`engine." in why else "; `cgcheck diagnose --real` takes it"
+                raise ValueError(f"cgcheck cannot honour the option {name!r}: {why}{real}")
         ranks_of(self.options)
         if isinstance(most := self.options.get("max_loras"), int) and most > MOST_ADAPTERS:
             raise ValueError(f"'max_loras' is {most}, and cgcheck takes up to {MOST_ADAPTERS}")
@@ -118,7 +116,7 @@ def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
     cache = max(limits.cache_tokens, limits.max_model_len)
     digest = hashlib.sha256(msgspec.json.encode(changes, order="sorted")).hexdigest()[:6]
     drafts = setup.drafts if engine.drafts is None else engine.drafts
-    return replace(
+    changed = replace(
         setup,
         name="+".join([setup.name, *engine.features, digest]),
         limits=replace(limits, capture_sizes=sizes, cache_tokens=cache),
@@ -128,3 +126,6 @@ def changed_setup(setup: Setup, engine: EngineChanges) -> Setup:
         drafter=setup.drafter if drafts else None,
         speculation=setup.speculation if drafts else {},
     )
+    if why := why_unchecked(changed):
+        raise BadInput(f"on the setup {setup.name}, {why}")
+    return changed

@@ -5,10 +5,16 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from cgcheck.core.spec import Setup, merged
+from cgcheck.core.spec import ModelKind, Setup, merged
 from cgcheck.core.user_model import text_key, text_of
 
 _DRAFTS = 3
+_TOWER_GRAPHS = {
+    "cudagraph_mm_encoder": True,
+    "encoder_cudagraph_token_budgets": [8, 32, 64],
+    "encoder_cudagraph_max_vision_items_per_batch": 3,
+}
+"""The largest holds a scenario's largest image."""
 _TAKE_ANY_HEADS = ("llama", "mistral", "gemma2", "granite_swa", "qwen3_moe")
 """Model types in which no other value depends on `head_dim`."""
 
@@ -104,6 +110,17 @@ def _fit_lora(setup: Setup, name: str) -> Setup:
     return replace(setup, dtype="float16") if setup.dtype == "float32" else setup
 
 
+def _small_tower(setup: Setup, name: str) -> Setup:
+    """Two blocks of a tower that takes flat patches, as those of the Qwen-VL family do."""
+    vision = setup.model.get("vision_config") or {}
+    if not (setup.images and {"depth", "patch_size", "temporal_patch_size"} <= vision.keys()):
+        raise Misfit(f"{name} needs images, and a vision tower like Qwen-VL's")
+    output = "out_hidden_size" if "out_hidden_size" in vision else "hidden_size"
+    small = {"intermediate_size": 256, "deepstack_visual_indexes": [0, 1]}
+    small |= {"fullatt_block_indexes": [1], "depth": 2, output: text_of(setup.model)["hidden_size"]}
+    return setup.changed({"model": {"vision_config": {k: small[k] for k in vision.keys() & small}}})
+
+
 def _options(**options: Any) -> dict[str, Any]:
     return {"options": options}
 
@@ -145,6 +162,7 @@ FEATURES: dict[str, Feature] = {
     ),
     "pcp2": Feature("ranks", _options(prefill_context_parallel_size=2), explored="on a GPU"),
     "dp2": Feature("ranks", _options(data_parallel_size=2), _needs_experts),
+    "pp2": Feature("ranks", _options(pipeline_parallel_size=2), explored="never"),
     "ep": Feature("experts", _options(enable_expert_parallel=True), _needs_experts, "never"),
     "interleave4": Feature("interleave", _options(cp_kv_cache_interleave_size=4), explored="never"),
     "drafts": Feature("drafter", {"drafts": _DRAFTS}),
@@ -170,6 +188,18 @@ FEATURES: dict[str, Feature] = {
     "defaults": Feature("compiler", {"defaults": True}, explored="never"),
     "served": Feature("scheduler", {"vllm_scheduler": True}),
     "sleep": Feature("sleep", _options(enable_sleep_mode=True)),
+    "pooling": Feature("runner", {"kind": ModelKind(pooling=True)}, explored="never"),
+    "prompt-embeds": Feature("prompts", _options(enable_prompt_embeds=True), explored="never"),
+    "fast-prefill": Feature("prefill", _options(kv_sharing_fast_prefill=True), explored="never"),
+    "transformers": Feature("model code", _options(model_impl="transformers"), explored="never"),
+    "offload": Feature("offload", _options(cpu_offload_gb=1), explored="never"),
+    "prefetch": Feature(
+        "offload", _options(offload_group_size=1, offload_num_in_group=1), explored="never"
+    ),
+    "partition": Feature(
+        "partition", {"compilation": {"use_inductor_graph_partition": True}}, explored="never"
+    ),
+    "tower": Feature("tower", {"tower": True, "compilation": _TOWER_GRAPHS}, _small_tower, "never"),
     "invariant": Feature("invariance", {"batch_invariant": True}, explored="never"),
     # FlashInfer decodes in its wrappers, or in the kernel of TensorRT-LLM that suits the GPU.
     "wrappers": _attention(use_trtllm_attention=False),
@@ -189,7 +219,25 @@ def with_features(setup: Setup, names: Iterable[str]) -> Setup:
         if held and (feature.kind != "head size" or held == name):
             raise Misfit(f"it cannot get {name}, since it has {held}")
         setup = feature.fit(setup, name).changed(feature.sets)
+        if why := why_unchecked(setup):
+            raise Misfit(f"it cannot get {name}, since {why}")
     return setup
+
+
+def why_unchecked(setup: Setup) -> str:
+    """Of a combination that cgcheck has no way to drive or to judge."""
+    ranks, scheduled = setup.ranks, setup.drafts or setup.vllm_scheduler
+    if not setup.kind.is_plain and (scheduled or setup.images):
+        return "only a decoder that generates is checked with drafts, images or vLLM's scheduler"
+    if ranks.pipeline > 1 and (scheduled or ranks.data * ranks.prefill_context > 1):
+        return "pipeline stages are checked without drafts, vLLM's scheduler, DP and PCP"
+    if (ranks.pipeline > 1 or setup.fast_prefill) and setup.no_reference:
+        return "pipeline stages and fast prefill need a model that Transformers builds"
+    if setup.embeds_prompts and ranks.count > ranks.tensor:
+        return "prompt embeddings are checked with no other ranks than tensor-parallel ones"
+    if setup.drafter and (setup.embeds_prompts or setup.fast_prefill):
+        return "a drafter with a model is checked without prompt embeddings and fast prefill"
+    return ""
 
 
 def can_have(setup: Setup, names: Iterable[str]) -> bool:
@@ -208,7 +256,7 @@ def features_of(setup: Setup) -> dict[str, str]:
     """By kind, those that `explore` pairs up. A value that no feature sets gets a name too."""
     text, options, ranks = text_of(setup.model), setup.options, setup.ranks
     sizes = {"tp": ranks.tensor // ranks.decode_context, "dcp": ranks.decode_context}
-    sizes |= {"pcp": ranks.prefill_context, "dp": ranks.data}
+    sizes |= {"pcp": ranks.prefill_context, "dp": ranks.data, "pp": ranks.pipeline}
     cache = options.get("kv_cache_dtype", "auto")
     exact = {
         feature.kind: name

@@ -36,6 +36,9 @@ class EngineFilter(_Table, frozen=True):
     """All attention layers have the same sliding window."""
     soft_cap: bool | None = None
     images: bool | None = None
+    tower: bool | None = None
+    """A vision tower runs."""
+    fast_prefill: bool | None = None
     lora: bool | None = None
     drafts: bool | None = None
     async_scheduling: bool | None = None

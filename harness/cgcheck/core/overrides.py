@@ -61,7 +61,10 @@ ARGUMENTS: dict[str, Override] = {
     "sleep_preserve_parameter_names": Override("A reload restores only the target's weights."),
     "skip_tokenizer_init": Override("Scenarios are made of token ids."),
     "load_format": Override("The weights are drawn, since vLLM's dummy ones hide wrong attention."),
-    "language_model_only": Override("No vision tower is built. Images are drawn embeddings."),
+    "language_model_only": Override(
+        "Images and audio are drawn embeddings, unless the setup has the feature `tower`.", False
+    ),
+    "mm_encoder_attn_backend": Override("No other attention of a tower can be emulated."),
 }
 """Keys of vLLM's `EngineArgs`. A dot reaches into a table."""
 

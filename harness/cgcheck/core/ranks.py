@@ -10,6 +10,7 @@ OPTIONS = {
     "decode_context": "decode_context_parallel_size",
     "prefill_context": "prefill_context_parallel_size",
     "data": "data_parallel_size",
+    "pipeline": "pipeline_parallel_size",
 }
 ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 SHARING_A_GPU = {
@@ -32,10 +33,11 @@ class Ranks(Struct, frozen=True):
     """These are ranks of the other kinds, which also share out each request's cache."""
     prefill_context: int = 1
     data: int = 1
+    pipeline: int = 1
 
     @property
     def count(self) -> int:
-        return self.tensor * self.prefill_context * self.data
+        return self.tensor * self.prefill_context * self.data * self.pipeline
 
     def data_rank(self, rank: int) -> int:
         """Ranks with the same one get the same batch."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cgcheck.core.limits import Limits
 from cgcheck.core.ranks import Ranks, ranks_of
-from cgcheck.core.step import Role, Step
+from cgcheck.core.step import Query, Role, Step
 
 Mode = Literal["eager", "piecewise", "full"]
 GraphConfig = Literal["NONE", "PIECEWISE", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL"]
@@ -43,6 +43,34 @@ Kernel = Literal["FA2", "FA3", "FA4", "XQA", "TRTLLM_GEN", "FP8"]
 """Those among which vLLM picks by the machine. `FP8` are the matrix products in that type."""
 
 
+class ModelKind(Struct, frozen=True, forbid_unknown_fields=True):
+    """The defaults are those of a decoder that generates text."""
+
+    attention: Literal["decoder", "encoder_only", "encoder_decoder"] = "decoder"
+    """As vLLM's `AttentionType`."""
+    pooling: bool = False
+    """It embeds, classifies or scores its prompts, and never decodes."""
+    whole_prompts: bool = False
+    """vLLM never splits a prompt into chunks."""
+    token_types: bool = False
+    """It tells the two texts of a pair apart, as a BERT reranker does."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self == ModelKind()
+
+    @property
+    def has_audio(self) -> bool:
+        """Each request has an input for the encoder, which the decoder attends to."""
+        return self.attention == "encoder_decoder"
+
+    def resolved(self, graphs: GraphConfig) -> GraphConfig:
+        """vLLM has only one kind of graph for these models."""
+        if graphs == "NONE" or self.is_plain:
+            return graphs
+        return "PIECEWISE" if self.pooling else "FULL_DECODE_ONLY"
+
+
 class Setup(Struct, frozen=True, dict=True):
     """A model and the options that it is served with."""
 
@@ -71,8 +99,11 @@ class Setup(Struct, frozen=True, dict=True):
     """vLLM's scheduler picks the batches, and a scenario only says when requests arrive."""
     recurrent: str | None = None
     """The backend under test, where the model's layers dictate it."""
+    kind: ModelKind = ModelKind()
     images: bool = False
     """Its prompts have images, which the model is given as embeddings."""
+    tower: bool = False
+    """They come as pixels instead, and its vision tower runs them in graphs of its own."""
     quantized: bool = False
     """Its weights have the quantization of the user's checkpoint."""
     sinks: bool = False
@@ -113,6 +144,22 @@ class Setup(Struct, frozen=True, dict=True):
         """How many LoRA adapters a step may have."""
         most = self.options.get("max_loras", 1) if self.options.get("enable_lora") else 0
         return most if isinstance(most, int) else 0
+
+    @property
+    def embeds_prompts(self) -> bool:
+        """Some prompts come as embeddings, in place of tokens."""
+        return bool(self.options.get("enable_prompt_embeds"))
+
+    @property
+    def fast_prefill(self) -> bool:
+        """The layers that share a KV cache compute only the last row of each prompt chunk."""
+        return bool(self.options.get("kv_sharing_fast_prefill"))
+
+    def judged(self, query: Query) -> Query:
+        """The tokens of a query whose rows vLLM computes in earnest."""
+        if self.fast_prefill and not query.decode:
+            return Query(query.request, query.end - 1, 1, decode=False)
+        return query.without_placeholders
 
     @property
     def prefix_block(self) -> int:

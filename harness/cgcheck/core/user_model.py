@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from cgcheck.core.spec import GraphSupport
+from cgcheck.core.spec import GraphSupport, ModelKind
 
 CODE = "cgcheck_code"
 """The key of a config under which a model's own Python files travel."""
@@ -41,6 +41,8 @@ class UserModel(Struct, frozen=True):
     """Its own Python files, if the user trusts them."""
     cache_dtype: str = "auto"
     """vLLM keeps some types out of the outer layers, so it bears on how many must stay."""
+    pooling: bool = False
+    """Its line or its files make a pooling model of it, whatever its class."""
     from_defaults: bool = False
     """`given` is a class in vLLM's registry, and `config` has only what its defaults lack."""
 
@@ -82,6 +84,7 @@ class ShrunkModel(Struct, frozen=True):
     """Of one request, in all recurrent layers."""
     lacks: dict[Part, str] = {}
     """What the published model has and this one could not get, and why."""
+    kind: ModelKind = ModelKind()
 
 
 class Models(Struct, frozen=True):

@@ -28,26 +28,27 @@ _READ_APART = {
         "hf_config_path",
         "quantization",
         "speculative_config",
+        "runner",
+        "convert",
     ),
     *(*SPECULATION, *OPTIONS.values(), *RESOLVED),
 }
 _OWN_KERNELS = ("moe_backend", "kernel_config", "enable_flashinfer_autotune", "all2all_backend")
 _AS_IN_A_TWIN = {
-    **{"runner": "generate", "convert": "none", "enable_flashinfer_autotune": False},
-    **{"enable_cutedsl_warmup": False, "enable_jit_warmup": False},
+    "enable_flashinfer_autotune": False,
+    "enable_cutedsl_warmup": False,
+    "enable_jit_warmup": False,
 }
 """A line may spell out what its twin has anyway."""
 _WHERE_RANKS_RUN = re.compile(r"data_parallel_\w+|nnodes|node_rank|master_\w+|device_ids")
 """The twin still has ranks of each kind, so these only make its verdict weaker."""
 _NEVER_EXERCISED = {
-    "enable_prompt_embeds": (True, "no scenario has embeddings for a prompt"),
     "mm_encoder_only": (True, "the twin has no encoder"),
-    "compilation_config.cudagraph_mm_encoder": (True, "the twin has no encoder"),
     "compilation_config.compile_mm_encoder": (True, "the twin has no encoder"),
 }
 """With these values, a line asks for something that a twin would accept and never run."""
 _SET_BY_CGCHECK = re.compile(
-    r"mode|backend|cudagraph_mode|\w*capture\w*|use_breakable\w+|\w+_(dir|path)"
+    r"mode|backend|cudagraph_mode|\w*capture\w*|use_breakable\w+|\w+_(dir|path)|encoder_cudagraph\w+"
 )
 _OVERRULED = {
     "VLLM_USE_V2_MODEL_RUNNER": ("0", "the twin runs on the V2 runner"),

@@ -16,9 +16,13 @@ def stated_ranks(given: Mapping[str, Any]) -> Ranks:
 
 
 def fewest_ranks(ranks: Ranks) -> Ranks:
-    """Two of each kind keep its collectives. cgcheck checks PCP only without DCP and DP."""
-    tensor, decode, prefill, data = (min(_FEWEST, getattr(ranks, kind)) for kind in OPTIONS)
-    return Ranks(tensor, min(decode, tensor), prefill if decode * data == 1 else 1, data)
+    """Two of each kind keep its collectives.
+
+    cgcheck checks PCP only without DCP and DP, and pipeline stages only without PCP and DP.
+    """
+    tensor, decode, prefill, data, stages = (min(_FEWEST, getattr(ranks, k)) for k in OPTIONS)
+    prefill = prefill if decode * data == 1 else 1
+    return Ranks(tensor, min(decode, tensor), prefill, data, stages if prefill * data == 1 else 1)
 
 
 def rank_options(ranks: Ranks) -> dict[str, int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cgcheck.core.deployment import Gap, MistralParams
+from cgcheck.core.deployment import MistralParams
 from cgcheck.core.errors import BadInput
 from cgcheck.core.files import read_foreign_json, read_text
 from cgcheck.core.secrets import hidden
@@ -43,12 +43,13 @@ def with_its_quantization(model: UserModel, name: str, given: dict[str, Any]) ->
     return model
 
 
-def pooling_gaps(name: str, given: dict[str, Any]) -> list[Gap]:
+def is_made_to_pool(name: str, given: dict[str, Any]) -> bool:
     """A Sentence Transformers model is a pooling model, whatever its architecture."""
-    modules = "runner" not in given and other_file(name, "modules.json", _hub(given, given))
-    if not (modules and '.Pooling"' in read_text(modules)):
-        return []
-    return [Gap("pooling, which the model's modules.json asks for", "a pooling model")]
+    if (runner := given.get("runner", "auto")) != "auto":
+        return bool(runner == "pooling")
+    modules = other_file(name, "modules.json", _hub(given, given))
+    converts = given.get("convert", "auto") not in ("auto", "none")
+    return converts or bool(modules and '.Pooling"' in read_text(modules))
 
 
 def quantization_of(config: dict[str, Any]) -> Any:

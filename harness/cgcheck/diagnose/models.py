@@ -21,7 +21,7 @@ from cgcheck.diagnose.line import flag
 from cgcheck.diagnose.model_files import (
     QUANTIZATION,
     Ask,
-    pooling_gaps,
+    is_made_to_pool,
     quantization_of,
     read_config,
     with_its_quantization,
@@ -72,10 +72,9 @@ def _target(deployment: Deployment, ask: Ask) -> UserModel:
 
 def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask) -> Models:
     given, changes, name = deployment.given, [], deployment.model
-    model, gaps = (
-        with_its_quantization(_target(deployment, ask), name, given),
-        pooling_gaps(name, given),
-    )
+    gaps: list[Gap] = []
+    model = with_its_quantization(_target(deployment, ask), name, given)
+    model = replace(model, pooling=is_made_to_pool(name, given))
     config = merged(model.config, given.get("hf_overrides", {}))
     if (method := given.get("quantization")) and not quantization_of(config):
         if method == "fp8":
@@ -99,9 +98,11 @@ def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask)
         shrunk = shrunk or ask(model)
     except BadInput as error:
         raise BadInput(f"--model {model.given}: {str(error).rstrip('.')}. {REAL}") from None
+    if shrunk.no_reference and ranks.pipeline > 1:
+        ranks = replace(ranks, pipeline=1)
     if replace(ranks, tensor=stated.tensor) != stated:
         dropped = (flag(name) for name in rank_options(stated) if name not in rank_options(ranks))
-        lost = "data or context parallelism beyond two ranks of one kind"
+        lost = "data, context or pipeline parallelism beyond the twin's ranks"
         gaps.append(Gap(lost, next(dropped, "")))
     if quantization_of(config) and not shrunk.quantized:
         lost = f"the quantized weights ({shrunk.lacks.get('quantization', 'not drawn')})"

@@ -18,7 +18,7 @@ def of_the_gate(matrix: Matrix, setup: Setup) -> Iterator[Scenario]:
     """
     slow = setup.ranks.count > 1 and matrix.few
     all_drafts = max(scenario.drafts for scenario in matrix.scenarios)
-    for scenario in sorted(matrix.scenarios, key=_tokens):
+    for scenario in sorted((*matrix.scenarios, *matrix.of_other_kinds), key=_tokens):
         if scenario.engine or (slow and not scenario.ranks and scenario.name not in matrix.few):
             continue
         if not (scenario.drafts and setup.drafts) or setup.drafts == all_drafts:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cgcheck.core.deployment import Deployment, Gap, Resolved, ResolveTask
 from cgcheck.core.errors import BadInput
-from cgcheck.core.features import with_features
+from cgcheck.core.features import Misfit, why_unchecked, with_features
 from cgcheck.core.limits import Limits, thinned
 from cgcheck.core.ranks import Ranks
 from cgcheck.core.spec import DRAFT_MODEL, EngineSpec, Setup
@@ -21,6 +21,7 @@ from cgcheck.planning.matrix import TwinLimits
 from cgcheck.planning.user_matrix import fitted_setup
 
 _ABOUT_RANKS = re.compile(r"\w+_parallel(_size)?|d?cp_\w+|\w*all_reduce|enable_batch_sharded\w+")
+_TOWER_GRAPHS = "cudagraph_mm_encoder"
 _TOO_NEW = ("speculative_config", "spec_method", "spec_model", "enable_sleep_mode")
 _ABOUT_ADAPTERS = re.compile(r"\w*lora\w*")
 _ABOUT_THE_CHECKPOINT = re.compile(
@@ -58,6 +59,7 @@ def make_twin(
         drafter=models.drafter.config if models.drafter else None,
         speculation=arguments.speculation,
         recurrent=None if shrunk.attends else shrunk.recurrent[0],
+        kind=shrunk.kind,
         images=images,
         sinks=shrunk.sinks,
         sparse=shrunk.sparse,
@@ -80,6 +82,9 @@ def make_twin(
     if resolved.method and with_drafter:
         setup = _with_drafter(setup, resolved.method, arguments, models, ask, gaps)
     setups = [_fitted(each, models, resolved) for each in _setups(setup, models, resolved, images)]
+    if arguments.compilation.get(_TOWER_GRAPHS):
+        setups = _with_a_tower(setups, gaps)
+    setups = _checkable(setups, gaps)
     if options.get("enable_lora") and not any(each.adapters for each in setups):
         lost = "LoRA, as adapters need 16 bits and a model that Transformers builds"
         gaps.append(Gap(lost, "--enable-lora"))
@@ -143,7 +148,7 @@ def _setups(setup: Setup, models: Models, resolved: Resolved, images: bool) -> I
     deployed = replace(
         setup, quantized=quantized, no_reference="its weights are quantized" if quantized else ""
     )
-    if ranks.prefill_context > 1:
+    if _needs_exact_steps(ranks):
         deployed = replace(deployed, drafts=0, drafter=None, speculation={})
     yield replace(deployed, name="twin")
     alone = replace(setup, options=_less(setup.options, _ABOUT_RANKS))
@@ -151,13 +156,43 @@ def _setups(setup: Setup, models: Models, resolved: Resolved, images: bool) -> I
         "enable_prefix_caching": resolved.prefix_caching,
         "async_scheduling": resolved.async_scheduling,
     }
-    served = alone if ranks.prefill_context > 1 else deployed
-    yield with_features(served, ["served"]).changed({"name": "twin-served", "options": scheduling})
+    served = alone if _needs_exact_steps(ranks) else deployed
+    if models.shrunk.kind.is_plain:
+        yield served.changed({"name": "twin-served", "vllm_scheduler": True, "options": scheduling})
     if quantized or ranks.count > 1:
         yield replace(alone, name="twin-plain")
     if images:
         alone = replace(alone, drafter=None, speculation={}, no_reference="its prompts have images")
         yield replace(alone, name="twin-images", images=True)
+
+
+def _needs_exact_steps(ranks: Ranks) -> bool:
+    """These are checked without drafts and vLLM's scheduler, which get another engine."""
+    return ranks.prefill_context * ranks.pipeline > 1
+
+
+def _with_a_tower(setups: list[Setup], gaps: list[Gap]) -> list[Setup]:
+    """Only the engine with images has a tower to capture."""
+    *others, last = (each.changed({"compilation": {_TOWER_GRAPHS: False}}) for each in setups)
+    try:
+        return [*others, with_features(last, ["tower"])]
+    except Misfit as error:
+        flags = f"--compilation-config.{_TOWER_GRAPHS}"
+        gaps.append(Gap(f"{flags}, as {error}", flags))
+        return [*others, last]
+
+
+def _checkable(setups: list[Setup], gaps: list[Gap]) -> list[Setup]:
+    """Each engine goes without what cannot be judged on it. What all lack is a gap."""
+    for option in ("kv_sharing_fast_prefill", "enable_prompt_embeds", "pipeline_parallel_size"):
+        lost = ""
+        for number, each in enumerate(setups):
+            less = replace(each, options=_less(each.options, re.compile(option)))
+            if (why := why_unchecked(each)) != why_unchecked(less):
+                setups[number], lost = less, why
+        if lost and not any(option in each.options for each in setups):
+            gaps.append(Gap(f"{flag(option)}, as {lost}", flag(option)))
+    return setups
 
 
 def _fitted(setup: Setup, models: Models, resolved: Resolved) -> Setup:

@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from cgcheck.core.errors import BrokenRun
+from cgcheck.core.features import why_unchecked
 from cgcheck.core.secrets import revealed
 from cgcheck.core.spec import DRAFT_MODEL, EngineSpec, GraphConfig, Setup, merged
 from cgcheck.engine import older_vllm
@@ -73,6 +74,15 @@ def engine_arguments(
             "moe_backend": "triton",
         },
     }
+    if why := why_unchecked(setup):
+        raise BrokenRun(why)
+    if setup.tower:
+        images = {"image": limits.max_model_len, "video": 0}
+        arguments |= {"language_model_only": False, "limit_mm_per_prompt": images}
+    if setup.tower and emulated:
+        arguments["mm_encoder_attn_backend"] = "TRITON_ATTN"
+    if setup.kind.pooling:
+        arguments["runner"] = "pooling"
     if setup.must_fuse:
         arguments["compilation_config"]["inductor_compile_config"] = {"force_disable_caches": True}
     arguments |= rank_arguments(setup)

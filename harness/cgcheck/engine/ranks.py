@@ -7,6 +7,7 @@ from cgcheck.core.errors import BrokenRun
 from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from cgcheck.core.spec import Setup
 from cgcheck.engine.hooks import table as hooks
+from cgcheck.engine.stages import allow_stages
 from cgcheck.process.messages import Rank
 
 _NCCL_THAT_SHARES = 23000
@@ -49,6 +50,8 @@ def rank_arguments(setup: Setup) -> dict[str, Any]:
             "cgcheck checks prefill context parallelism without drafts, vLLM's scheduler, and "
             "decode context or data parallelism"
         )
+    if ranks.pipeline > 1:
+        allow_stages()
     os.environ.setdefault("RANK", "0")  # A survey configures the first.
     shared = own_gpus() < ranks.count
     return {

@@ -122,6 +122,7 @@ class Question:
             has_sink=setup.sinks,
             use_sparse=setup.sparse,
             use_mm_prefix=model.is_mm_prefix_lm,
+            attn_type=setup.kind.attention,
             has_sliding_window=bool(model.get_sliding_window()),
             use_batch_invariant=envs.VLLM_BATCH_INVARIANT,
             **({"use_dcp": True} if setup.ranks.decode_context > 1 else {}),

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from cgcheck.core.engine_changes import EngineChanges, changed_setup
 from cgcheck.core.errors import BadInput, choose
-from cgcheck.core.features import can_have
 from cgcheck.core.spec import DRAFTS_BY_BATCH, Setup
 from cgcheck.planning.matrix import MatrixEntry
+from cgcheck.scenarios.kinds import why_not_of_its_kind
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.scenarios.schedule import beyond_limits
 
@@ -26,7 +26,7 @@ def assign_scenarios(
     assigned: defaultdict[str, list[Scenario]] = defaultdict(list)
     for_the_grid: defaultdict[str, list[Scenario]] = defaultdict(list)
     for scenario in scenarios:
-        due = scenario.ranks or scenario.engine or scenario.slug in asked
+        due = scenario.ranks or scenario.engine or scenario.inputs or scenario.slug in asked
         try:
             for entry in _homes(entries, scenario):
                 name = entry.setup.name
@@ -52,11 +52,18 @@ def fits(entries: Sequence[MatrixEntry], scenario: Scenario) -> bool:
 
 def changed_entries(entries: Sequence[MatrixEntry], engine: EngineChanges) -> list[MatrixEntry]:
     """Those that can have its features. If none can, the first says why."""
-    able = [entry for entry in entries if can_have(entry.setup, engine.features)] or entries
+    able = [entry for entry in entries if _can_change(entry.setup, engine)] or entries
     changed = [replace(entry, setup=changed_setup(entry.setup, engine)) for entry in able]
     if not engine.graphs:
         return changed
     return [replace(entry, graphs=(engine.graphs,), grid=()) for entry in changed]
+
+
+def _can_change(setup: Setup, engine: EngineChanges) -> bool:
+    try:
+        return bool(changed_setup(setup, engine))
+    except BadInput:
+        return False
 
 
 def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEntry]:
@@ -83,6 +90,8 @@ def _homes(entries: Sequence[MatrixEntry], scenario: Scenario) -> list[MatrixEnt
 def _lacking(setup: Setup, scenario: Scenario) -> str | None:
     if scenario.least_ranks > setup.ranks.data:
         return f"it needs the option `data_parallel_size` to be at least {scenario.least_ranks}"
+    if why := why_not_of_its_kind(scenario, setup):
+        return why
     if scenario.drafts > setup.drafts:
         return f"it has {scenario.drafts} drafts, and `engine.drafts` is {setup.drafts}"
     padded = {q.drafts for step in scenario.steps for q in step.queries if q.placeholders}

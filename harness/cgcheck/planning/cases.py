@@ -48,7 +48,8 @@ def cross(
 def _cases_of_offer(offer: Offer, from_plugin: bool) -> list[PlannedCase]:
     """A plugin that claims too little for the setup's FULL graphs still gets its features."""
     entry = offer.entry
-    cases = [case for graphs in entry.graphs for case in offer.cases(graphs, entry.scenarios)]
+    resolved = dict.fromkeys(map(entry.setup.kind.resolved, entry.graphs))
+    cases = [case for graphs in resolved for case in offer.cases(graphs, entry.scenarios)]
     pieces = entry.setup.has_piecewise_engine or entry.setup.verifies_adaptively or not entry.grid
     if from_plugin and cases and not pieces and all(case.unsupported for case in cases):
         cases += offer.cases("PIECEWISE", entry.scenarios)

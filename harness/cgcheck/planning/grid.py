@@ -65,7 +65,7 @@ def likely_home(entries: Iterable[MatrixEntry], backend: str, accepted: Setup) -
 
 def _can_fill(entry: MatrixEntry) -> bool:
     """vLLM's scheduler cannot be made to end in a given batch."""
-    return bool(entry.grid) and not entry.setup.vllm_scheduler
+    return bool(entry.grid) and not entry.setup.vllm_scheduler and entry.setup.kind.is_plain
 
 
 def _rank(entry: MatrixEntry, backend: str) -> tuple[bool, bool]:

@@ -84,6 +84,8 @@ class Matrix(Struct, frozen=True):
     diagnose: TwinLimits
     few: tuple[str, ...]
     """The names of the scenarios for engines whose steps are slow."""
+    of_other_kinds: tuple[Scenario, ...]
+    """The scenarios for pooling models and encoder-decoders."""
     left_out: int = 0
     """How many scenarios do not fit the user's model or engine arguments."""
 
@@ -143,7 +145,9 @@ def read_matrix(emulated: bool, profile: Profile = "gate") -> Matrix:
     names = file.scenarios + (file.nightly_scenarios if profile == "nightly" else [])
     scenarios = [scenario for name in names for scenario in read_scenarios(CASES / name)]
     explore = replace(file.explore, features=explored_features(emulated))
-    return Matrix(entries, tuple(scenarios), templates, explore, file.diagnose, file.few_scenarios)
+    others, few = tuple(read_scenarios(CASES / "scenarios/kinds.toml")), file.few_scenarios
+    scenarios += others if profile == "nightly" else ()
+    return Matrix(entries, tuple(scenarios), templates, explore, file.diagnose, few, others)
 
 
 def setup_of_model(name: str) -> Setup:

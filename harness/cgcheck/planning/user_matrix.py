@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cgcheck.core.engine_changes import EngineChanges
 from cgcheck.core.errors import BadInput
+from cgcheck.core.features import why_unchecked
 from cgcheck.core.limits import Limits
 from cgcheck.core.spec import Setup
 from cgcheck.core.user_model import ShrunkModel
@@ -41,6 +42,7 @@ def fitted_matrix(
     # One that was asked for stays, so that placing it says why it does not fit.
     kept = tuple(s for s in matrix.scenarios if s.slug in selection.only or fits(entries, s))
     left_out = len(matrix.scenarios) - len(kept)
+    kept += tuple(s for s in matrix.of_other_kinds if s not in kept and fits(entries, s))
     return replace(matrix, entries=entries, scenarios=kept or matrix.scenarios, left_out=left_out)
 
 
@@ -62,6 +64,8 @@ def _model_entries(
 
 
 def _config(setup: Setup, model: ShrunkModel) -> dict[str, Any] | None:
+    if why_unchecked(replace(setup, kind=model.kind)):
+        return None
     if setup.quantized:
         return model.quantized.config if model.quantized else None
     return model.with_images if setup.images else model.config
@@ -109,6 +113,8 @@ def fitted_setup(setup: Setup, name: str, model: ShrunkModel) -> Setup:
         dtype=dtype,
         limits=setup.limits.changed_by(limits),
         options=options,
+        kind=model.kind,
+        has_piecewise_engine=setup.has_piecewise_engine and model.kind.is_plain,
         sinks=model.sinks,
         sparse=model.sparse,
         fixed_backends=model.fixed_backends,

@@ -79,6 +79,10 @@ def require_scriptable(planned: PlannedCase, case: Case) -> None:
         "images under vLLM's scheduler or on a shared prefix": setup.images
         and not _can_be_forced(planned),
         "adapters": setup.adapters and not _only_stops(case),
+        "a pooling model or an encoder-decoder": not setup.kind.is_plain,
+        "a vision tower": setup.tower,
+        "pipeline stages": setup.ranks.pipeline > 1,
+        "prompt embeddings or fast prefill": setup.embeds_prompts or setup.fast_prefill,
         "quantized weights": setup.quantized,
         "a sleep or a reload": any(step.pauses for step in steps),
         "a drafter's own rows": faults and all(map(_is_in_drafts, faults)),

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from cgcheck.bugs.installed import InstalledVllm
 from cgcheck.bugs.unused import Elsewhere, unused
-from cgcheck.core.engine_changes import NO_MICRO_BATCHES, NO_PIPELINES
 from cgcheck.core.ranks import OPTIONS
 from cgcheck.core.text import abridged, counted
 from cgcheck.planning.assignment import assign_scenarios
@@ -16,9 +15,8 @@ from cgcheck.results.run import FORMAT, Run
 from cgcheck.scenarios.scenario import slug_of
 
 _NOT_CHECKED = (
-    f"pipeline parallelism, since {NO_PIPELINES}",
-    f"micro-batches, since {NO_MICRO_BATCHES}",
-    "encoders, audio and video",
+    "micro-batches, expert load balancing and KV connectors, which `diagnose --real` takes",
+    "audio and video encoders",
     "sampling",
 )
 _SHARING = "custom all-reduce, symmetric memory and links between GPUs, since ranks share a GPU"

@@ -13,7 +13,7 @@ from cgcheck.core.ranks import MOST_RANKS
 from cgcheck.core.step import IDLE, Query, Step
 from cgcheck.scenarios.grammar import MAX_REQUESTS
 from cgcheck.scenarios.pauses import check_pauses, with_pauses
-from cgcheck.scenarios.scenario import Scenario, Share, check_last_step, check_step_count
+from cgcheck.scenarios.scenario import Inputs, Scenario, Share, check_last_step, check_step_count
 
 ACTIONS = "decode, prompt N, prompt 1 pad K, draft K, draft K accept A [B ...], preempt and resume"
 _ACTION = re.compile(
@@ -29,6 +29,8 @@ class RequestTable(Struct, omit_defaults=True, forbid_unknown_fields=True):
     shared: int = 0
     context: int | list[int] | None = None
     rank: Annotated[int, Meta(ge=0, lt=MOST_RANKS)] | None = None
+    pair: Annotated[int, Meta(ge=0)] = 0
+    audio: Annotated[int, Meta(ge=0)] = 0
 
 
 Requests = dict[str, int | list[int] | RequestTable]
@@ -70,7 +72,14 @@ def long_form(name: str, requests: Requests, steps: Sequence[str | Mapping[str, 
     check_pauses(made, ((share.request, share.source) for share in shares))
     placed = any(request.rank is not None for request in everyone)
     ranks = tuple((request.source or request).rank or 0 for request in everyone if placed)
-    return Scenario(name, tuple(made), shares=shares, ranks=ranks)
+    tables = ((name, entry) for name, entry in requests.items() if isinstance(entry, RequestTable))
+    inputs = tuple(
+        Inputs(request.number, entry.pair, entry.audio)
+        for group, entry in tables
+        for request in groups[name_key(group)]
+        if entry.pair or entry.audio
+    )
+    return Scenario(name, tuple(made), shares=shares, ranks=ranks, inputs=inputs)
 
 
 def _declare(requests: Requests) -> dict[str, list[_Request]]:

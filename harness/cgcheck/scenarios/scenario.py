@@ -29,6 +29,16 @@ class Share(Struct, frozen=True):
     tokens: int
 
 
+class Inputs(Struct, frozen=True):
+    """What a request brings beside its tokens."""
+
+    request: int
+    pair: int = 0
+    """Where the second text of a pair begins, for a pooling model."""
+    audio: int = 0
+    """How many rows its encoder puts out, for an encoder-decoder."""
+
+
 class Scenario(Struct, frozen=True, omit_defaults=True, dict=True):
     name: str
     steps: tuple[Step, ...]
@@ -39,6 +49,7 @@ class Scenario(Struct, frozen=True, omit_defaults=True, dict=True):
     """The user's file that it came from."""
     ranks: tuple[int, ...] = ()
     """By request, the data-parallel rank that serves it, if the scenario says."""
+    inputs: tuple[Inputs, ...] = ()
 
     @functools.cached_property
     def layouts(self) -> dict[int, Any]:
@@ -66,7 +77,7 @@ class Scenario(Struct, frozen=True, omit_defaults=True, dict=True):
         except BadInput:
             return False
         same = (spelt.steps, spelt.ranks) == (self.steps, self.ranks)
-        return same and not (self.shares or self.engine)
+        return same and not (self.shares or self.engine or self.inputs)
 
     @functools.cached_property
     def drafts(self) -> int:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from cgcheck.core.errors import BadInput
 from cgcheck.core.limits import Limits
 from cgcheck.core.step import IDLE, Pause, Query, Step
 from cgcheck.scenarios.long_form import Requests, RequestTable, long_form
-from cgcheck.scenarios.scenario import Scenario, Share
+from cgcheck.scenarios.scenario import Inputs, Scenario, Share
 from cgcheck.scenarios.schedule import schedule
 
 Verb = Literal["decode", "prompt", "pad", "preempt"]
@@ -49,6 +51,7 @@ class Script(NamedTuple):
     shares: Sequence[Share] = ()
     ranks: Mapping[int, int] = {}
     """The data-parallel ranks of the requests. If any has one, the others are on rank 0."""
+    inputs: Sequence[Inputs] = ()
 
     @property
     def requests(self) -> list[int]:
@@ -77,12 +80,13 @@ class Script(NamedTuple):
                 if share.request in new and share.source in new
             ],
             {number: self.ranks.get(old, 0) for old, number in new.items() if self.ranks},
+            [replace(own, request=new[own.request]) for own in self.inputs if own.request in new],
         )
 
     def spelt(self) -> tuple[Requests, list[str | dict[str, str]]]:
         """The `requests` and `steps` of the long form."""
         # A TOML writer puts tables after numbers, and the order numbers the requests.
-        tables = self.shares or self.ranks
+        tables = self.shares or self.ranks or self.inputs
         requests: Requests = {
             f"r{n}": RequestTable(context=size, rank=self.ranks.get(n)) if tables else size
             for n, size in sorted(self.contexts.items())
@@ -90,6 +94,9 @@ class Script(NamedTuple):
         for share in self.shares:
             context = self.contexts[share.request]
             requests[f"r{share.request}"] = RequestTable(f"r{share.source}", share.tokens, context)
+        for own in self.inputs:
+            if isinstance(table := requests[f"r{own.request}"], RequestTable):
+                table.pair, table.audio = own.pair, own.audio
         steps: list[str | dict[str, str]] = []
         for step in self.steps:
             steps += [*step[0].pauses, {f"r{a.request}": a.text for a in step}] if step else [IDLE]
@@ -101,7 +108,8 @@ class Script(NamedTuple):
         first = [action._replace(pauses=pauses) for action in later.steps[0]]
         steps = [*self.steps, first, *later.steps[1:]]
         shares, ranks = [*self.shares, *later.shares], {**self.ranks, **later.ranks}
-        return Script({**self.contexts, **later.contexts}, steps, shares, ranks)
+        inputs = [*self.inputs, *later.inputs]
+        return Script({**self.contexts, **later.contexts}, steps, shares, ranks, inputs)
 
     def scenario(self) -> Scenario | None:
         """Goes through the long form, so that a file can hold whatever this gives."""
@@ -116,7 +124,8 @@ class Script(NamedTuple):
 
 def script_of(scenario: Scenario) -> Script:
     steps = [_actions(step) for step in scenario.steps]
-    return Script(scenario.contexts, steps, scenario.shares, dict(enumerate(scenario.ranks)))
+    ranks = dict(enumerate(scenario.ranks))
+    return Script(scenario.contexts, steps, scenario.shares, ranks, scenario.inputs)
 
 
 def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
@@ -125,6 +134,7 @@ def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
     steps: list[Actions] = []
     shares: list[Share] = []
     ranks: dict[int, int] = {}
+    inputs: list[Inputs] = []
     for scenario in scenarios:
         starts = dict.fromkeys(scenario.contexts, 0) | {
             s.request: s.tokens for s in scenario.shares
@@ -136,7 +146,8 @@ def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
         contexts.update(part.contexts)
         steps += part.steps
         shares += part.shares
-    return Script(contexts, steps, shares, ranks)
+        inputs += part.inputs
+    return Script(contexts, steps, shares, ranks, inputs)
 
 
 def _actions(step: Step) -> Actions:

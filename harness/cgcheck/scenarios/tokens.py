@@ -7,6 +7,7 @@ from cgcheck.core.spec import Setup
 from cgcheck.core.step import Query
 from cgcheck.scenarios.adapters import NO_ADAPTER, assign_adapters
 from cgcheck.scenarios.images import image_spans
+from cgcheck.scenarios.kinds import inputs_of
 from cgcheck.scenarios.pauses import reloads_before
 from cgcheck.scenarios.scenario import Scenario
 
@@ -19,6 +20,8 @@ class Weights(NamedTuple):
     adapter: int = NO_ADAPTER
     checkpoint: int = 0
     """Each reload swaps the model's two checkpoints, so that a copy which it misses shows."""
+    pair: int = 0
+    audio: int = 0
 
 
 class Tokens:
@@ -43,6 +46,8 @@ class Tokens:
         beyond = 1 + setup.drafts * (1 + _OVERSHOT_STEPS * setup.vllm_scheduler)
         for row in self.of.values():
             row += seeded.choices(range(vocabulary), k=beyond)
+        if setup.kind.pooling:  # A later token would change the rows of an encoder.
+            self.of = {request: self.of[request][:length] for request, length in lengths.items()}
         for request, spans in (image_spans(scenario, setup.limits) if setup.images else {}).items():
             for span in spans:
                 self.of[request][span.start : span.stop] = [vocabulary] * len(span)
@@ -54,9 +59,10 @@ class Tokens:
             own = self._other(source[alike], share.request)
             self.of[share.request][: alike + 1] = [*source[:alike], own]
         adapters = assign_adapters(scenario, setup) if setup.adapters else {}
+        inputs = inputs_of(scenario, setup)
         self.weights = {
-            request: Weights(adapters.get(request, NO_ADAPTER), reloads % 2)
-            for request, reloads in reloads_before(scenario.steps).items()
+            n: Weights(adapters.get(n, NO_ADAPTER), reloads % 2, inputs[n].pair, inputs[n].audio)
+            for n, reloads in reloads_before(scenario.steps).items()
         }
 
     def through(self, query: Query) -> list[int]:

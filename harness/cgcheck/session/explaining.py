@@ -19,8 +19,8 @@ def what_to_explain(
     setup = planned.engine.setup
     if case.verdict != "fail" or evidence.failure or not evidence.facts or setup.vllm_scheduler:
         return None
-    if setup.ranks.data * setup.ranks.prefill_context > 1:  # A rank has only some of the rows.
-        return None
+    if setup.ranks.count > setup.ranks.tensor or setup.fast_prefill:
+        return None  # A rank has only some of the rows that a truth has.
     faults = [f for f in case.findings if not f.hazard and f.kind != "wrong-mode"]
     wrong = (s for s in evidence.steps if any(fault.at == s.id for fault in faults))
     if not (step := next(wrong, None)) or step.id.role != "target" or not step.step.queries:

@@ -106,6 +106,7 @@ def _configured(task: ResolveTask, speculation: dict[str, Any], scratch: Path) -
         folder = _folder(setup.drafter, task.drafter_name, scratch)
         speculation = speculation | {"model": model_arguments(folder)["model"]}
     arguments |= rank_arguments(setup) | setup.options
+    arguments |= {"runner": "pooling"} if setup.kind.pooling else {}
     arguments["speculative_config"] = speculation or None
     usage = UsageContext.LLM_CLASS if task.offline else UsageContext.OPENAI_API_SERVER
     return EngineArgs(**revealed(arguments)).create_engine_config(usage)

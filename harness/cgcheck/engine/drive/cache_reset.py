@@ -21,8 +21,9 @@ class CacheReset:
 
     def reset(self, seed: int) -> None:
         """The outcome depends on the seed alone, not on the scenarios that came before."""
-        self._scramble(seed)
-        self._scatter(seed)
+        if self._layers:  # An encoder has no cache.
+            self._scramble(seed)
+            self._scatter(seed)
 
     @torch.inference_mode()
     def _scramble(self, seed: int) -> None:

@@ -16,11 +16,13 @@ from cgcheck.engine.drive import patches
 from cgcheck.engine.drive.checkpoints import Checkpoints, Pauses
 from cgcheck.engine.drive.drafter import Drafter
 from cgcheck.engine.drive.kv_scales import set_kv_scales
+from cgcheck.engine.drive.tower import drive_the_tower
 from cgcheck.engine.drive.verification import AdmittedDrafts
 from cgcheck.engine.drive.waiting import Downloads, hold_the_stream, sleep_while_waiting
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.layer_outputs import Taps
 from cgcheck.engine.observe.patches import observe
+from cgcheck.engine.stages import let_stages_send
 from cgcheck.process.channel import Channel
 from cgcheck.process.messages import Repeated
 from cgcheck.scenarios.placement import placement
@@ -63,6 +65,8 @@ class DrivenEngine:
         self.taps: Taps | None = None
         self._stalls = not emulated
         patches.install(setup, channel, self._take_over)
+        if setup.tower:
+            drive_the_tower(setup, self.recorder, lambda: self.eager_only or self.forced == "eager")
         if tapped:
             patches.once_loaded(self._tap)
         if not emulated:
@@ -70,6 +74,11 @@ class DrivenEngine:
         with patches.imports_stay_frozen(), _warming_up(emulated):
             self.core: Any = EngineCore(config, Executor.get_class(config), False)
         self.runner: Any = self.recorder.runner
+        let_stages_send(config)
+        self.pool: Callable[[], object] | None = None
+        if setup.kind.pooling:  # The worker would pool at once, and end the step before its reruns.
+            self.pool = hooks.POOL.original(on=self.runner)
+            hooks.POOL.returns(None, on=self.runner)
         self.pauses = Pauses(self.core, self.runner, checkpoints)
         torch.accelerator.synchronize()
 
@@ -91,6 +100,23 @@ class DrivenEngine:
             return lambda whole: whole
         homes = placement(scenario, ranks.data)
         return lambda whole: whole.split(homes, ranks.data)[self.data_rank]
+
+    def judged_rows(
+        self, hidden_states: torch.Tensor | None, batch: Sequence[Query], order: Sequence[Query]
+    ) -> tuple[list[Query], torch.Tensor]:
+        """Of a `batch` in the runner's order. Each pipeline stage gets those of the last."""
+        spans, rows = list(map(self.setup.judged, order)), None
+        if hidden_states is not None:
+            counts = [query.count for query in batch]
+            parts = dict(zip(batch, hidden_states[: sum(counts)].split(counts), strict=True))
+            pairs = zip(order, spans, strict=True)
+            rows = torch.cat([parts[q][s.start - q.start : s.end - q.start] for q, s in pairs])
+        if self.setup.ranks.pipeline > 1:
+            own = None if rows is None else rows.float().cpu().numpy()
+            last = torch.from_numpy(self.channel.gather("the last stage's rows", own)[-1])
+            rows = last.to(self.runner.device) if rows is None else rows
+        assert rows is not None
+        return spans, rows
 
     def enter(self, step_id: StepId, step: Step | None = None) -> None:
         text = f": {step.text[:100]}" if step else ""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from msgspec.structs import replace
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from cgcheck.core.step import Query, StepId
 from cgcheck.engine.drive.drafter import Drafter
@@ -49,6 +50,9 @@ def run_exact_steps(
             finish_inspection(engine, inspector, scheduled.id, spans)
         yield from drafted
         engine.downloads.finish()
+        # An earlier stage takes a step's sampled tokens up one step later for each stage.
+        for _ in range(engine.setup.ranks.pipeline - 1):
+            executor.execute_model(SchedulerOutput.make_empty())
     executor.execute_model(scheduler.last_release_step())
 
 
@@ -83,11 +87,11 @@ def _finish(
     if splitter := engine.runner.pcp_manager:
         hidden_states, _, inputs = splitter.restore_for_sampling(hidden_states, None)
     batch = [by_name[name] for name in inputs.req_ids]
-    parts = hidden_states[: scheduled.step.tokens].split([query.count for query in batch])
-    rows = dict(zip(batch, parts, strict=True))
-    used = {query: query.without_placeholders for query in scheduled.step.queries}
-    real_rows = torch.cat([rows[query][: span.count] for query, span in used.items()])
-    output = Output(scheduled.id, list(used.values()), real_rows)
+    output = Output(scheduled.id, *engine.judged_rows(hidden_states, batch, scheduled.step.queries))
+    if engine.pool:
+        engine.pool()
+        scheduler.finish(scheduled)
+        return output
     if engine.drafter:
         sampling = {int(name) for name, row in scheduler.sampled.items() if row}
         # Data-parallel ranks skip their drafts only if all of them can.

@@ -1,6 +1,7 @@
-"""Gives vLLM the images of a prompt as embeddings, so that no vision encoder has to run."""
+"""Gives vLLM a request's images and audio as embeddings, or else as drawn pixels."""
 
 import itertools
+import math
 import random
 import zlib
 from types import SimpleNamespace
@@ -15,20 +16,28 @@ from cgcheck.scenarios.images import ROWS
 _CONTENT = "cgcheck_tokens"
 
 
-def image_features(model_config: Any, prompt: list[int]) -> list[Any]:
+def image_features(model_config: Any, prompt: list[int], as_pixels: bool = False) -> list[Any]:
     """An image is a run of the last token of the vocabulary. What precedes it seeds its content."""
     placeholder, features, start, seed = model_config.get_vocab_size() - 1, [], 0, 0
-    merged = getattr(getattr(model_config.hf_config, "vision_config", 0), "spatial_merge_size", 1)
+    vision = getattr(model_config.hf_config, "vision_config", None)
+    merged = getattr(vision, "spatial_merge_size", 1)
     for is_image, run in itertools.groupby(prompt, placeholder.__eq__):
         size, seed = len(tokens := list(run)), zlib.crc32(repr(tokens).encode(), seed)
         if is_image:
             content = random.Random(seed).choices(range(placeholder), k=size)
             grid = [1, ROWS * merged, size // ROWS * merged]
-            data = _item(content, grid)
+            data = _pixels(vision, grid, seed) if as_pixels else _item(content, grid)
             place = inputs.PlaceholderRange(start, size)
             features.append(inputs.MultiModalFeatureSpec(data, "image", f"{seed}@{start}", place))
         start += size
     return features
+
+
+def audio_feature(vocabulary: int, first_token: int, rows: int) -> Any:
+    """The input of an encoder-decoder's encoder. No two requests begin with the same token."""
+    content = random.Random(first_token).choices(range(vocabulary), k=rows)
+    place = inputs.PlaceholderRange(0, rows)
+    return inputs.MultiModalFeatureSpec(_item(content, []), "audio", f"{first_token}x{rows}", place)
 
 
 def embeddings(model: Any, data: Any, device: torch.device) -> torch.Tensor:
@@ -38,10 +47,13 @@ def embeddings(model: Any, data: Any, device: torch.device) -> torch.Tensor:
     return rows
 
 
-def stand_in_for_the_encoder(most_tokens: int) -> None:
+def budget_the_encoder(most_tokens: int) -> None:
     budget = SimpleNamespace(encoder_compute_budget=most_tokens, encoder_cache_size=most_tokens)
+    budget.mm_max_toks_per_item = {}
     hooks.ENCODER_BUDGET.returns(budget)
 
+
+def stand_in_for_the_encoder() -> None:
     @hooks.ENCODER.around
     def encode(original: Any, runner: Any, items: list[Any]) -> list[torch.Tensor]:
         with torch.inference_mode():
@@ -49,12 +61,19 @@ def stand_in_for_the_encoder(most_tokens: int) -> None:
 
 
 def _item(content: list[int], grid: list[int]) -> Any:
+    own = inputs.MultiModalFieldElem(torch.tensor(content), inputs.MultiModalBatchedField())
+    return inputs.MultiModalKwargsItem({_CONTENT: own, **_grid(grid)})
+
+
+def _pixels(vision: Any, grid: list[int], seed: int) -> Any:
+    """A row for each patch, of three colours."""
+    shape = math.prod(grid), 3 * vision.temporal_patch_size * vision.patch_size**2
+    patches = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    own = inputs.MultiModalFieldElem(patches, inputs.MultiModalFlatField(slices=[slice(shape[0])]))
+    return inputs.MultiModalKwargsItem({"pixel_values": own, **_grid(grid)})
+
+
+def _grid(grid: list[int]) -> dict[str, Any]:
     """Of an image in a cached prefix, the scheduler passes on only what is kept on the host."""
-
-    def element(row: list[int], on_host: bool) -> Any:
-        field = inputs.MultiModalBatchedField(keep_on_cpu=on_host)
-        return inputs.MultiModalFieldElem(torch.tensor(row), field)
-
-    return inputs.MultiModalKwargsItem(
-        {_CONTENT: element(content, False), "image_grid_thw": element(grid, True)}
-    )
+    field = inputs.MultiModalBatchedField(keep_on_cpu=True)
+    return {"image_grid_thw": inputs.MultiModalFieldElem(torch.tensor(grid), field)}

@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu import model_runner
 
 from cgcheck.core.spec import ForcedMode, Setup
 from cgcheck.engine import older_vllm
-from cgcheck.engine.drive.images import stand_in_for_the_encoder
+from cgcheck.engine.drive.images import budget_the_encoder, stand_in_for_the_encoder
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.hooks.hook import Hook
 from cgcheck.engine.observe.backends import choices_of
@@ -33,8 +33,10 @@ def install(setup: Setup, channel: Channel, take_over: Callable[[Any], None]) ->
     hooks.LOAD_MODEL.after(lambda *_: _route_with_cublas())
     hooks.INITIALIZE_KV_CACHE.before(lambda *_: _mix_streams_unsplit())
     _size_the_cache(setup)
-    if setup.images:
-        stand_in_for_the_encoder(setup.limits.cache_tokens)
+    if setup.images or setup.kind.has_audio:
+        budget_the_encoder(setup.limits.cache_tokens)
+        if not setup.tower:
+            stand_in_for_the_encoder()
     skip_kernel_warm_up()
 
 
@@ -116,4 +118,5 @@ def _blocks(group: Any, setup: Setup, config: Any) -> int:
     """The option `max_model_len` may go beyond the setup's limits, and vLLM wants room for it."""
     blocks = math.ceil(setup.limits.cache_tokens / older_vllm.block_size(group))
     longer = config.model_config.max_model_len > setup.limits.max_model_len
+    longer |= setup.kind.has_audio
     return max(blocks, older_vllm.blocks_a_request(group, config)) if longer else blocks

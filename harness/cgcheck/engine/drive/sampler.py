@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from cgcheck.engine.drive.driven_engine import DrivenEngine
-from cgcheck.engine.drive.images import image_features
+from cgcheck.engine.drive.images import audio_feature, image_features
 from cgcheck.scenarios.tokens import Tokens
 
 
@@ -27,16 +28,38 @@ def new_request(
         ignore_eos=True,
         detokenize=False,
     )
-    features = image_features(core.vllm_config.model_config, prompt) if tokens.has_images else []
+    model = core.vllm_config.model_config
+    features = image_features(model, prompt, engine.setup.tower) if tokens.has_images else []
+    weights, kind = tokens.weights[number], engine.setup.kind
+    if kind.has_audio:
+        features = [audio_feature(engine.runner.vocab_size, prompt[0], weights.audio)]
+    # Requests that share a prefix begin alike, and so come in the same form.
+    embedded = engine.setup.embeds_prompts and prompt[0] % 2 and not features
     return Request(
         str(number),
-        prompt,
-        parameters,
-        None,
+        None if embedded else prompt,
+        None if kind.pooling else parameters,
+        _pooling(engine.runner, weights.pair, len(prompt)) if kind.pooling else None,
+        prompt_embeds=_embeddings(engine.runner, prompt) if embedded else None,
         mm_features=features,
-        lora_request=engine.checkpoints.lora_request(tokens.weights[number].adapter),
+        lora_request=engine.checkpoints.lora_request(weights.adapter),
         block_hasher=core.request_block_hasher,
     )
+
+
+@torch.inference_mode()
+def _embeddings(runner: Any, prompt: list[int]) -> torch.Tensor:
+    """Those of its tokens, so that the same truths judge it."""
+    rows: torch.Tensor = runner.model.embed_input_ids(torch.tensor(prompt, device=runner.device))
+    return rows.cpu()
+
+
+def _pooling(runner: Any, pair: int, length: int) -> Any:
+    """The pooler runs outside any graph, so its first task will do."""
+    types = {"compressed_token_type_ids": (pair, length)} if pair else None
+    parameters = PoolingParams(task=runner.get_supported_tasks()[0], extra_kwargs=types)
+    parameters.verify(runner.model_config)
+    return parameters
 
 
 def forced_samples(rows: Sequence[list[int]], rejected: list[int], device: torch.device) -> Any:

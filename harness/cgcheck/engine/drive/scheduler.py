@@ -157,7 +157,7 @@ class ExactScheduler:
             drafts = self._tokens.through(query)[query.start + 1 :] + [0] * unverified
             output.scheduled_spec_decode_tokens[name] = drafts
             self._plant_drafts(name, drafts)
-        samples = query.end >= request.num_tokens
+        samples = query.end >= request.num_tokens and not self._engine.pool
         self.sampled[name] = tokens[query.end - query.drafts : query.kept + 1] if samples else []
         self._rejected[name] = query.rejected
 
@@ -168,9 +168,10 @@ class ExactScheduler:
             cached, found, *_ = older_vllm.cached_prefix(self._cache, request, shared)
             if found != shared:
                 raise BrokenRun(f"vLLM's prefix cache has {found} of the {shared} shared tokens")
-        blocks = self._cache.allocate_slots(
-            request, count, shared, cached, self._vllm.num_lookahead_tokens
-        )
+        more, ahead = {}, self._vllm.num_lookahead_tokens
+        if self._engine.setup.kind.has_audio and not query.start:
+            more["num_encoder_tokens"] = request.mm_features[0].mm_position.length
+        blocks = self._cache.allocate_slots(request, count, shared, cached, ahead, **more)
         if blocks is None:
             raise BrokenRun("the cache has no free block for this scenario")
         return blocks

@@ -150,11 +150,9 @@ class _Follower:
 
     def _sample(self, hidden_states: torch.Tensor, batch: Any, grammar: Any) -> Any:
         queries, tokens = self._latest.step.queries, self._tokens
+        spans, rows = self._engine.judged_rows(hidden_states, queries, queries)
         # Even the drafts that are rejected are true, so their rows have a truth.
-        spans = [replace(query.without_placeholders, rejected=0) for query in queries]
-        parts = hidden_states[: self._latest.step.tokens].split([query.count for query in queries])
-        rows = torch.cat([part[: span.count] for part, span in zip(parts, spans, strict=True)])
-        self.passes.append((self._latest, spans, rows))
+        self.passes.append((self._latest, [replace(span, rejected=0) for span in spans], rows))
         sampling = {query.request for query in queries if query.end >= self._prompt_length(query)}
         if self._engine.drafter:
             self._engine.drafter.prepare(queries, tokens, sampling, self._drafts)

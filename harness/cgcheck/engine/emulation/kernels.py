@@ -1,5 +1,6 @@
 """The CUDA kernels that DFlash calls directly, in PyTorch, and the host's flags of LoRA's."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from cgcheck.graphs.tape_memory import note_result
 def install() -> None:
     hooks.RMS_NORM.around(_rms_norm)
     hooks.ROTARY_EMBEDDING.around(_rotate)
+    hooks.TOWER_ATTENTION.around(_attend_in_a_tower)
     hooks.LORA_METADATA.after(lambda meta, *_: _note_host_tensors(meta))
 
 
@@ -39,6 +41,14 @@ def _rotate(
     for old, new in zip((query, key), rotated, strict=True):
         if old is not None:
             old.copy_(new)
+
+
+def _attend_in_a_tower(native: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if layer.attn_backend.name == "TRITON_ATTN":
+        longest = inspect.signature(native).bind(layer, *args, **kwargs).arguments["max_seqlen"]
+        note_result(longest, of_host_tensors=True)
+        return layer.forward_cuda(*args, **kwargs)
+    return native(layer, *args, **kwargs)
 
 
 def _note_host_tensors(meta: Any) -> None:

@@ -35,6 +35,7 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     is_sleep_mode_available = _answer(True)
     get_punica_wrapper = _answer("vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU")
     is_pin_memory_available = _answer(False)
+    get_supported_vit_attn_backends = _answer([*_BACKENDS[:1], AttentionBackendEnum.TORCH_SDPA])
     get_current_memory_usage = _answer(0)
     num_compute_units = _answer(4)
     get_device_name = _answer("emulated")

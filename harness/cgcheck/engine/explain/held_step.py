@@ -114,7 +114,7 @@ class StepHolder:
     def __init__(self, recorder: Recorder, inspector: Inspector, channel: Channel) -> None:
         self._recorder, self._inspector, self._channel = recorder, inspector, channel
         self._due = False
-        patches.before_forward(recorder.runner, self._before_forward)
+        patches.once_inputs_are_filled(recorder.runner, self._before_forward)
         hooks.PREPARE_ATTN.before(self._building, on=recorder.runner.model_state)
 
     def wait_for(self, step: StepId, look_into: Callable[..., None]) -> None:
@@ -138,7 +138,7 @@ class StepHolder:
         if self._due:
             self._inputs = inputs
             inputs.keep()
-            self._inspector.before.copy_(self._inspector.layers[0].memory)
+            self._inspector.before.copy_(self._inspector.memory)
 
     @torch.inference_mode()
     def after_forward(self) -> None:

@@ -8,6 +8,7 @@ _RUNNER = f"{_RUNNER_MODULE}:GPUModelRunner"
 _STATE = f"{_GPU}.model_states.interface:ModelState"
 _DRAFTER = f"{_GPU}.spec_decode.speculator:DraftModelSpeculator"
 _LAUNCHER = "vllm.v1.executor.uniproc_executor"
+_EXECUTOR = f"{_LAUNCHER}:ExecutorWithExternalLauncher"
 _COMMUNICATORS = "vllm.distributed.device_communicators"
 _INTERPRETER = "triton.runtime.interpreter"
 _EXPERTS = "vllm.model_executor.layers.fused_moe:UnquantizedFusedMoEMethod"
@@ -164,8 +165,12 @@ ENCODER_BUDGET = Hook(
 )
 ENCODER = Hook(
     f"{_GPU}.mm.encoder_runner:EncoderRunner.execute_mm_encoder",
-    "No vision tower is built, so images become drawn embeddings.",
+    "Images and audio become drawn embeddings. A tower that runs has graphs of its own.",
     "driving",
+)
+VIDEO_FRAMES = Hook(
+    "vllm.model_executor.models.interfaces:SupportsEncoderCudaGraph.get_max_frames_per_video",
+    "A tower's graphs take no video here, and vLLM would load a processor to size them for one.",
 )
 FREE_MEMORY = Hook(
     "torch.accelerator:get_memory_info",
@@ -229,9 +234,19 @@ FILE_STORE = Hook(
     "if present",
 )
 RENDEZVOUS = Hook(
-    f"{_LAUNCHER}:ExecutorWithExternalLauncher._distributed_args",
+    f"{_EXECUTOR}._distributed_args",
     "A port would be open on every interface.",
 )
+UNSUPPORTED_FEATURES = Hook(
+    "vllm.config:VllmConfig._get_model_runner_unsupported_features",
+    "vLLM refuses pipeline stages here, as only the last samples. cgcheck gives all the tokens.",
+)
+CACHE_LAYERS = Hook(
+    f"{_EXECUTOR}.get_kv_cache_layer_configs",
+    "The KV cache is planned from the layers of all pipeline stages, and this asks one.",
+)
+CACHE_MEMORY = Hook(f"{_EXECUTOR}.determine_available_memory", "The same for their memory.")
+CACHE_PLANS = Hook(f"{_EXECUTOR}.initialize_from_config", "Each stage must get its own plan.")
 MESSAGE_QUEUE = Hook(
     f"{_COMMUNICATORS}.shm_broadcast:MessageQueue.create_from_process_group",
     "Only another launcher sends through these, and a kill would leave their shared memory.",
@@ -398,4 +413,8 @@ TOP_K_SIGMOID = Hook("vllm._custom_ops:topk_sigmoid", "It is compiled CUDA code.
 RMS_NORM = Hook("vllm._custom_ops:rms_norm", "DFlash calls this CUDA kernel directly.")
 ROTARY_EMBEDDING = Hook(
     "vllm._custom_ops:rotary_embedding", "DFlash calls this CUDA kernel directly."
+)
+TOWER_ATTENTION = Hook(
+    "vllm.model_executor.layers.attention.mm_encoder_attention:MMEncoderAttention.forward_native",
+    "Off CUDA it always takes PyTorch's attention, which reads the images' sizes on the host.",
 )

@@ -41,7 +41,8 @@ class AllowedWrites:
         that cache, in a block that its request does not hold.
         """
         ahead = 1 + self._drafts if layer.of_drafter else 0
-        spans = ((q, self._cached(layer, q), q.end + ahead) for q in self.queries)
+        writing = (query for query in self.queries if not (layer.of_audio and query.start))
+        spans = ((q, self._cached(layer, q), q.end + ahead) for q in writing)
         saved = [block for _, block in self._checkpoints.get(layer.group, {}).values()]
         return self._spanned("own", layer, spans, saved)
 

@@ -11,9 +11,8 @@ from cgcheck.engine.tensors import any_of
 
 
 class Audit:
-    def __init__(self, layers: list[Layer]) -> None:
-        self._layers = layers
-        self._memory = layers[0].memory
+    def __init__(self, layers: list[Layer], memory: torch.Tensor) -> None:
+        self._layers, self._memory = layers, memory
         self._settled = self._memory.clone()
         self._markers: dict[Layer, torch.Tensor] = {}
 
@@ -76,4 +75,4 @@ class Audit:
 
 def _words(memory: torch.Tensor) -> torch.Tensor:
     """These are compared eight times as fast."""
-    return memory if len(memory) % 8 else memory.view(torch.int64)
+    return memory if len(memory) % 8 or not len(memory) else memory.view(torch.int64)

@@ -69,7 +69,10 @@ class Layer:
         self.tokens_a_slot, rest = divmod(older_vllm.block_size(of_group), self.per_block)
         # A ring takes its tokens in turns, and no slot mapping.
         mapped = getattr(of_group, "uses_slot_mapping", True)
-        self.by_token = mapped and not (recurrent or rest or whole_blocks)
+        module = runner.compilation_config.static_forward_context[name]
+        self.of_audio = getattr(module, "attn_type", "") == "encoder_decoder"
+        """It caches an encoder's output, in a request's first step."""
+        self.by_token = mapped and not (recurrent or rest or whole_blocks or self.of_audio)
         sharded = runner.use_dcp and getattr(of_group, "dcp_sharded", not recurrent)
         self.share = (
             Share(runner.dcp_rank, runner.dcp_size, runner.block_tables.cp_interleave)
@@ -77,7 +80,6 @@ class Layer:
             else Share()
         )
         self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
-        module = runner.compilation_config.static_forward_context[name]
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
         if not all(0 <= self._offset(state) < len(self.memory) for state in self._states):
             raise BrokenRun(f"the state of {name} lies outside the cache")
@@ -166,6 +168,11 @@ def cache_layers(runner: Any, views: Mapping[str, torch.Tensor], layouts: Layout
             apart = layouts.get(name, 0)
             parts = planes(views[name], apart) if apart else [views[name]]
             layers += [Layer(runner, name, part, number, apart is None) for part in parts]
-    if len({layer.memory.data_ptr() for layer in layers}) != 1:
+    if len({layer.memory.data_ptr() for layer in layers}) > 1:
         raise BrokenRun("cgcheck needs the whole cache in one allocation")
     return sorted(layers, key=lambda layer: layer.by_token)
+
+
+def memory_of(layers: Sequence[Layer], device: torch.device) -> torch.Tensor:
+    """The bytes of the whole cache. An encoder has none."""
+    return layers[0].memory if layers else torch.empty(0, dtype=torch.uint8, device=device)

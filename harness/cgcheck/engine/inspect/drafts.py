@@ -53,7 +53,7 @@ class DraftRepeater:
         self._recorder, self._runner, self._channel = recorder, recorder.runner, channel
         self._layers = [layer for layer in layers if layer.of_drafter]
         self._memory, self._before, self._seeded = layers[0].memory, before, seeded
-        self._audit = Audit(self._layers) if self._layers else None
+        self._audit = Audit(self._layers, self._memory) if self._layers else None
         self._proposal: Proposal | None = None
         self.due = False
         """The next proposal is to be repeated."""

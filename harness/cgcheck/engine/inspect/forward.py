@@ -34,8 +34,9 @@ class Forward:
         self._state = runner.execute_model_state
         self._call = ModelCall(runner, self._descriptor, inputs)
         self.batch = self._state.input_batch
-        self.output: torch.Tensor = self._state.hidden_states
-        self.outputs: list[torch.Tensor] = [self.output, *(self._state.aux_hidden_states or ())]
+        self._results = _tensors(recorder.sent or self._state.hidden_states)
+        self.output = self._results[0]
+        self.outputs: list[torch.Tensor] = [*self._results, *(self._state.aux_hidden_states or ())]
         """With those of inner layers, which a drafter may read."""
         self.graphs = recorder.replayed
         self.eager_replayed = False
@@ -45,6 +46,10 @@ class Forward:
         """Under prefill context parallelism, a rank may get none of a step's decodes."""
         self._parallel = runner.parallel_config
         self.mixes_with_eager_ranks = self._parallel.disable_custom_all_reduce
+
+    def rows(self) -> torch.Tensor:
+        """A copy of what the latest run has put out."""
+        return torch.cat([each.flatten(1) for each in self._results], dim=1)
 
     def tokens(self, queries: Sequence[Query]) -> list[tuple[int, int]]:
         """The request and the position of each real row."""
@@ -135,7 +140,14 @@ class Forward:
         self._keep(self._call.direct(mode))
 
     def _keep(self, result: Any) -> None:
-        self.output.copy_(result[0] if isinstance(result, tuple) else result)
+        for kept, new in zip(self._results, _tensors(result), strict=True):
+            kept.copy_(new[: len(kept)])
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    """The hidden states, or all that an earlier pipeline stage hands on."""
+    own = result[0] if isinstance(result, tuple) else result
+    return [own] if isinstance(own, torch.Tensor) else list(own.tensors.values())
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from cgcheck.core.step import Query, StepId
 from cgcheck.engine.inspect import patches
 from cgcheck.engine.inspect.allowed_writes import AllowedWrites, Blocks
 from cgcheck.engine.inspect.audit import Audit
-from cgcheck.engine.inspect.cache_layers import Layouts, cache_layers
+from cgcheck.engine.inspect.cache_layers import Layouts, cache_layers, memory_of
 from cgcheck.engine.inspect.drafts import DraftRepeater
 from cgcheck.engine.inspect.forward import Forward
 from cgcheck.engine.inspect.model_inputs import ModelInputs, PaddedLengths
@@ -49,12 +49,12 @@ class Inspector:
     def __init__(self, recorder: Recorder, channel: Channel, layouts: Layouts) -> None:
         self._recorder, self._channel = recorder, channel
         self.layers = cache_layers(recorder.runner, recorder.caches, layouts)
-        self.audit = Audit(self.layers)
-        self.before = torch.empty_like(self.layers[0].memory)
+        self.memory = memory_of(self.layers, recorder.runner.device)
+        self.audit, self.before = Audit(self.layers, self.memory), torch.empty_like(self.memory)
         self._seeded = torch.Generator(self.before.device)
         self._awaits_forward = self._busy = False
         self._lengths = PaddedLengths(recorder.runner)
-        patches.before_forward(recorder.runner, self._before_forward)
+        patches.once_inputs_are_filled(recorder.runner, self._before_forward)
         self._drafts: DraftRepeater | None = None
         if drafter_modules(recorder.runner.speculator):
             self._drafts = DraftRepeater(recorder, self.layers, self.before, self._seeded, channel)
@@ -95,7 +95,7 @@ class Inspector:
         inputs.poison_padding(self._seeded)
         if not self._scheduled.id.context:
             inputs.keep()
-            self.before.copy_(self.layers[0].memory)
+            self.before.copy_(self.memory)
 
     @torch.inference_mode()
     def after_forward(self) -> None:
@@ -118,6 +118,7 @@ class Inspector:
         with beyond_the_recompile_limit():
             rerun(repeater, seen)
         repeater.reset()
+        self._inputs.leave()
         self.audit.restore()
         if self._drafts:
             self._drafts.due = True

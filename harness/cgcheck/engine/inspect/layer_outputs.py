@@ -17,7 +17,9 @@ class Taps:
     def __init__(self, model: Any, rows: torch.Tensor) -> None:
         """`rows` is [layer, token, channel]. It takes a model of vLLM or of Transformers."""
         lists = ((n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList))
-        name, layers = next((found for found in lists if len(found[1]) == len(rows)), ("", ()))
+        fitting = (found for found in lists if len(found[1]) == len(rows))
+        # A vision tower's lists come first, and may be as long.
+        name, layers = min(fitting, key=lambda found: "layer" not in found[0], default=("", ()))
         self.rows, self.names = rows, [f"{name}.{number}" for number in range(len(layers))]
         self._hooks = [
             layer.register_forward_hook(functools.partial(_keep, own))

@@ -19,12 +19,14 @@ class ModelInputs:
             "inputs_embeds": embeddings,
             "intermediate_tensors": received,
         } | own
-        self.tokens, self._embeddings = batch.input_ids, embeddings
+        self.tokens = batch.input_ids
         given = (embeddings, *(() if received is None else received.tensors.values()))
         self.activations = [tensor for tensor in given if tensor is not None]
         """What the model gets in place of tokens."""
         self._positions = [batch.positions, *([own["positions"]] if "positions" in own else [])]
         self._kept: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._before: _ModelState | None = None
+        self._after: _ModelState | None = None
 
     def poison_padding(self, seeded: torch.Generator) -> None:
         """Padding rows keep the inputs of whichever step last used them."""
@@ -33,13 +35,16 @@ class ModelInputs:
             for positions in self._positions:
                 longest = self._runner.max_model_len
                 positions[..., self._real :].random_(0, longest, generator=seeded)
-            if self._embeddings is not None:
-                self._embeddings[self._real :].normal_(generator=seeded)
+            for rows in self.activations:
+                if rows.is_floating_point() and len(rows) == len(self.tokens):
+                    rows[self._real :].normal_(generator=seeded)
 
     def keep(self) -> None:
         """Comes before the forward, which may sum its residual up in the embeddings."""
         tensors = (self.tokens, *self._positions, *self.activations)
         self._kept = [(tensor, tensor.clone()) for tensor in tensors]
+        if self._runner.uses_inputs_embeds:
+            self._before = _ModelState(self._runner, len(self.tokens))
 
     @property
     def kept(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -50,6 +55,34 @@ class ModelInputs:
     def restore(self) -> None:
         for tensor, values in self._kept:
             tensor.copy_(values)
+        if self._before:
+            self._after = self._after or _ModelState(self._runner, len(self.tokens))
+            self._before.restore()
+
+    def leave(self) -> None:
+        """After the last rerun, the model is again as the step's own forward left it."""
+        if self._after:
+            self._after.restore()
+
+
+class _ModelState:
+    """What a multimodal model notes beside its embeddings, and its forward reads and clears.
+
+    Qwen3-VL's DeepStack features are such. They have a row for each token, and a count.
+    """
+
+    def __init__(self, runner: Any, tokens: int) -> None:
+        self._own = own = vars(runner.get_model())
+        self._counts = {name: value for name, value in own.items() if type(value) is int}
+        held = (value if isinstance(value, list) else [value] for value in own.values())
+        tensors = (each for values in held for each in values if isinstance(each, torch.Tensor))
+        rows = (each[:tokens] for each in tensors if each.shape[:1] == (runner.max_num_tokens,))
+        self._rows = [(each, each.clone()) for each in rows]
+
+    def restore(self) -> None:
+        self._own.update(self._counts)
+        for rows, values in self._rows:
+            rows.copy_(values)
 
 
 def _from_the_last_stage(runner: Any, batch: Any) -> Any:

@@ -24,6 +24,16 @@ def before_forward(runner: Any, notify: Callable[[ModelInputs], None]) -> None:
     hooks.PREPARE_INPUTS.after(prepared, on=state)
 
 
+def once_inputs_are_filled(runner: Any, notify: Callable[[ModelInputs], None]) -> None:
+    """A later pipeline stage fills its inputs with what it has received at the last moment."""
+    if runner.is_first_pp_rank:
+        before_forward(runner, notify)
+        return
+    prepared = deque[ModelInputs](maxlen=1)
+    before_forward(runner, prepared.append)
+    hooks.PRE_FORWARD.after(lambda *_: notify(prepared.pop()), on=runner.kv_connector)
+
+
 @contextlib.contextmanager
 def new_tensors_hold(value: float) -> Iterator[None]:
     """Uninitialised memory may hold anything."""

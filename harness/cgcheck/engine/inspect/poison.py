@@ -17,14 +17,14 @@ def poison_cache(
     layers: list[Layer], allowed: AllowedWrites, before: torch.Tensor, seeded: torch.Generator
 ) -> None:
     """Keeps only the contexts of the step's requests. The rest is finite, as vLLM leaves it."""
-    memory, markers = layers[0].memory, {layer: layer.marker(seeded) for layer in layers}
+    markers = {layer: layer.marker(seeded) for layer in layers}
     for layer, marker in markers.items():
-        layer.cells(memory).copy_(marker)
+        layer.cells(layer.memory).copy_(marker)
     for layer, marker in markers.items():
         # An overlapping layer's marker need not be finite in this one's type.
-        layer.write(memory, allowed.held(layer), marker)
+        layer.write(layer.memory, allowed.held(layer), marker)
         context = allowed.context(layer)
-        layer.write(memory, context, layer.read(before, context))
+        layer.write(layer.memory, context, layer.read(before, context))
 
 
 def fill_free_blocks(blocks: Iterable[Block], byte: int, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from cgcheck.core.secrets import message_of
 from cgcheck.core.text import abridged
 from cgcheck.engine.inspect import patches, poison
 from cgcheck.engine.inspect.allowed_writes import AllowedWrites
-from cgcheck.engine.inspect.cache_layers import Layer
+from cgcheck.engine.inspect.cache_layers import Layer, memory_of
 from cgcheck.engine.inspect.contrast import CONTROLS, any_on_any_rank
 from cgcheck.engine.inspect.forward import Forward
 from cgcheck.engine.tensors import row_errors
@@ -70,6 +70,7 @@ class Repeater:
         self.forward, self.recorder, self.channel = forward, forward.recorder, channel
         self._layers, self._allowed = layers, allowed
         self._before, self._seeded = before, seeded
+        self._memory = memory_of(layers, before.device)
         self._draws = seeded.get_state()
         self._outputs = [output.clone() for output in forward.outputs]
         self._parts, self._found = self._own_slots(before)
@@ -81,7 +82,7 @@ class Repeater:
         # A forward that often waits for a shared GPU takes seconds, and a leak needs twenty.
         Channel.progress += 1
         self._seeded.set_state(self._draws)  # The same poison must give the same bits again.
-        memory = self._layers[0].memory
+        memory = self._memory
         self.reset(poison.ALL_BITS if "the graph pool" in poisons else 0)
         if "unused cache" in poisons:
             poison.poison_cache(self._layers, self._allowed, self._before, self._seeded)
@@ -159,7 +160,7 @@ class Repeater:
     def worst_slot(self, one: Outcome, other: Outcome) -> tuple[float, CachePosition | None]:
         worst, position, measures = 0.0, None, (layer.errors for layer in self._parts)
         parts = list(map(_errors, measures, one.written_beside(other), other.written))
-        downloaded = torch.cat(parts).cpu().split([len(part) for part in parts])
+        downloaded = torch.cat(parts).cpu().split([len(part) for part in parts]) if parts else ()
         for layer, errors in zip(self._parts, downloaded, strict=True):
             if len(errors) and float(errors.max()) > worst:
                 slot = int(self._allowed.own(layer).numbers[int(errors.argmax())])
@@ -178,10 +179,10 @@ class Repeater:
         return [layer for layer, _ in parts], [part for _, part in parts]
 
     def _outcome(self, found: list[torch.Tensor]) -> Outcome:
-        _, written = self._own_slots(self._layers[0].memory)
+        _, written = self._own_slots(self._memory)
         # An idle rank's batch is made up.
         real = self.forward.batch.num_tokens if self._allowed.queries else 0
-        output = self.forward.output.clone()
+        output = self.forward.rows()
         return Outcome(output[:real], written, found, output[real:])
 
 

@@ -71,10 +71,18 @@ def has_code(folder: Path) -> bool:
     return any(folder.glob("*.py"))
 
 
+def pooling_class(config: dict[str, Any]) -> Any:
+    """Transformers' class of the stated name, unless that generates text."""
+    found = getattr(transformers, next(iter(config.get("architectures") or ()), ""), None)
+    return None if not found or issubclass(found, transformers.GenerationMixin) else found
+
+
 def _build_model(config: dict[str, Any]) -> Any:
     values = _values(config)
     if CODE not in config:
         parsed = transformers.AutoConfig.for_model(**values)
+        if pooling := pooling_class(values):
+            return pooling(parsed)
         return transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
     folder = config_folder(config)
     config_class = get_class_from_dynamic_module(values["auto_map"]["AutoConfig"], folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from transformers.models.auto import modeling_auto
-from vllm.model_executor.models import ModelRegistry, is_text_generation_model
+from vllm.model_executor.models import ModelRegistry
 from vllm.transformers_utils.config import get_config
 
 from cgcheck.core.errors import BadInput
@@ -38,8 +38,6 @@ def language_models(own: UserModel) -> list[tuple[dict[str, Any], list[str]]]:
     A text model that stands alone gets Transformers as a truth, unless the class was asked for.
     """
     values, changes = dict(own.config), []
-    if values.get("is_encoder_decoder"):
-        raise BadInput("it is an encoder-decoder, and only decoders are checked")
     key = text_key(values)
     text = dict(values[key]) if key else values
     for name in ("num_hidden_layers", "num_layers", "n_layer", "n_layers"):
@@ -84,10 +82,9 @@ def without_weights(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _architecture(values: dict[str, Any]) -> str | None:
-    """The stated one if vLLM generates text with it, and else Transformers' for the type."""
+    """The stated one if vLLM has it, and else Transformers' for the type."""
     for name in stated_classes(values):
-        known = ModelRegistry.models.get(name)
-        if known and is_text_generation_model(known.load_model_cls()):
+        if name in ModelRegistry.models:
             return name
     kind = str(values.get("model_type"))
     # Transformers can make a decoder of BERT or BART, which is not the model that is served.
@@ -110,7 +107,7 @@ def _why_not_served(values: dict[str, Any]) -> str:
     if "thinker_config" in values:
         return "an omni model is checked only with a release of vLLM that reads its thinker alone"
     if is_known_type(kind) or any(name in ModelRegistry.models for name in stated_classes(values)):
-        return f"{kind!r} is not a decoder-only language model"
+        return f"vLLM has no class for {' or '.join(stated_classes(values)) or repr(kind)}"
     if values.get("auto_map"):
         return (
             f"vLLM has no model of the type {kind!r} without the model's own Python files. If you "

@@ -46,7 +46,7 @@ def model_arguments(folder: Path, images: bool = False) -> dict[str, Any]:
     return (
         arguments
         | {"load_format": DRAWN, "language_model_only": True}
-        | (_IMAGES if images else {})
+        | (_IMAGES if images or config.get("is_encoder_decoder") else {})
     )
 
 
@@ -56,7 +56,9 @@ def is_known_type(kind: str) -> bool:
 
 def embedding_tables(model: Any) -> list[torch.Tensor]:
     embeds = (m for m in model.modules() if isinstance(m, VocabParallelEmbedding))
-    return [module.weight for module in embeds if not isinstance(module, ParallelLMHead)]
+    tables = [module.weight for module in embeds if not isinstance(module, ParallelLMHead)]
+    plain = (m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding))
+    return tables or [table for table in plain if not table.is_meta]  # Whisper has only those.
 
 
 @register_model_loader(DRAWN)

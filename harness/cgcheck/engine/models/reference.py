@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import torch
 import transformers
 
 from cgcheck.engine.drive.checkpoints import Checkpoints
-from cgcheck.engine.models.folders import has_code
+from cgcheck.engine.models.folders import has_code, pooling_class
 from cgcheck.engine.models.reference_slices import run_in_slices
 from cgcheck.engine.models.weights.adapters import applied
 from cgcheck.engine.tensors import rounding_type, row_errors
@@ -31,7 +32,10 @@ class Noise(NamedTuple):
 
 
 class Reference:
-    def __init__(self, checkpoints: Checkpoints, device: torch.device, max_length: int) -> None:
+    def __init__(
+        self, checkpoints: Checkpoints, device: torch.device, max_length: int, causal: bool = True
+    ) -> None:
+        self._causal = causal
         self._whole = [_load(folder).to(device).eval() for folder in checkpoints.models]
         self._model, self._adapters = _decoder(self._whole[0]), checkpoints.adapters
         self.device, self._max_length = device, max_length
@@ -46,7 +50,7 @@ class Reference:
             model = self.model_of(each)
             alike = {n: sequence for n, sequence in enumerate(sequences) if weights[n] == each}
             with self._adapted(model, each.adapter):
-                done |= self._in_batches(_decoder(model), alike)
+                done |= self._in_batches(_decoder(model), alike, each.pair)
         return torch.cat([done[n][: len(sequence)] for n, sequence in enumerate(sequences)])
 
     def model_of(self, weights: Weights) -> Any:
@@ -58,17 +62,21 @@ class Reference:
             return applied(self._adapters[adapter - 1], model)
         return contextlib.nullcontext()
 
-    def _in_batches(self, model: Any, sequences: dict[int, list[int]]) -> dict[int, torch.Tensor]:
-        """They are padded on the right, where no token looks."""
+    def _in_batches(
+        self, model: Any, sequences: dict[int, list[int]], pair: int
+    ) -> dict[int, torch.Tensor]:
+        """They are padded on the right, where no token of a decoder looks."""
         waiting = sorted(sequences, key=lambda index: -len(sequences[index]))
         done: dict[int, torch.Tensor] = {}
         while waiting:
             longest = len(sequences[waiting[0]])
             count = max(1, _TOKENS_AT_ONCE // max(longest, _SHORTEST_COUNTED))
+            if not self._causal:
+                count = sum(len(sequences[index]) == longest for index in waiting[:count])
             batch, waiting = waiting[:count], waiting[count:]
             padded = [sequences[i] + [0] * (longest - len(sequences[i])) for i in batch]
-            hidden = _forward(model, torch.tensor(padded).to(self.device, non_blocking=True))
-            done.update(zip(batch, hidden, strict=True))
+            tokens = torch.tensor(padded).to(self.device, non_blocking=True)
+            done.update(zip(batch, _forward(model, tokens, pair), strict=True))
         return done
 
     def noise(self, dtype: torch.dtype, cache_dtype: torch.dtype | None) -> Noise:
@@ -94,7 +102,8 @@ class Reference:
 
 
 def _load(folder: Path) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    own = pooling_class(json.loads((folder / "config.json").read_bytes()))
+    model = (own or transformers.AutoModelForCausalLM).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -107,10 +116,14 @@ def _load(folder: Path) -> Any:
 
 def _decoder(model: Any) -> Any:
     """Llama 4 is its own base model."""
-    return model.model if model.base_model is model else model.base_model
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
 
 
 @torch.inference_mode()
-def _forward(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    hidden: torch.Tensor = model(input_ids=tokens, use_cache=False).last_hidden_state
+def _forward(model: Any, tokens: torch.Tensor, pair: int = 0) -> torch.Tensor:
+    types = {}
+    if pair:
+        second = torch.arange(tokens.shape[1], device=tokens.device) >= pair
+        types["token_type_ids"] = second.long().expand_as(tokens)
+    hidden: torch.Tensor = model(input_ids=tokens, use_cache=False, **types).last_hidden_state
     return hidden

@@ -34,6 +34,8 @@ def _attention(
     stored = getattr(module, "cgcheck_cache_dtype", None) or dtype
     query, key, value = (tensor.to(stored).float() for tensor in (query, key, value))
     count = max(1, _SCORES_AT_ONCE // (query.shape[:2].numel() * key.shape[2]))
+    if mask is None:  # An encoder's.
+        mask = query.new_zeros(1, 1, query.shape[2], 1)
     slices = zip(query.split(count, 2), mask.split(count, 2), strict=True)
     outputs = [attend(module, q, key, value, m.float(), **options)[0] for q, m in slices]
     return torch.cat(outputs, dim=1).to(dtype), None

@@ -36,7 +36,7 @@ _WIDTHS = (
     *("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "block_ff_dim"),
     *("intermediate_size_mlp", "moe_intermediate_size", "shared_intermediate_size"),
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
-    "dense_intermediate_size",
+    *("dense_intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim"),
 )
 _EXPERT_GROUPS = ("n_group", "num_expert_group", "topk_group")
 _SHARING, _DENSE_FIRST = "num_kv_shared_layers", "first_k_dense_replace"
@@ -93,8 +93,9 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
     own = served_part(own, scratch)
     stated = str(own.config.get("dtype") or own.config.get("torch_dtype"))
     dtype = "float16" if stated == "float16" else "bfloat16"
-    published, changes = _first_that_builds(own, Serving(dtype, own.cache_dtype, scratch))
-    model = published
+    serving = Serving(dtype, own.cache_dtype, scratch, runner="pooling" if own.pooling else "auto")
+    published, changes = _first_that_builds(own, serving)
+    model, kind = published, published.skeleton.kind
     if (model.get(_DENSE_FIRST) or 0) > 1:
         model = model.changed({_DENSE_FIRST: 1}) or model
     model = next(filter(None, map(model.changed, _fewer_layers(model))), model)
@@ -120,7 +121,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
     no_reference, multimodal, quantized = _why_no_reference(model), None, None
     lacks: dict[Part, str] = {}
     with _else_noted("images", lacks):
-        if multimodal_class(own.config):
+        if kind.is_plain and multimodal_class(own.config):
             vocabulary = model.get("vocab_size")
             multimodal = with_images(own.config, model.values, vocabulary, model.serving)
     with _else_noted("quantization", lacks):
@@ -149,6 +150,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         quantized=quantized,
         state_bytes=model.skeleton.state_bytes,
         lacks=lacks,
+        kind=kind,
     )
 
 
@@ -195,6 +197,8 @@ def _else_noted(part: Part, lacks: dict[Part, str]) -> Iterator[None]:
 def _why_no_reference(model: _Candidate) -> str:
     if model.skeleton.parameters > _MOST_REFERENCE_PARAMETERS:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
+    if model.skeleton.kind.has_audio:
+        return "its encoder does not run"
     if model.stated is not model.values:
         return "vLLM serves its text model only inside the multimodal one"
     if model.skeleton.sparse:
@@ -237,6 +241,8 @@ def _one_line(error: Exception) -> str:
 
 def _fewer_layers(model: _Candidate) -> Iterator[dict[str, Any]]:
     """Ever longer runs of the first layers, from the shortest that can have all kinds."""
+    if "decoder_layers" in model.stated:
+        yield {"encoder_layers": 2, "decoder_layers": 2}
     count, sharing = len(model.kinds), model.get(_SHARING) or 0
     own = model.kinds[: count - sharing]
     for kept in range(max(2, 1 + max(map(own.index, own))), count // 2 if sharing else count):
@@ -289,5 +295,7 @@ def _max_length(model: _Candidate) -> int | None:
     rope = model.get("rope_parameters") or {}
     original = rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings")
     cool = isinstance(floor := model.get("floor_scale"), int) and floor - 1
-    lengths = original, cool, model.get("max_position_embeddings")
+    lengths = [original, cool, model.get("max_position_embeddings")]
+    if not model.skeleton.kind.is_plain:  # RoBERTa's first positions are for padding.
+        lengths.append(model.skeleton.config.model_config.max_model_len)
     return min((each for each in lengths if isinstance(each, int) and each > 0), default=None)

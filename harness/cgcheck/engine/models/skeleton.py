@@ -24,7 +24,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, MambaAtten
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from cgcheck.core.errors import BadInput
-from cgcheck.core.spec import GraphSupport, least_support
+from cgcheck.core.spec import GraphSupport, ModelKind, least_support
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.patches import new_tensors_hold
 from cgcheck.engine.models.loading import model_arguments
@@ -44,6 +44,7 @@ class Serving(NamedTuple):
     cache_dtype: str
     scratch: Path
     moe_backend: str = "triton"
+    runner: str = "auto"
 
 
 class Skeleton:
@@ -63,8 +64,8 @@ class Skeleton:
                 get_model_loader(config.load_config).load_weights(self.module, config.model_config)
         modules = config.compilation_config.static_forward_context
         self.cache_users = {n: m for n, m in modules.items() if isinstance(m, AttentionLayerBase)}
-        if {getattr(m, "attn_type", "") for m in self.cache_users.values()} == {"encoder_only"}:
-            raise BadInput("it attends in both directions, and only causal decoders are checked")
+        if not self.cache_users:
+            raise BadInput("it has no layer that an attention or recurrent backend runs")
         self._backends = {layer.get_attn_backend() for layer in self.cache_users.values()}
 
     def load_on_the_gpu(self) -> None:
@@ -76,6 +77,20 @@ class Skeleton:
         with set_current_vllm_config(config):
             get_model_loader(config.load_config).load_model(config, config.model_config)
         torch.accelerator.synchronize()
+
+    @property
+    def kind(self) -> ModelKind:
+        pooling = self.config.model_config.runner_type == "pooling"
+        whole = not self.config.scheduler_config.enable_chunked_prefill
+        types = {getattr(layer, "attn_type", "") for layer in self.cache_users.values()}
+        if "encoder_decoder" in types:
+            return ModelKind("encoder_decoder", whole_prompts=True)
+        if not pooling and (whole or types == {"encoder_only"}):
+            raise BadInput("its prompts attend in both directions, so nothing judges its decodes")
+        pairs = "token_type_ids" in inspect.signature(self.module.forward).parameters
+        pairs = pooling and pairs and getattr(self.text, "type_vocab_size", 0) > 1
+        encodes = pooling and "encoder_only" in types
+        return ModelKind("encoder_only" if encodes else "decoder", pooling, whole, pairs)
 
     @property
     def parameters(self) -> int:
@@ -186,6 +201,7 @@ def _geometry(owner: object) -> Iterator[object]:
 def _configured(folder: Path, serving: Serving, images: bool) -> Any:
     arguments = EngineArgs(
         **model_arguments(folder, images),
+        runner=serving.runner,
         dtype=serving.dtype,
         kv_cache_dtype=serving.cache_dtype,
         enforce_eager=True,
@@ -194,16 +210,12 @@ def _configured(folder: Path, serving: Serving, images: bool) -> Any:
         kernel_config={"moe_backend": serving.moe_backend},
     )
     model = arguments.create_model_config()
-    if model.is_encoder_decoder:
-        raise BadInput("it is an encoder-decoder, and only decoders are checked")
-    if model.runner_type != "generate":
-        raise BadInput("vLLM generates no text with it, and only decoders are checked")
     if getattr(model, "is_diffusion", False):
-        raise BadInput("it is a diffusion model, and only causal decoders are checked")
-    config = arguments.create_engine_config()
-    if not config.scheduler_config.enable_chunked_prefill:
-        raise BadInput("vLLM never splits its prompts, and only causal decoders are checked")
-    return config
+        raise BadInput("it is a diffusion model, and those are not checked")
+    if not model.is_chunked_prefill_supported:  # A step must then hold the longest prompt.
+        longest = min(model.max_model_len, _SMALL)
+        arguments.max_model_len = arguments.max_num_batched_tokens = longest
+    return arguments.create_engine_config()
 
 
 @functools.cache

@@ -44,6 +44,8 @@ class Truths:
         self.no_reference = engine.setup.no_reference or self._load_references(engine, precision)
         lossy_cache = precision.rounded_to is not None
         if self.no_reference or precision.packed:
+            if engine.setup.fast_prefill:
+                raise BrokenRun("under fast prefill, no prefill has the rows for a solo truth")
             self._add_solo(solo, lossy_cache, precision.bits)
             if engine.setup.sparse:
                 self.selection_noise = _bearable(solo.selection_noise())
@@ -62,7 +64,8 @@ class Truths:
         setup, runner, models = engine.setup, engine.runner, [engine.checkpoints]
         if setup.drafter and setup.has_draft_model:
             models.append(Checkpoints([model_folder(setup.drafter)]))
-        references = [Reference(m, runner.device, setup.limits.max_model_len) for m in models]
+        length, causal = setup.limits.max_model_len, setup.kind.attention == "decoder"
+        references = [Reference(each, runner.device, length, causal) for each in models]
         noises = [r.noise(runner.model_config.dtype, precision.rounded_to) for r in references]
         if (noise := max(each.against_float32 for each in noises)) > _MOST_NOISE:
             return f"rounding alone moves its rows by more than {_MOST_NOISE}"

@@ -20,9 +20,8 @@ def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
     wanted = registry[name].get_class()
     registered = {member.value: member.name for member in registry}
     modules = runner.compilation_config.static_forward_context
-    of_drafter = getattr(runner.speculator, "attn_groups", ())
     found = {}
-    for group in itertools.chain(*runner.attn_groups, *of_drafter):
+    for group in all_groups(runner):
         if isinstance(group.kv_cache_spec, MambaSpec) != recurrent:
             continue
         # vLLM wraps a backend in subclasses, and one registered backend may extend another.
@@ -61,11 +60,14 @@ def encoder_groups(runner: Any) -> list[Any]:
     return list(getattr(runner.model_state, "encoder_attn_groups", ()))
 
 
+def all_groups(runner: Any) -> list[Any]:
+    of_drafter = getattr(runner.speculator, "attn_groups", ())
+    return list(itertools.chain(*runner.attn_groups, *of_drafter, encoder_groups(runner)))
+
+
 def _builders(runner: Any) -> tuple[str, ...]:
     """A composite builder holds others."""
-    of_drafter = getattr(runner.speculator, "attn_groups", ())
-    groups = itertools.chain(*runner.attn_groups, *of_drafter, encoder_groups(runner))
-    outer = [builder for group in groups for builder in group.metadata_builders]
+    outer = [builder for group in all_groups(runner) for builder in group.metadata_builders]
     held = (value for builder in outer for value in vars(builder).values())
     inner = (value for value in held if isinstance(value, AttentionMetadataBuilder))
     return tuple(sorted({_path(type(builder)) for builder in (*outer, *inner)}))
@@ -78,7 +80,7 @@ def recurrent_backends(runner: Any) -> tuple[str, ...]:
 def _backends_among(runner: Any, registry: Any) -> tuple[str, ...]:
     """The registered ones that the model's layers run, whichever was asked for."""
     registered = {member.value: member.name for member in registry}
-    groups = itertools.chain(*runner.attn_groups)
+    groups = itertools.chain(*runner.attn_groups, encoder_groups(runner))
     bases = (map(registered.get, map(_path, group.backend.__mro__)) for group in groups)
     return tuple(sorted({next(filter(None, names), "") for names in bases} - {""}))
 

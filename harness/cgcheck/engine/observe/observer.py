@@ -27,7 +27,7 @@ class Pass:
     descriptor: Any = None
     replayed: list[Any] = dataclasses.field(default_factory=list)
     builds: list[Any] = dataclasses.field(default_factory=list)
-    """The graphs that were replayed to build its metadata."""
+    """The graphs that were replayed to build its metadata, or to encode its images."""
     layers: list[str] = dataclasses.field(default_factory=list)
     """The first layer of each attention group."""
     slot_mappings: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -34,7 +34,7 @@ def observe(emulated: bool) -> Recorder:
         watch_runner(recorder, runner, emulated)
 
     hooks.INITIALIZE_KV_CACHE.before(take)
-    hooks.EXECUTE_MODEL.after(lambda *_: recorder.step_launched())
+    hooks.EXECUTE_MODEL.after(lambda result, *_: recorder.step_launched(result))
     hooks.INIT_KV_CACHE.after(lambda caches, *_: recorder.caches.update(caches))
     watch_process(recorder, emulated)
     _watch_compilation(recorder)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from vllm.sequence import IntermediateTensors
+
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.evidence import FreedMemory, ScalarChange, StepEvidence, TensorField
 from cgcheck.core.spec import Mode
@@ -35,6 +37,8 @@ class Recorder(Observer):
         """By the layers of an attention group, those that its builders were made with."""
         self.follows_addresses = True
         """Without it, the evidence says only how each step was dispatched."""
+        self.sent: Any = None
+        """What the latest step of an earlier pipeline stage has handed on."""
         self.replays = 0
         self.replayed_sites: set[str] = set()
         """The functions that captured the graphs of the steps so far."""
@@ -75,8 +79,9 @@ class Recorder(Observer):
             self.current.replayed.append(graph)
             self.replays += 1
 
-    def step_launched(self) -> None:
+    def step_launched(self, result: Any) -> None:
         """A step without tokens leaves no state, and a dummy run has no request that is known."""
+        self.sent = result if isinstance(result, IntermediateTensors) else None
         state = self.runner.execute_model_state if self._follower else None
         known = state and state.input_batch.req_ids[0] in self.runner.req_states.req_id_to_index
         if self._follower and known:
@@ -118,7 +123,7 @@ class Recorder(Observer):
         if role == "target":
             hooks |= {
                 "prepare_attn": seen.layers,
-                "build_slot_mappings_by_layer": seen.slot_mappings,
+                "build_slot_mappings_by_layer": seen.slot_mappings or not self.caches,
             }
         if silent := [name for name, result in hooks.items() if not result]:
             raise BrokenRun(f"this vLLM ran a step without {silent[0]}, which cgcheck relies on")

@@ -23,6 +23,8 @@ _SPARSE_SINK_SCORE = 1.0
 """The scores of a sparse layer are lower."""
 _FORGETTING = (0.003, 0.3)
 """The range of recurrent heads' decay rates. Some then remember hundreds of tokens."""
+_BESIDE_THE_TOKENS = (".token_type_embeddings", ".position_embeddings")
+"""An encoder adds these tables to that of its tokens."""
 _DOWN = re.compile(r"down_proj|w2|output_linear")
 
 
@@ -35,6 +37,8 @@ def draw_for_transformers(model: Any) -> None:
             module.weight.normal_(0, gain * module.in_features**-0.5)
         elif isinstance(module, Conv1D):  # A linear layer, transposed.
             module.weight.normal_(0, len(module.weight) ** -0.5)
+        elif name.endswith(_BESIDE_THE_TOKENS):
+            module.weight.normal_(0, _EMBEDDING)
         elif isinstance(module, torch.nn.Conv1d):
             module.weight.normal_(0, module.kernel_size[0] ** -0.5)
         else:

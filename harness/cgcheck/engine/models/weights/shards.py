@@ -34,7 +34,7 @@ def inputs(module: Any, weight: torch.Tensor, narrows: bool) -> int:
 def of_table(model: Any, table: torch.Tensor) -> int:
     """The first token that this rank embeds."""
     owner = next(module for module in model.modules() if getattr(module, "weight", None) is table)
-    return int(owner.shard_indices.org_vocab_start_index)
+    return int(owner.shard_indices.org_vocab_start_index) if hasattr(owner, "shard_indices") else 0
 
 
 def _experts(module: Any) -> Any:

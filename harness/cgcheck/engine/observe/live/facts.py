@@ -57,6 +57,7 @@ def _as_a_setup(runner: Any, limits: Limits, drafts: int) -> Setup:
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "block_size": config.cache_config.block_size,
         "async_scheduling": config.scheduler_config.async_scheduling,
+        "kv_sharing_fast_prefill": config.cache_config.kv_sharing_fast_prefill,
         "enable_lora": bool(config.lora_config),
     }
     # Triggers only ask whether there are several ranks of a kind.
@@ -72,6 +73,7 @@ def _as_a_setup(runner: Any, limits: Limits, drafts: int) -> Setup:
         speculation={"method": config.speculative_config.method} if has_a_model else {},
         compiler=compiler_of(config),
         vllm_scheduler=True,
+        tower=runner.model_state.supports_mm_inputs,
         also_runs=recurrent_backends(runner),
     )
 
