@@ -23,7 +23,7 @@ from cgcheck.process import mps
 from cgcheck.process.mps_keeper import PIPES
 from cgcheck.results.run import read_run
 from tests.fault_table import planted
-from tests.faults.planted_faults.catalogue import EXPECTED
+from tests.faults.planted_faults.catalogue import EXPECTED, PATCHES
 from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of, line_with_images
 
 FOLDER = Path("results/real")
@@ -56,7 +56,12 @@ BUGS = {
     "flash-attn-heads-of-64": (SMOLLM2, {"compilation_config": {"cudagraph_mode": "FULL"}}),
     "bert-token-types": (RERANKER, {}),
 }
-FAULTS = [name for name, expected in EXPECTED.items() if not expected.bug]
+FAULTS = [
+    name
+    for name, expected in EXPECTED.items()
+    if not (expected.bug or PATCHES[name].__module__.endswith(".kinds"))
+]
+"""The setups of other kinds of model have no tokenizer or processor, which their servers need."""
 UNSEEN = {
     "changes no real row": (
         "dflash-keeps-the-context-slots-of-padding",

@@ -11,10 +11,10 @@ from cgcheck.core.user_model import text_key, text_of
 _DRAFTS = 3
 _TOWER_GRAPHS = {
     "cudagraph_mm_encoder": True,
-    "encoder_cudagraph_token_budgets": [8, 32, 64],
-    "encoder_cudagraph_max_vision_items_per_batch": 3,
+    "encoder_cudagraph_token_budgets": [8, 32, 256],
+    "encoder_cudagraph_max_vision_items_per_batch": 8,
 }
-"""The largest holds a scenario's largest image."""
+"""A step with more images or tokens runs its tower eagerly."""
 _TAKE_ANY_HEADS = ("llama", "mistral", "gemma2", "granite_swa", "qwen3_moe")
 """Model types in which no other value depends on `head_dim`."""
 

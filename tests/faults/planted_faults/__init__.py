@@ -15,6 +15,7 @@ from . import (  # noqa: F401
     families,
     harmless,
     images,
+    kinds,
     launches,
     live,
     memory,

@@ -20,12 +20,12 @@ def drive_the_tower(setup: Setup, recorder: Recorder, is_eager: Callable[[], boo
     @hooks.ENCODER.around
     def encode(original: Any, encoder: Any, items: list[Any]) -> Any:
         manager, current = encoder.cudagraph_manager, recorder.current
+        if not (manager and manager.is_captured()):
+            raise BrokenRun("vLLM has captured no graph of this model's vision tower")
         encoder.cudagraph_manager = None if is_eager() else manager
         try:
             rows = original(encoder, items)
         finally:
             encoder.cudagraph_manager = manager
-        if items and not (current.replayed or is_eager()):
-            raise BrokenRun("the vision tower has replayed none of its graphs")
         current.builds, current.replayed = current.builds + current.replayed, []
         return rows

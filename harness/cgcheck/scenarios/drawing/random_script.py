@@ -6,6 +6,7 @@ from random import Random
 
 from cgcheck.core.spec import DRAFTS_BY_BATCH, Setup
 from cgcheck.core.step import Pause
+from cgcheck.scenarios.drawing.kinds import of_its_kind
 from cgcheck.scenarios.drawing.numbers import near, spread, windows
 from cgcheck.scenarios.drawing.traffic import Request, Traffic
 from cgcheck.scenarios.script import Action, Actions, Script, Verb
@@ -26,7 +27,7 @@ def draw_script(rng: Random, setup: Setup, blocks: Sequence[int], steps: int) ->
     generator = _Generator(rng, setup, blocks)
     for _ in range(steps):
         generator.go_on()
-    script = generator.traffic.script
+    script = of_its_kind(generator.traffic.script, rng, setup)
     if (ranks := setup.ranks.data) == 1:
         return script
     weights = [rng.choice((0.01, 0.2, 1)) for _ in range(ranks)]

@@ -1,0 +1,60 @@
+"""Other kinds of model and other ways to serve, healthy and with a planted fault."""
+
+import pytest
+
+from cgcheck.core.finding import CHECKS
+from cgcheck.results.engine_records import engine_record
+from tests.engines import SETUPS, kinds, with_known_failures
+from tests.faults.planted_faults.catalogue import EXPECTED
+
+ROOMY = {"sizes": (4, 16), "length": 64}
+FAULTS = {
+    "pooled-chunks-start-over": "a pair in chunks",
+    "encoder-takes-padding-for-the-last-prompt": "pairs 11 beside a single text",
+    "audio-lengths-in-a-new-tensor": "long audio then short",
+    "decodes-write-the-cached-audio": "audio arrives among decodes",
+    "tower-graphs-keep-the-image-bounds-of-their-capture": "q7_q8,q1s8_q1s9",
+    "deepstack-features-in-new-buffers": "q7_q8,q1s8_q1s9",
+    "second-stage-receives-into-new-buffers": "q5_q2,q1s6_q1s3",
+    "embedded-prompts-end-one-token-early": "q5_q2_q3_q4,q1s6_q1s3",
+    "fast-prefill-takes-its-rows-in-another-order": "q5_q2,q1s6_q3",
+}
+SCENARIOS = {EXPECTED[fault].engine.partition("/")[0]: own for fault, own in FAULTS.items()}
+SCENARIOS |= {"reranker-compiled": "pairs wide then narrow", "transformers": "q5_q2,q1s6_q1s3"}
+BUILDERS = {"encoder": "EncoderOnly", "whisper": "Cross", "fast-prefill-compiled": "FastPrefill"}
+BUILDERS["reranker-compiled"] = "EncoderOnly"
+
+
+def started(start, setup, fault=""):
+    return start(fault, SETUPS[setup].kind.resolved("FULL_AND_PIECEWISE"), setup=setup, **ROOMY)
+
+
+@pytest.mark.parametrize("setup", SCENARIOS)
+def test_a_healthy_engine_passes_with_every_check_that_it_can_have(start, setup):
+    case = (run := started(start, setup))(SCENARIOS[setup])
+    assert (case.verdict, case.findings) == ("pass", ()), case.reason
+    waived = {"invariance", "reference" if SETUPS[setup].no_reference else "solo"}
+    waived |= {"writes"} if SETUPS[setup].kind.attention == "encoder_only" else set()
+    assert set(CHECKS) - set(case.checks) == waived
+    record = engine_record("", run.evidence)
+    assert any(BUILDERS.get(setup, "Triton") + "Attention" in name for name in record.builders)
+    assert any("Encoder" in name for name in record.captures) == SETUPS[setup].tower
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_its_planted_fault_is_found_as_its_kind(start, fault):
+    case = started(start, EXPECTED[fault].engine.partition("/")[0], fault)(FAULTS[fault])
+    assert case.verdict == "fail" and EXPECTED[fault].kind in kinds(case), case.reason
+
+
+@pytest.mark.parametrize(
+    ("setup", "scenario", "bug"),
+    [
+        ("reranker", "pairs 8", "bert-token-types"),
+        ("fast-prefill", "q5_q2,q1s6_q3", "fast-prefill-breakable"),
+        ("tower", "q7_q8,q9s16_q3", "qwen3-vl-deepstack"),
+    ],
+)
+def test_a_bug_of_breakable_graphs_shows_and_its_patch_repairs_it(start, setup, scenario, bug):
+    assert (run := started(start, setup))(scenario).verdict == "fail"
+    assert [(met.name, met.outcome) for met in with_known_failures(run).bugs] == [(bug, "proved")]
