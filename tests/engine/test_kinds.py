@@ -52,7 +52,7 @@ def test_its_planted_fault_is_found_as_its_kind(start, fault):
     [
         ("reranker", "pairs 8", "bert-token-types"),
         ("fast-prefill", "q5_q2,q1s6_q3", "fast-prefill-breakable"),
-        ("tower", "q7_q8,q9s16_q3", "qwen3-vl-deepstack"),
+        ("tower", "q14,4q3", "qwen3-vl-deepstack"),
     ],
 )
 def test_a_bug_of_breakable_graphs_shows_and_its_patch_repairs_it(start, setup, scenario, bug):

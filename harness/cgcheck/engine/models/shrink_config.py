@@ -1,6 +1,7 @@
 """Makes a published config small, and keeps its attention geometry and its kinds of layer."""
 
 import contextlib
+import re
 import tempfile
 import traceback
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ from cgcheck.scenarios.tokens import Weights
 _MOST_PARAMETERS, _MOST_REFERENCE_PARAMETERS = 2_000_000_000, 400_000_000
 _VOCABULARY, _WIDTH, _EXPERTS, _ACTIVE_EXPERTS = 512, 256, 8, 2
 _WIDE = 1024
+_VOCABULARIES = re.compile(r"vocab_size\w*|(un)?padded_vocab_size")
 _MOST_DRAFTING_LAYERS = 3
 """Their entries may follow those of the model's layers."""
 _WIDTHS = (
@@ -171,9 +173,9 @@ def _first_that_builds(own: UserModel, serving: Serving) -> tuple[_Candidate, li
 def _with_fewer_heads(model: _Candidate) -> _Candidate:
     """Those of one tensor-parallel rank. A head keeps its size, and a group its heads."""
     known = model.stated | {key: model.get(key) for key in (*_HEADS, "hidden_size")}
-    if known.get("head_dim") and known["head_dim"] * known[_HEADS[0]] == known["hidden_size"]:
-        del known["head_dim"]  # Some models never read it, so the hidden size must follow.
     heads, groups = (known[key] if isinstance(known[key], int) else 0 for key in _HEADS)
+    if (known.get("head_dim") or 0) * heads == known["hidden_size"]:
+        known.pop("head_dim", None)  # Some models never read it, so the hidden size must follow.
     fewest = _FEWEST_LATENT_HEADS if model.get("kv_lora_rank") else _FEWEST_HEADS
     for ranks in () if model.skeleton.sparse else range(heads // fewest, 1, -1):
         even = not heads % ranks and not (groups or heads) % ranks
@@ -269,7 +271,7 @@ def _narrower(model: _Candidate) -> Iterator[dict[str, Any]]:
     known = model.skeleton.text.to_dict()
     if model.get("vocab_size") > _VOCABULARY:
         ids = {key: 0 for key in known if key.endswith("_token_id")}
-        yield ids | {key: _VOCABULARY for key in known if key.startswith("vocab_size")}
+        yield ids | {key: _VOCABULARY for key in known if _VOCABULARIES.fullmatch(key)}
     for key in _WIDTHS:
         width = known.get(key, model.stated.get(key, 0))
         if width is None or (isinstance(width, int) and width > _WIDTH):
