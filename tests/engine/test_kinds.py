@@ -7,7 +7,7 @@ from cgcheck.results.engine_records import engine_record
 from tests.engines import SETUPS, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 
-ROOMY = {"sizes": (4, 16), "length": 64}
+ROOMY = {"sizes": (4, 16), "length": 64, "seats": 8}
 FAULTS = {
     "pooled-chunks-start-over": "a pair in chunks",
     "encoder-takes-padding-for-the-last-prompt": "pairs 11 beside a single text",

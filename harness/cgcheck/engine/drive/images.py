@@ -13,7 +13,7 @@ from vllm.multimodal import inputs
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.scenarios.images import ROWS
 
-_CONTENT = "cgcheck_tokens"
+_CONTENT, _ENCODED = "cgcheck_tokens", "cgcheck_encoded"
 
 
 def image_features(model_config: Any, prompt: list[int], as_pixels: bool = False) -> list[Any]:
@@ -33,17 +33,21 @@ def image_features(model_config: Any, prompt: list[int], as_pixels: bool = False
     return features
 
 
-def audio_feature(vocabulary: int, first_token: int, rows: int) -> Any:
-    """The input of an encoder-decoder's encoder. No two requests begin with the same token."""
-    content = random.Random(first_token).choices(range(vocabulary), k=rows)
-    place = inputs.PlaceholderRange(0, rows)
-    return inputs.MultiModalFeatureSpec(_item(content, []), "audio", f"{first_token}x{rows}", place)
+def audio_feature(model_config: Any, first_token: int, rows: int) -> Any:
+    """The output of an encoder-decoder's encoder. No two requests begin with the same token."""
+    seeded = torch.Generator().manual_seed(first_token)
+    output = torch.randn(rows, model_config.get_hidden_size(), generator=seeded)
+    own = inputs.MultiModalFieldElem(output.to(model_config.dtype), inputs.MultiModalBatchedField())
+    data, place = inputs.MultiModalKwargsItem({_ENCODED: own}), inputs.PlaceholderRange(0, rows)
+    return inputs.MultiModalFeatureSpec(data, "audio", f"{first_token}x{rows}", place)
 
 
 def embeddings(model: Any, data: Any, device: torch.device) -> torch.Tensor:
-    """Those of drawn tokens, which have the model's scale and name their experts."""
-    tokens = data[_CONTENT].data.to(device, non_blocking=True)
-    rows: torch.Tensor = model.get_language_model().embed_input_ids(tokens)
+    """An image has those of drawn tokens, which have the model's scale and name their experts."""
+    given = data[_ENCODED if _ENCODED in data else _CONTENT].data.to(device, non_blocking=True)
+    rows: torch.Tensor = (
+        given if _ENCODED in data else model.get_language_model().embed_input_ids(given)
+    )
     return rows
 
 

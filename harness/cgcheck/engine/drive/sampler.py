@@ -32,7 +32,7 @@ def new_request(
     features = image_features(model, prompt, engine.setup.tower) if tokens.has_images else []
     weights, kind = tokens.weights[number], engine.setup.kind
     if kind.has_audio:
-        features = [audio_feature(engine.runner.vocab_size, prompt[0], weights.audio)]
+        features = [audio_feature(model, prompt[0], weights.audio)]
     # Requests that share a prefix begin alike, and so come in the same form.
     embedded = engine.setup.embeds_prompts and prompt[0] % 2 and not features
     return Request(
