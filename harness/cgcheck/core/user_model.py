@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from cgcheck.core.errors import BadInput
 from cgcheck.core.spec import GraphSupport, ModelKind
 
 CODE = "cgcheck_code"
 """The key of a config under which a model's own Python files travel."""
+REAL = "`cgcheck diagnose --real` checks the deployment itself, with its weights and all its flags."
 _TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _SPLIT_BY_RANK = re.compile(
     r"(swa_)?num_(global_)?(attention|key_value)_(heads|groups)|linear_num_\w+_heads|o_groups"
@@ -45,6 +47,13 @@ class UserModel(Struct, frozen=True):
     """Its line or its files make a pooling model of it, whatever its class."""
     from_defaults: bool = False
     """`given` is a class in vLLM's registry, and `config` has only what its defaults lack."""
+
+    def refused(self, cause: object) -> BadInput:
+        """A class of vLLM's registry has no deployment to offer."""
+        offer = "" if self.from_defaults else f". {REAL}"
+        return BadInput(
+            f"--model {self.given}: {str(cause).rstrip('.') if offer else cause}{offer}"
+        )
 
 
 class ListArchitectures(Struct, frozen=True):

@@ -28,7 +28,6 @@ from cgcheck.diagnose.model_files import (
 )
 from cgcheck.planning.user_model import SPECULATORS
 
-REAL = "`cgcheck diagnose --real` checks the deployment itself, with its weights and all its flags."
 _FP8_ON_LOADING = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 
 
@@ -97,7 +96,7 @@ def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask)
     try:
         shrunk = shrunk or ask(model)
     except BadInput as error:
-        raise BadInput(f"--model {model.given}: {str(error).rstrip('.')}. {REAL}") from None
+        raise model.refused(error) from None
     if shrunk.no_reference and ranks.pipeline > 1:
         ranks = replace(ranks, pipeline=1)
     if replace(ranks, tensor=stated.tensor) != stated:

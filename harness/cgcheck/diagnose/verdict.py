@@ -10,7 +10,7 @@ from cgcheck.core.errors import Status
 from cgcheck.core.known import KnownBug
 from cgcheck.core.secrets import PLACEHOLDER
 from cgcheck.core.text import counted, printable
-from cgcheck.diagnose.models import REAL
+from cgcheck.core.user_model import REAL
 from cgcheck.diagnose.remedies import Remedy, describe
 from cgcheck.diagnose.trial import Trial
 from cgcheck.diagnose.twin import Twin

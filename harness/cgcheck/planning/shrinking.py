@@ -29,7 +29,7 @@ def shrunk_models(options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...]) ->
 
     if model := options.model:
         if isinstance(shrunk := shrink(model), str):
-            raise BadInput(f"--model {model.given}: {shrunk}")
+            raise model.refused(shrunk)
         return Models({model.name: shrunk})
     if options.selection.profile != "architectures":
         return Models()
