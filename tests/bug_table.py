@@ -9,6 +9,8 @@ PAGE = Path(__file__).parents[1] / "bugs/README.md"
 HEADINGS = (
     "Bug",
     "Effect",
+    "Shows",
+    "Beyond a default line, it takes",
     "Seen in",
     "Fixed in",
     "Patch",
@@ -27,7 +29,8 @@ def rows():
         seen = " to ".join(dict.fromkeys([bug.first, bug.confirmed]))
         patch = "yes" if (folder / PATCH).exists() else ""
         link = f"[{bug.title}]({folder.name}/README.md)"
-        yield link, bug.effect, seen, bug.fixed, patch, bug.reached, bug.upstream
+        shows = "under graphs" if bug.graph_bug else "in every mode"
+        yield link, bug.effect, shows, bug.takes, seen, bug.fixed, patch, bug.reached, bug.upstream
 
 
 def renewed(page):

@@ -54,6 +54,21 @@ def test_the_manual_s_table_is_that_of_the_records():
     assert PAGE.read_text() == renewed(PAGE.read_text()), "run `python -m tests.bug_table`"
 
 
+def test_the_readme_counts_the_bugs_that_were_seen_in_the_newest_release():
+    records = read_records().values()
+    newest = max((record.confirmed for record in records), key=Version)
+    seen = [each for each in records if each.confirmed == newest and each.effect != "a hazard"]
+    headline = f"[{len(seen)} bugs](bugs/README.md) that vLLM {newest} still has, and "
+    headline += f"{sum(each.graph_bug for each in seen)} of them need CUDA graphs"
+    assert headline in (BUGS.parent / "README.md").read_text()
+
+
+def test_a_bug_that_only_graph_steps_set_off_is_called_a_graph_bug():
+    for record in read_records().values():
+        if record.trigger and all(each.step and each.step.mode for each in record.trigger):
+            assert record.graph_bug, record.title
+
+
 def test_the_patch_of_each_bug_that_the_installed_vllm_has_applies_to_it():
     open_bugs = (b for b in built_in_bugs() if not b.fixed or Version(VLLM) < Version(b.fixed))
     assert not [b.name for b in open_bugs if b.patch and not patched_sources(PACKAGE, [b.patch])]

@@ -19,6 +19,10 @@ _MARKUP = re.compile(r"`|\[([^]]*)\]\([^)]*\)")
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
     title: str
     effect: str
+    graph_bug: bool
+    """It cannot happen without CUDA graphs."""
+    takes: str
+    """What a line needs beyond `vllm serve MODEL` on Hopper to meet it, or "nothing"."""
     reason: str
     first: str
     """The oldest release in which it was seen."""

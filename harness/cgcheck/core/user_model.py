@@ -50,10 +50,8 @@ class UserModel(Struct, frozen=True):
 
     def refused(self, cause: object) -> BadInput:
         """A class of vLLM's registry has no deployment to offer."""
-        offer = "" if self.from_defaults else f". {REAL}"
-        return BadInput(
-            f"--model {self.given}: {str(cause).rstrip('.') if offer else cause}{offer}"
-        )
+        text = f"--model {self.given}: {cause}"
+        return BadInput(text if self.from_defaults else f"{text.rstrip('.')}. {REAL}")
 
 
 class ListArchitectures(Struct, frozen=True):
