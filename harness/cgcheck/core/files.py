@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import io
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -81,6 +82,19 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None
 
 
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Parsed data has no cycles, and looking for some takes longer than the parsing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_gc()
 def _read(path: Path, schema: type[T], newest: int, most: int, parse: Callable[[str], Any]) -> T:
     """`newest` is the format, if the file is ours, and `most` the limit of its size."""
     text = read_text(path, most)

@@ -169,10 +169,12 @@ def _selected(old: Selection, new: Selection) -> Callable[[Case], bool]:
 def _stability(old: Run, new: Run) -> Iterator[Change]:
     """A tensor may move in a few cases only, so its absence counts only among the same cases."""
     before = {engine.id: engine for engine in old.engines}
+    pairs = [(before[each.id], each) for each in new.engines if each.id in before]
+    changed = [(earlier, each) for earlier, each in pairs if earlier.moving != each.moving]
+    if not changed:
+        return
     old_cases, new_cases = _cases_by_engine(old), _cases_by_engine(new)
-    for engine in new.engines:
-        if not (earlier := before.get(engine.id)):
-            continue
+    for earlier, engine in changed:
         was, now = old_cases[engine.id], new_cases[engine.id]
         for field in sorted(set(earlier.stable) & set(engine.moving)) if was >= now else ():
             yield Change("Address stability", f"{engine.id}: {field} moves now")

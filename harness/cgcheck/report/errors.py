@@ -19,12 +19,13 @@ def error_table(run: Run, old: Run | None) -> Table:
     tolerances = {engine.id: engine.tolerance for engine in run.engines}
     before = _errors(old) if old else {}
     shares: defaultdict[tuple[str, bool], list[float]] = defaultdict(list)
-    errors = _errors(run)
-    for case in (case for case in run.cases if case.key in errors):
-        if (allowed := case.tolerance or tolerances.get(case.engine, 0)) > 0:
+    for case in run.cases:
+        allowed = case.tolerance or tolerances.get(case.engine, 0)
+        if case.verdict == "pass" and case.error is not None and allowed > 0:
             backend = case.backend.strip().upper()
-            shares[backend, False].append(errors[case.key] / allowed)
-            shares[backend, True] += [before[case.key] / allowed] if case.key in before else []
+            shares[backend, False].append(case.error / allowed)
+            if (earlier := before.get(case.key)) is not None:
+                shares[backend, True].append(earlier / allowed)
     rows = [
         [Cell(backend), Cell("baseline" if earlier else "this run"), *_cells(own)]
         for (backend, earlier), own in sorted(shares.items())

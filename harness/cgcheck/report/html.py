@@ -13,6 +13,10 @@ from cgcheck.report.content import Report
 from cgcheck.results.run import VERDICTS, Case
 
 _GROUPS_OPEN = 10
+_SHOWN = (
+    *("id", "mode", "batch", "padded", "verdict"),
+    *("reason", "findings", "error", "errors", "checks"),
+)
 _LOADER = jinja2.FileSystemLoader(Path(__file__).parent / "page")
 _PAGES = jinja2.Environment(
     loader=_LOADER, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
@@ -38,7 +42,7 @@ def render_html(report: Report) -> str:
         passed=report.status == Status.PASSED,
         summary=summary,
         tables=report.tables,
-        cases=rows,
+        values={key: sorted({row[key] for row in rows}) for key in ("backend", "mode", "batch")},
         verdicts=[*VERDICTS, *(["missing"] if absent else [])],
         groups_open=_GROUPS_OPEN,
         # Without a `<`, no text can end the script element that holds this.
@@ -47,7 +51,7 @@ def render_html(report: Report) -> str:
 
 
 def _row(case: Case, changes: dict[str, str], tolerances: dict[str, float]) -> dict[str, Any]:
-    return msgspec.structs.asdict(case) | {
+    return {key: getattr(case, key) for key in _SHOWN} | {
         "backend": case.backend.strip().upper(),
         "repeat": command(case.repeat) if case.repeat else "",
         "change": changes.get(case.key, ""),

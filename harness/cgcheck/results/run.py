@@ -32,7 +32,7 @@ class StepErrors(Struct, frozen=True, forbid_unknown_fields=True):
     errors: tuple[float, ...]
 
 
-class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class Case(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     id: str
     backend: str
     mode: Mode
