@@ -61,7 +61,7 @@ def test_the_help_of_run_is_short_and_has_every_option(site, tmp_path):
         (["--enforce-eager"], "--mode eager"),
         (["--backends=X"], "did you mean --backend?"),
         *((["--engine-arg", f"{name}=1"], "; use ") for name in ("model", "compilation_config")),
-        (["--engine-arg", "pipeline_parallel_size=2"], "`cgcheck watch`"),
+        (["--engine-arg", "enable_eplb=true"], "`cgcheck diagnose --real`"),
     ],
 )
 def test_a_refused_option_names_what_to_use_in_its_place(tmp_path, arguments, instead):

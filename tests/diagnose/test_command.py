@@ -61,17 +61,28 @@ def test_a_failing_line_comes_back_with_the_cheapest_change_that_passes(folder):
     assert (folder / "out/failing.toml").read_text() == before
 
 
-def test_a_healthy_line_with_many_ranks_is_explored_and_gets_no_verdict_without_its_stages(folder):
-    line = ["tiny", "-tp", "4", "-pp", "2", "--max-num-seqs=4", "-cc.mode=0"]
+def test_a_healthy_line_with_many_ranks_is_explored_and_lacks_only_its_connector(
+    folder,
+):
+    line = [
+        "tiny",
+        "-tp",
+        "4",
+        "-pp",
+        "2",
+        "--max-num-seqs=4",
+        "-cc.mode=0",
+        "--kv-offloading-size=1",
+    ]
     options = "--minutes=0.02", "--seed=1", "--batch=3q1s5"
     status, output = call(diagnose(*line, options=options), folder)
     assert status == 3, output
     run = read_run(folder / "out")
     assert "2 ranks with the heads of 4 ranks each" in run.shrunk
-    assert run.not_checked[0].startswith("--pipeline-parallel-size, as")
-    assert run.advice[0].startswith("No verdict: your line has --pipeline-parallel-size, and")
+    assert run.not_checked[0].startswith("--kv-offloading-size, as")
+    assert run.advice[0].startswith("No verdict: your line has --kv-offloading-size, and")
     assert run.incomplete and run.count().keys() == {"pass"}
-    assert sorted(engine.ranks for engine in run.engines) == [1, 2, 2]
+    assert sorted(engine.ranks for engine in run.engines) == [1, 1, 4]
     assert any("/explored-" in case.id for case in run.cases)
 
 
@@ -158,9 +169,12 @@ def test_the_files_beside_a_config_are_read_and_what_the_twin_lacks_points_to_re
     (folder / "tiny/hf_quant_config.json").write_text(json.dumps(quantization))
     modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
     (folder / "tiny/modules.json").write_text(json.dumps(modules))
-    status, output = call(diagnose("tiny", *ONE_RANK, "--max-num-seqs=4", "-cc.mode=0"), folder)
+    line = "tiny", *ONE_RANK, "--max-num-seqs=4", "-cc.mode=0"
+    status, output = call(diagnose(*line), folder)
+    assert status == 4 and "a pooling model never decodes" in output, output
+    status, output = call(diagnose(*line, options=("--minutes=0", "--batch=q5")), folder)
     run = read_run(folder / "out")
-    assert status == 3 and run.advice[0].startswith("No verdict: your line has a pooling"), output
+    assert status == 0 and "twin: a pooling model, TRITON_ATTN" in output, output
     assert any(gap.startswith("the quantized weights") for gap in run.not_checked)
     assert "cgcheck diagnose --real" in run.advice[-1]
 

@@ -31,7 +31,7 @@ GPU = read_matrix(emulated=False)
 
 def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
     given = {
-        **{"block_size": 32, "hf_token": "secret", "pipeline_parallel_size": 2, "runner": "x"},
+        **{"block_size": 32, "hf_token": "secret", "enable_dbo": True, "enable_eplb": True},
         **{"spec_tokens": 2, "compilation_config": {"mode": 0, "custom_ops": ["all"]}},
     }
     deployment = Deployment("m", given, frozenset({"hf_token"}))
@@ -40,21 +40,20 @@ def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
     )
     assert (options, compilation) == ({"block_size": 32}, {"custom_ops": ["all"]})
     assert speculation == {"num_speculative_tokens": 2}
-    named = ["VLLM_USE_V2_MODEL_RUNNER=0", "--pipeline-parallel-size", "--runner"]
+    named = ["VLLM_USE_V2_MODEL_RUNNER=0", "--enable-dbo", "--enable-eplb"]
     assert [gap.flag for gap in gaps] == named
 
 
 @pytest.mark.parametrize(
     ("given", "flags"),
     [
-        ({"runner": "pooling"}, ["--runner"]),
+        ({"runner": "pooling", "enable_prompt_embeds": True, "pipeline_parallel_size": 2}, []),
         ({"kv_transfer_config": {"kv_role": "kv_both"}}, ["--kv-transfer-config"]),
         ({"moe_backend": "marlin"}, ["--moe-backend"]),
         ({"kernel_config": {"moe_backend": "triton", "monokernel": True}}, ["--kernel-config"]),
-        ({"enable_prompt_embeds": True}, ["--enable-prompt-embeds"]),
         (
-            {"compilation_config": {"cudagraph_mm_encoder": True}},
-            ["--compilation-config.cudagraph_mm_encoder"],
+            {"compilation_config": {"compile_mm_encoder": True}},
+            ["--compilation-config.compile_mm_encoder"],
         ),
         ({"runner": "generate", "kernel_config": {"moe_backend": "triton"}}, []),
         ({"moe_backend": "triton", "data_parallel_rpc_port": 1, "nnodes": 2}, []),

@@ -32,7 +32,7 @@ def test_limits_and_options_are_read_as_vllm_s_command_line_spells_them():
         (["enforce_eager=true"], "cgcheck sets the option 'enforce_eager' itself"),
         (["trust_remote_code=true"], "cgcheck sets"),
         (["spec_method=eagle"], "cannot honour the option 'spec_method': .*`drafts`"),
-        (["pipeline-parallel-size=2"], "'pipeline_parallel_size': vLLM does not run its stages"),
+        (["enable-eplb=true"], "'enable_eplb': experts that move"),
         (["enable_dbo=true"], "only with DeepEP"),
         (["data_parallel_rank=1"], "it starts the ranks itself"),
         (["tensor_parallel_size=two"], "must be a number from 1 to 8"),

@@ -100,6 +100,8 @@ class Models(Struct, frozen=True):
     shrunk: dict[str, ShrunkModel] = {}
     refused: dict[str, str] = {}
     """By class, why an architecture has none."""
+    engines: tuple[str, ...] = ()
+    """If `--engine` names classes, those of its values that are for these."""
 
     @property
     def only(self) -> ShrunkModel | None:

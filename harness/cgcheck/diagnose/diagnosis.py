@@ -33,6 +33,7 @@ from cgcheck.planning.matrix import read_matrix
 from cgcheck.planning.user_matrix import engine_bytes
 from cgcheck.process.group import ask
 from cgcheck.process.resources import GIB
+from cgcheck.scenarios.kinds import why_not_of_its_kind
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.session.machine import Machine
 from cgcheck.session.workers import Workers
@@ -92,7 +93,9 @@ class Diagnosis:
         self._say(f"twin: {describe_twin(self.twin)}")
         assigned = self._assigned(self.twin)
         if unfit := [s for s in request.scenarios if not any(s in own for _, own in assigned)]:
-            limits = self.twin.engines[0].setup.limits
+            limits = (setup := self.twin.engines[0].setup).limits
+            if why := why_not_of_its_kind(unfit[0], setup):
+                raise BadInput(f"the scenario {unfit[0].name!r} does not fit the twin: {why}")
             raise BadInput(
                 f"the scenario {unfit[0].name!r} does not fit the twin, which has "
                 f"{counted(self.twin.resolved.drafts, 'draft')} and takes {limits.max_num_seqs} "

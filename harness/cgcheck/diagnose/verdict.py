@@ -20,7 +20,7 @@ from cgcheck.session.session import Played
 
 NONE_PASSED = "No single change passed."
 INTERRUPTED = "No verdict: the diagnosis was interrupted."
-_ALWAYS_LACKING = ("the real weights", "sampling", "encoders")
+_ALWAYS_LACKING = ("the real weights", "sampling", "media encoders that have no graphs")
 _FINDINGS_SHOWN, _CAUSES_SHOWN = 4, 3
 
 
@@ -66,6 +66,8 @@ def describe_twin(twin: Twin) -> str:
     drafter = setup.speculation.get("method")
     drafts = counted(setup.drafts, "draft") + (f" from {drafter}" if drafter else "")
     parts = [
+        "a pooling model" if setup.kind.pooling else "",
+        "an encoder-decoder" if setup.kind.has_audio else "",
         " and ".join(dict.fromkeys([engine.backend, *setup.also_runs])),
         f"{engine.graphs} graphs up to {max(sizes)} tokens"
         if engine.graphs != "NONE"
@@ -75,6 +77,7 @@ def describe_twin(twin: Twin) -> str:
         "quantized weights" if setup.quantized else "",
         drafts if setup.drafts else "",
         "LoRA" if any(each.setup.adapters for each in twin.engines) else "",
+        "a vision tower" if any(each.setup.tower for each in twin.engines) else "",
         counted(setup.ranks.count, "rank"),
         "prefix caching" if resolved.prefix_caching else "",
         "async scheduling" if resolved.async_scheduling else "",

@@ -103,6 +103,7 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
     every_case = cross(entries, host.survey, named)
     try:
         whole = replace(selection, changed=None, shard=None if many else selection.shard)
+        whole = replace(whole, engines=host.models.engines or whole.engines)
         cases, selection = select(every_case, whole, options.scenarios)
     except BadInput:
         if broken:  # What the selection misses may be theirs.
@@ -114,7 +115,8 @@ def make_plan(options: RunOptions, host: Host) -> Plan:
         raise
     if many and (shard := options.selection.shard):  # Only its own classes have been shrunk.
         own = tuple(sorted({case.engine.id for case in cases}))
-        selection = replace(selection, shard=replace(shard, engines=own))
+        asked = options.selection.engines
+        selection = replace(selection, engines=asked, shard=replace(shard, engines=own))
     if changed := options.selection.changed:
         cases = [case for case in cases if case.engine.id not in changed.skipped]
         selection = replace(selection, changed=changed)

@@ -46,7 +46,9 @@ def shrunk_models(options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...]) ->
         name, why = next(iter(refused.items()))
         raise (BadInput if named else BrokenRun)(f"the architecture {name} cannot run: {why}")
     able = ((n, each) for n, each in answers.items() if not isinstance(each, str))
-    return Models({slug_of(name): each for name, each in able if name not in refused}, refused)
+    shrunk_ones = {slug_of(name): each for name, each in able if name not in refused}
+    own = (each for each in options.selection.engines if _classes(each) & shrunk_ones.keys())
+    return Models(shrunk_ones, refused, tuple(own) if named else ())
 
 
 def _why_not(name: str, answer: ShrunkModel | str) -> str:
@@ -62,9 +64,14 @@ def _why_not(name: str, answer: ShrunkModel | str) -> str:
 def _named(names: tuple[str, ...], selection: Selection) -> tuple[str, ...]:
     """Shrinking takes seconds for each, so it follows `--engine` if each of those names a class."""
     slugs = {slug_of(name) for name in names}
-    parts = [slugs & set(re.split("[/+]", engine.lower())) for engine in selection.engines]
+    parts = [slugs & _classes(engine) for engine in selection.engines]
     wanted = set().union(*parts) if all(parts) else set()
     return tuple(name for name in names if slug_of(name) in wanted)
+
+
+def _classes(engine: str) -> set[str]:
+    """The parts of an `--engine` that could name one."""
+    return set(re.split("[/+]", engine.strip().lower()))
 
 
 def _of_the_shard(names: tuple[str, ...], shard: Shard | None) -> tuple[str, ...]:

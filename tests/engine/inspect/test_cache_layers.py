@@ -56,7 +56,7 @@ def write_with_the_scale_apart(view, block, slot):
 def audited(cache, query, *slots):
     """The request has block 2, and the step writes these slots of it."""
     view, layers = cache
-    audit, seen = Audit(layers), Inspection()
+    audit, seen = Audit(layers, layers[0].memory), Inspection()
     allowed = AllowedWrites([query], NOTHING_SCHEDULED, {0: [[2]]}, drafts=0)
     audit.mark(allowed, torch.Generator().manual_seed(0))
     for slot in slots:
@@ -99,7 +99,7 @@ def test_a_step_writes_the_slots_that_it_completes_and_no_other(
 )
 def test_an_unknown_layout_and_a_ring_are_audited_by_whole_blocks(apart, manager):
     view, layers = cache = indexer_cache(apart, manager=manager)
-    audit, seen = Audit(layers), Inspection()
+    audit, seen = Audit(layers, layers[0].memory), Inspection()
     query = Query(0, 5, 1, decode=True)
     assert audited(cache, query, 0) == (None, None)
     write_with_the_scale_apart(view, 3, 0)

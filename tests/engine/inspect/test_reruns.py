@@ -53,7 +53,7 @@ def leaking_step():
         output.copy_(1 + 0 * torch.empty(2, 4) + 0 * freed)
         freed.copy_(output)
 
-    forward = mock.Mock(eager=eager, output=output, outputs=[output], has_only_padding=False)
+    forward = mock.Mock(eager=eager, rows=output.clone, outputs=[output], has_only_padding=False)
     forward.recorder.allocator = Allocator(free.copy, int)
     forward.batch.num_tokens, forward.tokens = 2, lambda _: [(0, 5), (1, 9)]
     channel = SimpleNamespace(

@@ -53,7 +53,7 @@ def test_a_class_has_the_kind_that_vllm_gives_it(ask, name, kind):
     ("name", "cause"),
     [
         ("LlamaForCasualLM", "Did you mean LlamaForCausalLM"),
-        ("MedusaModel", "config of its own"),
+        ("MiMoMTPModel", "config of its own"),
     ],
 )
 def test_a_name_that_gives_no_config_is_refused_with_the_cause(ask, name, cause):
@@ -89,4 +89,6 @@ def test_shards_split_the_classes_and_their_merge_counts_them_all(tmp_path):
 
 def test_a_class_that_was_asked_for_and_cannot_run_is_refused(tmp_path):
     status, output = call([*PROFILE, "--engine=DeepseekV3ForCausalLM"], tmp_path)
-    assert status == 4 and "DeepseekV3ForCausalLM cannot run: latent attention" in output, output
+    assert status == 4 and "ForCausalLM cannot run: vLLM cannot build it here: latent" in output, (
+        output
+    )

@@ -86,6 +86,11 @@ def test_a_wide_model_gets_narrow_without_changing_the_size_of_a_head(shrink):
     assert (shrunk.config["hidden_size"], shrunk.config["head_dim"]) == (512, 128)
 
 
+def test_a_model_that_stays_too_large_gets_the_heads_of_one_rank(shrink):
+    shrunk = shrink({"model_type": "gpt2", "n_embd": 16384, "n_head": 128})
+    assert (shrunk.config["n_head"], shrunk.config["n_embd"]) == (4, 512)
+
+
 def test_a_layer_of_each_kind_is_kept(shrink):
     assert shrink(published("SmolLM3-3B")).config["no_rope_layers"] == [1, 1, 1, 0]
     kinds = ["conv"] * 4 + ["full_attention"] * 4
@@ -234,22 +239,21 @@ def test_a_model_without_attention_runs_on_the_backend_that_its_layers_dictate(s
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "bert"}, "not a decoder-only"),
+        ({"model_type": "bert"}, "vLLM has no class for 'bert'"),
         ({"model_type": "unheard_of"}, "neither vLLM nor Transformers has a model of the type"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "it is an encoder-decoder"),
-        ({"model_type": "bert", "architectures": ["BertModel"]}, "not a decoder-only"),
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "vLLM has no class for T5Model"),
         ({"model_type": "deepseek_v3"}, "latent attention cannot be emulated"),
         ({"model_type": "qwen3_5_text"} | NARROW, "its GDN_ATTN layers cannot be emulated"),
-        ({"model_type": "hrm_text"}, "only causal decoders are checked"),
-        ({"model_type": "gemma", "is_causal": False}, "attends in both directions"),
+        ({"model_type": "hrm_text"}, "attend in both directions"),
+        ({"model_type": "gemma", "is_causal": False}, "attend in both directions"),
         (multimodal("diffusion_gemma", "DiffusionGemmaForBlockDiffusion"), "a diffusion model"),
-        ({"model_type": "bert", "thinker_config": {}}, "reads its thinker alone"),
+        ({"model_type": "t5", "thinker_config": {}}, "reads its thinker alone"),
         (V4, "its FLASHMLA_SPARSE_DSV4 layers cannot be emulated"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "a.B"}}, "--trust-remote-code"),
         ({"model_type": "llama", "hidden_size": "wide"}, "vLLM cannot build it"),
         ({"model_type": "llama", "num_hidden_layers": 10**9}, "the limit is 500"),
         (LONG | {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "the limit is 4194304"),
-        ({"model_type": "gpt2", "n_embd": 16384, "n_head": 128}, "cannot be shrunk below"),
+        ({"model_type": "gpt2", "n_embd": 16384, "n_head": 4}, "cannot be shrunk below"),
     ],
 )
 def test_a_model_that_cannot_be_checked_is_refused_with_the_cause(shrink, config, cause):

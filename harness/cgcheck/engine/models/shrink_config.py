@@ -60,7 +60,7 @@ class _Candidate:
         self.stated: dict[str, Any] = values[self._text_key] if self._text_key else values
         write_config(values, folder := Path(tempfile.mkdtemp(dir=serving.scratch)))
         self.skeleton = Skeleton(folder, serving)
-        self.kinds = self.skeleton.kinds
+        self.kind, self.kinds = self.skeleton.kind, self.skeleton.kinds
 
     def get(self, key: str) -> Any:
         """Where layers differ in a value, Transformers refuses to give one for all."""
@@ -97,7 +97,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
     dtype = "float16" if stated == "float16" else "bfloat16"
     serving = Serving(dtype, own.cache_dtype, scratch, runner="pooling" if own.pooling else "auto")
     published, changes = _first_that_builds(own, serving)
-    model, kind = published, published.skeleton.kind
+    model, kind = published, published.kind
     if (model.get(_DENSE_FIRST) or 0) > 1:
         model = model.changed({_DENSE_FIRST: 1}) or model
     model = next(filter(None, map(model.changed, _fewer_layers(model))), model)
@@ -199,7 +199,7 @@ def _else_noted(part: Part, lacks: dict[Part, str]) -> Iterator[None]:
 def _why_no_reference(model: _Candidate) -> str:
     if model.skeleton.parameters > _MOST_REFERENCE_PARAMETERS:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
-    if model.skeleton.kind.has_audio:
+    if model.kind.has_audio:
         return "its encoder does not run"
     if model.stated is not model.values:
         return "vLLM serves its text model only inside the multimodal one"
@@ -298,6 +298,6 @@ def _max_length(model: _Candidate) -> int | None:
     original = rope.get("rope_type") == "longrope" and rope.get("original_max_position_embeddings")
     cool = isinstance(floor := model.get("floor_scale"), int) and floor - 1
     lengths = [original, cool, model.get("max_position_embeddings")]
-    if not model.skeleton.kind.is_plain:  # RoBERTa's first positions are for padding.
+    if not model.kind.is_plain:  # RoBERTa's first positions are for padding.
         lengths.append(model.skeleton.config.model_config.max_model_len)
     return min((each for each in lengths if isinstance(each, int) and each > 0), default=None)
