@@ -2,7 +2,10 @@
 
 import pytest
 
+from cgcheck.core.deployment import ResolveTask
 from cgcheck.core.finding import CHECKS
+from cgcheck.core.spec import Setup
+from cgcheck.process.group import ask
 from cgcheck.results.engine_records import engine_record
 from tests.engines import SETUPS, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
@@ -58,3 +61,11 @@ def test_its_planted_fault_is_found_as_its_kind(start, fault):
 def test_a_bug_of_breakable_graphs_shows_and_its_patch_repairs_it(start, setup, scenario, bug):
     assert (run := started(start, setup))(scenario).verdict == "fail"
     assert [(met.name, met.outcome) for met in with_known_failures(run).bugs] == [(bug, "proved")]
+
+
+def test_a_line_with_tower_graphs_is_not_refused_for_a_flag_that_cgcheck_adds(launcher):
+    folder, fault = launcher
+    fault.write_text("")
+    options = {"compilation_config": {"cudagraph_mm_encoder": True}, "max_model_len": 64}
+    line = Setup(model=SETUPS["tower"].model, images=True, options=options)
+    assert ask(folder, ResolveTask(line, "", None, False), None).backend == "TRITON_ATTN"

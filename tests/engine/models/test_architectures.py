@@ -89,6 +89,4 @@ def test_shards_split_the_classes_and_their_merge_counts_them_all(tmp_path):
 
 def test_a_class_that_was_asked_for_and_cannot_run_is_refused(tmp_path):
     status, output = call([*PROFILE, "--engine=DeepseekV3ForCausalLM"], tmp_path)
-    assert status == 4 and "ForCausalLM cannot run: vLLM cannot build it here: latent" in output, (
-        output
-    )
+    assert status == 4 and "cannot run: vLLM cannot build it here: latent" in output, output

@@ -105,6 +105,8 @@ def _configured(task: ResolveTask, speculation: dict[str, Any], scratch: Path) -
     if setup.drafter and "model" in speculation:  # vLLM tells some methods by the drafter's name.
         folder = _folder(setup.drafter, task.drafter_name, scratch)
         speculation = speculation | {"model": model_arguments(folder)["model"]}
+    if setup.options.get("compilation_config", {}).get("cudagraph_mm_encoder"):
+        del arguments["language_model_only"]  # vLLM refuses the two together.
     arguments |= rank_arguments(setup) | setup.options
     arguments |= {"runner": "pooling"} if setup.kind.pooling else {}
     arguments["speculative_config"] = speculation or None
