@@ -72,7 +72,7 @@ def test_a_new_builder_is_unchecked_in_each_summary_until_an_engine_has_had_it(p
     run = a_run(a_case(), new_in_vllm=new, engines=[ENGINE])
     assert "models.Plain, models.Wrapper" in " ".join(notes(run))
     run = replace(run, engines=[replace(ENGINE, builders=("vllm.models.Plain",))])
-    assert "new in this vLLM: models.Wrapper" in " ".join(notes(run))
+    assert "new to cgcheck: models.Wrapper" in " ".join(notes(run))
 
 
 @pytest.mark.parametrize("verdict", ["error", "unsupported"])
@@ -92,7 +92,7 @@ def test_coverage_names_the_engines_that_really_had_each_builder_and_graph(tmp_p
     status, output = call(
         [*CGCHECK, "run", "--profile=nightly", *engines, "--batch=3q1s9"], tmp_path
     )
-    assert status == 0 and "new in this vLLM" not in output, output
+    assert status == 0 and "new to cgcheck" not in output, output
     checked = checked_code([read_run(tmp_path / "results/latest")])
     inventory = read_inventory(installed_vllm())
     assert set(checked) <= {*inventory.builders, *inventory.captures}

@@ -86,7 +86,9 @@ def too_old_for(setup: Setup) -> str:
         return ""
     if setup.drafter and not _sizes_decode_graphs_by_requests():
         return "a draft model has no graphs before vLLM 0.34"
-    if setup.speculation or setup.takes_pauses or setup.ranks.count > 1:
+    # Their Transformers backend changes the classes that the reference is then made of.
+    shares_classes = setup.options.get("model_impl") == "transformers"
+    if setup.speculation or setup.takes_pauses or setup.ranks.count > 1 or shares_classes:
         return "cgcheck drives this setup from vLLM 0.35 on"
     needs = (
         *((name, ModelRegistry.models) for name in setup.model.get("architectures", ())),

@@ -141,7 +141,7 @@ def notes(run: Run) -> list[str]:
     lines += [f"{name} refused every setup: {why}" for name, why in refusing_backends(run).items()]
     lines += [f"Unused known failure: {flag}." for flag in run.unused_known_failures]
     if new := ", ".join(map(short_name, unchecked_new_code(run))):
-        lines.append(f"Unchecked, and new in this vLLM: {new}. See `cgcheck backends --coverage`.")
+        lines.append(f"Unchecked, and new to cgcheck: {new}. See `cgcheck backends --coverage`.")
     # Whoever has picked a few cases knows that the rest have not run.
     picked = run.selection.backends or run.selection.engines or run.selection.changed
     if run.backends_not_run and not picked:
