@@ -119,6 +119,13 @@ def test_what_the_user_has_fixed_is_not_varied(seed):
     assert (changes.max_model_len, changes.drafts) == (0, None) and changes.max_num_seqs
 
 
+@given(SEEDS)
+def test_a_model_whose_prompts_are_never_split_gets_a_step_for_its_longest(seed):
+    whole = [row for row in MATRICES[0].entries if row.setup.kind.whole_prompts]
+    limits = drawn(seed, matrix=replace(MATRICES[0], entries=whole))[2].spec.setup.limits
+    assert limits.max_model_len <= limits.max_num_batched_tokens
+
+
 def covered(target, scenario, *findings):
     ranks = target.spec.setup.ranks.data
     homes = placement(scenario, ranks)

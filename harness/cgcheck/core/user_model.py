@@ -30,7 +30,8 @@ def heads_of_a_rank(text: dict[str, Any], before: int, after: int) -> dict[str, 
     """The changes for `after` tensor-parallel ranks, each with the heads of one of `before`."""
     scaled = [key for key, value in text.items() if _SPLIT_BY_RANK.fullmatch(key) and value]
     if not (text.get("head_dim") or text.get("qk_nope_head_dim")):
-        scaled += {"hidden_size"} & set(text)  # The size of a head follows from it.
+        # The size of a head follows from the hidden size, which LFM2 states thrice.
+        scaled += {"hidden_size", "conv_dim", "block_dim"} & set(text)
     return {key: max(1, text[key] * after // before) for key in scaled if type(text[key]) is int}
 
 

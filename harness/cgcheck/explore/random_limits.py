@@ -23,13 +23,16 @@ def varied(rng: Random, plain: Variant, ceiling: ExploreLimits, fixed: EngineCha
     if drafts and fixed.drafts is None:
         drafts = rng.choice([drafts, rng.randint(1, _MOST_DRAFTS)])
     seats = fixed.max_num_seqs or _limit(rng, 1, min(ceiling.max_num_seqs, limits.max_num_seqs))
-    length = fixed.max_model_len or _limit(
-        rng, _SHORTEST_MODEL, min(ceiling.max_model_len, limits.max_model_len)
-    )
+    longest = min(ceiling.max_model_len, limits.max_model_len)
+    if whole_prompts := setup.kind.whole_prompts:  # Its longest prompt must fit one step.
+        longest = min(longest, fixed.max_num_batched_tokens or ceiling.max_num_batched_tokens)
+    length = fixed.max_model_len or _limit(rng, min(_SHORTEST_MODEL, longest), longest)
     if fixed.max_num_batched_tokens:
         seats = min(seats, max(1, fixed.max_num_batched_tokens // (1 + drafts)))
     budget = fixed.max_num_batched_tokens or _limit(
-        rng, seats * (1 + drafts), ceiling.max_num_batched_tokens
+        rng,
+        max(seats * (1 + drafts), length if whole_prompts else 0),
+        ceiling.max_num_batched_tokens,
     )
     most = min(*ceiling.capture_sizes, budget, seats * length)
     largest = _limit(rng, 1 + drafts, most)

@@ -41,6 +41,11 @@ def test_a_class_gets_fewer_heads_of_the_same_size_and_keeps_its_reference(ask):
     assert "num_attention_heads 32 -> 4" in shrunk.changes and not shrunk.no_reference
 
 
+def test_widths_that_repeat_the_hidden_size_follow_it(ask):
+    config = ask(model_of_class("Lfm2ForCausalLM")).config
+    assert config["conv_dim"] == config["block_dim"] == config["hidden_size"] == 256
+
+
 @pytest.mark.parametrize(
     ("name", "kind"),
     [("BertModel", "encoder_only"), ("WhisperForConditionalGeneration", "encoder_decoder")],
