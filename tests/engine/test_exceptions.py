@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from vllm.config import SchedulerConfig
 
 from cgcheck.engine.exceptions import raised
 from cgcheck.engine.models.weights.sharpen import _mirror
@@ -65,3 +66,9 @@ def test_a_slip_in_drawing_weights_is_cgcheck_s_own_and_no_refusal_of_vllm():
         _mirror(torch.ones(4, 2, 3), torch.ones(1, 4, 3), slice(4), 1, 1)
     said = raised(slip.value)
     assert said.kind == "error" and "cgcheck cannot draw" in said.cause and not said.exception
+
+
+def test_a_config_that_vllm_refuses_is_reported_with_its_cause():
+    with pytest.raises(ValueError) as refusal:
+        SchedulerConfig(64, False, max_num_batched_tokens=8, enable_chunked_prefill=False)
+    assert "(8) is smaller than max_model_len (64)" in raised(refusal.value).cause

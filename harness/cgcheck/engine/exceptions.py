@@ -6,12 +6,13 @@ import traceback
 from pathlib import Path
 
 import torch
+from pydantic import ValidationError
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImplBase, AttentionMetadataBuilder
 
 import cgcheck
 from cgcheck.core.errors import BrokenRun
-from cgcheck.core.secrets import message_of
+from cgcheck.core.secrets import masked, message_of
 from cgcheck.core.text import abridged
 from cgcheck.engine.source_line import origin
 from cgcheck.process.messages import Raised
@@ -88,8 +89,15 @@ def _misfit(error: BaseException) -> str:
     return ""
 
 
+def cause_of(error: BaseException) -> str:
+    """Of pydantic's errors, the causes without the heading and the dump of the input."""
+    if not isinstance(error, ValidationError):
+        return message_of(error)
+    return masked("; ".join(each["msg"] for each in error.errors()))
+
+
 def _one_line(error: BaseException) -> str:
-    first_line = next(iter(message_of(error).strip().splitlines()), "")
+    first_line = next(iter(cause_of(error).strip().splitlines()), "")
     if isinstance(error, BrokenRun):
         return first_line
     return f"{type(error).__name__}: {first_line}"[:_LONGEST_CAUSE].removesuffix(": ")

@@ -13,11 +13,12 @@ from vllm.usage.usage_lib import UsageContext
 from cgcheck.core.deployment import Gap, Resolved, ResolveTask
 from cgcheck.core.errors import BadInput
 from cgcheck.core.limits import Limits
-from cgcheck.core.secrets import masked, revealed
+from cgcheck.core.secrets import revealed
 from cgcheck.core.spec import GraphConfig
 from cgcheck.engine import older_vllm
 from cgcheck.engine.config import BREAKABLE
 from cgcheck.engine.environment import environment
+from cgcheck.engine.exceptions import cause_of
 from cgcheck.engine.kernels import compiler_of
 from cgcheck.engine.models.folders import write_config
 from cgcheck.engine.models.loading import model_arguments
@@ -121,6 +122,4 @@ def _folder(config: dict[str, Any], name: str, scratch: Path) -> Path:
 
 
 def _one_line(error: Exception) -> str:
-    """Of pydantic's errors, the cause without the dump of the input."""
-    causes = [each["msg"] for each in error.errors()] if hasattr(error, "errors") else [str(error)]
-    return " ".join(masked("; ".join(causes)).split())[:400] or type(error).__name__
+    return " ".join(cause_of(error).split())[:400] or type(error).__name__
