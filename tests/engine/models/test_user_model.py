@@ -98,6 +98,13 @@ def test_a_layer_of_each_kind_is_kept(shrink):
     assert (hybrid.config["layer_types"], hybrid.recurrent) == (kinds[:5], ("SHORT_CONV",))
 
 
+def test_a_layer_that_is_cut_leaves_no_cache_behind_that_nothing_writes(shrink):
+    kinds = {"layers_block_type": ["mamba", "hybrid"] * 3, "hybrid_layer_ids": [1, 3, 5]}
+    config = {"model_type": "zamba2", "num_hidden_layers": 6, "hidden_size": 256} | kinds
+    shrunk = shrink(config).config
+    assert max(shrunk["hybrid_layer_ids"]) < shrunk["num_hidden_layers"] < 6
+
+
 def test_a_table_of_very_many_positions_is_never_made(shrink):
     assert shrink(LONG | NARROW).config["max_position_embeddings"] == 1 << 18
 

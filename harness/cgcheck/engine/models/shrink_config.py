@@ -261,6 +261,8 @@ def _first_layers(key: str, value: Any, count: int, kept: int) -> Any:
         return {name: entry for name, entry in value.items() if int(name) < kept}
     if key.endswith("target_layer_ids"):  # A built-in drafter reads the outputs of these layers.
         return list(range(kept))[-len(value) :] if value else value
+    if key == "hybrid_layer_ids" and value:  # Each gets a KV cache, even if its layer is gone.
+        return [number for number in value if number < kept]
     by_layer = isinstance(value, list) or (isinstance(value, str) and "pattern" in key)
     if by_layer and count <= len(value) <= count + _MOST_DRAFTING_LAYERS:
         return value[:kept] + value[count:]
