@@ -60,7 +60,7 @@ def _architectures_not_run(plan: Plan) -> dict[str, str]:
     running = {c.engine.setup.name.partition("+")[0] for c in plan.every_case if not c.unsupported}
     refusals = {name.partition("+")[0]: why for name, why in plan.host.survey.refusals.items()}
     for name in plan.host.models.shrunk.keys() - running:
-        found[name] = refusals.get(name, "no backend takes it here")
+        found[name] = refusals.get(name, "no backend here takes it, or no scenario fits it")
     return dict(sorted(found.items()))
 
 
