@@ -59,6 +59,7 @@ def test_a_class_has_the_kind_that_vllm_gives_it(ask, name, kind):
     [
         ("LlamaForCasualLM", "Did you mean LlamaForCausalLM"),
         ("MiMoMTPModel", "config of its own"),
+        ("CLIPModel", "dual encoder"),
     ],
 )
 def test_a_name_that_gives_no_config_is_refused_with_the_cause(ask, name, cause):
@@ -90,6 +91,13 @@ def test_shards_split_the_classes_and_their_merge_counts_them_all(tmp_path):
         ("gpt2lmheadmodel", "pass"),
         ("canaryforconditionalgeneration", "pass"),
     }
+
+
+def test_encoders_that_transformers_cannot_judge_are_calibrated_on_whole_prompts(tmp_path):
+    classes = ["--engine=GteForSequenceClassification", "--engine=BertForTokenClassification"]
+    status, output = call([*PROFILE, *classes, "--batch=q5_q2"], tmp_path)
+    cases = read_run(tmp_path / "results/latest").cases
+    assert status == 0 and ["solo" in case.checks for case in cases] == [True, True], output
 
 
 def test_a_class_that_was_asked_for_and_cannot_run_is_refused(tmp_path):

@@ -201,6 +201,8 @@ def _why_no_reference(model: _Candidate) -> str:
         return f"the model keeps more than {_MOST_REFERENCE_PARAMETERS:,} parameters"
     if model.kind.has_audio:
         return "its encoder does not run"
+    if model.values["architectures"][0].endswith(("ForTokenClassification", "ForMaskedLM")):
+        return "vLLM's forward may include its head, and the reference's never does"
     if model.stated is not model.values:
         return "vLLM serves its text model only inside the multimodal one"
     if model.skeleton.sparse:

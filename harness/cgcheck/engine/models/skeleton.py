@@ -87,6 +87,8 @@ class Skeleton:
             return ModelKind("encoder_decoder", whole_prompts=True)
         if not pooling and (whole or types == {"encoder_only"}):
             raise BadInput("its prompts attend in both directions, so nothing judges its decodes")
+        if hasattr(self.module, "get_text_features"):
+            raise BadInput("it is a dual encoder of texts and images, and those are not checked")
         pairs = "token_type_ids" in inspect.signature(self.module.forward).parameters
         pairs = pooling and pairs and getattr(self.text, "type_vocab_size", 0) > 1
         encodes = pooling and "encoder_only" in types

@@ -145,6 +145,8 @@ class Solo:
         count = min(most, limits.max_num_seqs, limits.max_num_batched_tokens)
         room = limits.max_model_len - (1 + self._engine.setup.drafts) * bool(self._engine.drafter)
         length = min(length, room, limits.cache_tokens // count)
+        if (kind := self._engine.setup.kind).pooling and kind.whole_prompts:
+            return prefills(dict.fromkeys(range(count), length), limits, together=False)
         starts = range(max(0, length - _CALIBRATION_DECODES), max(1, length))
         size = 1 if decodes else min(len(starts), limits.max_num_batched_tokens // count)
         spans = ((at, min(size, starts.stop - at), decodes and at > 0) for at in starts[::size])
