@@ -1,5 +1,7 @@
 """A class of vLLM's registry as a model, and the profile that has them all."""
 
+import json
+
 import pytest
 
 from cgcheck.core.errors import BadInput
@@ -98,6 +100,15 @@ def test_encoders_that_transformers_cannot_judge_are_calibrated_on_whole_prompts
     status, output = call([*PROFILE, *classes, "--batch=q5_q2"], tmp_path)
     cases = read_run(tmp_path / "results/latest").cases
     assert status == 0 and ["solo" in case.checks for case in cases] == [True, True], output
+
+
+def test_a_scale_that_vllm_applies_before_the_head_is_in_the_reference_too(tmp_path):
+    config = {"model_type": "minicpm3", "hidden_size": 64, "dim_model_base": 16}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, output = call([*CGCHECK, "run", "--model=.", "--engine=NONE", "--batch=q5"], tmp_path)
+    assert status == 0, output
+    assert "reference" in read_run(tmp_path / "results/latest").cases[0].checks
 
 
 def test_a_class_that_was_asked_for_and_cannot_run_is_refused(tmp_path):

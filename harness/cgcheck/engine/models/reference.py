@@ -126,4 +126,6 @@ def _forward(model: Any, tokens: torch.Tensor, pair: int = 0) -> torch.Tensor:
         second = torch.arange(tokens.shape[1], device=tokens.device) >= pair
         types["token_type_ids"] = second.long().expand_as(tokens)
     hidden: torch.Tensor = model(input_ids=tokens, use_cache=False, **types).last_hidden_state
+    if base := getattr(model.config, "dim_model_base", None):
+        hidden *= base / model.config.hidden_size  # vLLM's MiniCPM does this before its head.
     return hidden
