@@ -11,7 +11,7 @@ from cgcheck.core.limits import Limits
 from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import read_scenarios
 from tests.engines import SETUPS
-from tests.processes import CGCHECK, call, environment, finish, marked, start
+from tests.processes import CGCHECK, call, environment, finish, marked, start, until
 from tests.serve_lines import line_of, line_with_images
 
 REAL = [*CGCHECK, "diagnose", "--real", "--results=out", "--minutes=0", "--seed=1"]
@@ -39,7 +39,8 @@ def first_verdict(folder, setup, graphs, fault):
             process.send_signal(signal.SIGINT)
             break
     status, output = finish(process)
-    assert status == 1 and not marked(variables), output
+    assert status == 1, output
+    until(lambda: not marked(variables))
     findings = [finding for case in read_run(folder / "out").cases for finding in case.findings]
     return findings, " ".join(output.split())
 

@@ -37,7 +37,8 @@ def test_a_signal_reaches_the_command(tmp_path, number):
 
 
 def test_a_watch_that_is_killed_takes_its_command_and_that_one_s_children_along(tmp_path):
-    variables, stubborn = environment(cold=True), "trap '' TERM; setsid sleep 900 & echo; sleep 900"
+    variables = environment(cold=True)
+    stubborn = "trap '' TERM; setsid sleep 900 & echo; sleep 1; sleep 900"
     process = start([*WATCH, "sh", "-c", stubborn], tmp_path, variables)
     process.stdout.readline()
     process.kill()

@@ -13,13 +13,16 @@ _SECONDS_TO_END = 2
 
 def end_tree(root: psutil.Process) -> None:
     """Sends SIGTERM, and SIGKILL to whatever is left two seconds later."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        processes = [*root.children(recursive=True), root]
-        for stop in (psutil.Process.terminate, psutil.Process.kill):
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                    stop(process)
-            _, processes = psutil.wait_procs(processes, _SECONDS_TO_END)
+    left = [root]
+    for stop in (psutil.Process.terminate, psutil.Process.kill):
+        processes = []
+        for parent in left:  # What has ignored SIGTERM may have started more since.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                processes += [*parent.children(recursive=True), parent]
+        for process in (processes := list(dict.fromkeys(processes))):
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                stop(process)
+        _, left = psutil.wait_procs(processes, _SECONDS_TO_END)
 
 
 @contextlib.contextmanager
