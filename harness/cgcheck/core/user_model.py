@@ -9,7 +9,7 @@ from cgcheck.core.errors import BadInput
 from cgcheck.core.spec import GraphSupport, ModelKind
 
 CODE = "cgcheck_code"
-"""The key of a config under which a model's own Python files travel."""
+"""The key of a config under which a model's other files travel, such as its Python code."""
 REAL = "`cgcheck diagnose --real` checks the deployment itself, with its weights and all its flags."
 _TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _SPLIT_BY_RANK = re.compile(

@@ -223,4 +223,4 @@ def _model(table: dict[str, Any], models: _Tables) -> dict[str, Any]:
     """`like` names a model whose values it starts from. TOML has no null, so "none" is that."""
     values: Any = {k: _model(v, models) if isinstance(v, dict) else v for k, v in table.items()}
     base = _model(models[values.pop("like")], models) if "like" in values else {}
-    return base | {key: None if value == "none" else value for key, value in values.items()}
+    return merged(base, {key: None if value == "none" else value for key, value in values.items()})

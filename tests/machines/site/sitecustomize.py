@@ -7,11 +7,13 @@ from unittest import mock
 
 from tests.machines.nvml import MACHINES, answers
 
+TRITON_DRIVER = "triton.backends.nvidia.driver"
+
 
 class Described(SourceFileLoader):
     @classmethod
     def find_spec(cls, name, path, target=None):
-        if name.rpartition(".")[2] not in ("pynvml", "cutlass_mla"):
+        if name.rpartition(".")[2] not in ("pynvml", "cutlass_mla") and name != TRITON_DRIVER:
             return None
         spec = PathFinder.find_spec(name, path)
         spec.loader = cls(name, spec.origin)
@@ -21,6 +23,10 @@ class Described(SourceFileLoader):
         if self.name.endswith("pynvml"):
             super().exec_module(module)
             vars(module).update(answers(module, [MACHINES[os.environ["DESCRIBED_MACHINE"]]]))
+            return
+        if self.name == TRITON_DRIVER:  # Or vLLM would put a placeholder in Triton's place.
+            super().exec_module(module)
+            module.CudaDriver.is_active = staticmethod(lambda: True)
             return
         # It counts the GPU's processors and allocates a workspace there, as it is imported.
         with mock.patch("torch.empty"), mock.patch("vllm.utils.platform_utils.num_compute_units"):

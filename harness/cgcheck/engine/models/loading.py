@@ -57,8 +57,14 @@ def is_known_type(kind: str) -> bool:
 def embedding_tables(model: Any) -> list[torch.Tensor]:
     embeds = (m for m in model.modules() if isinstance(m, VocabParallelEmbedding))
     tables = [module.weight for module in embeds if not isinstance(module, ParallelLMHead)]
-    plain = (m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding))
-    return tables or [table for table in plain if not table.is_meta]  # Whisper has only those.
+    # Whisper has only PyTorch's tables, and Inkling a class of its own.
+    others = (m.weight for m in model.modules() if _is_a_plain_table(m))
+    return tables or [table for table in others if not table.is_meta]
+
+
+def _is_a_plain_table(module: Any) -> bool:
+    named_so = type(module).__name__.endswith("Embedding") and "weight" in module._parameters
+    return named_so or isinstance(module, torch.nn.Embedding)
 
 
 @register_model_loader(DRAWN)

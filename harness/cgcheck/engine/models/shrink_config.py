@@ -141,7 +141,7 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
         _max_length(model),
         parameters,
         model.skeleton.cache_bytes_a_token,
-        attends=bool(attending),
+        attends=model.skeleton.attends,
         recurrent=tuple(sorted(recurrent)),
         sinks=any(getattr(layer, "has_sink", False) for layer in attending),
         sparse=model.skeleton.sparse,

@@ -35,6 +35,7 @@ _NOT_GEOMETRY = (
     *("prefix", "idx", "layer_index", "layer_id", "layer_num"),
 )
 """Parts of the names of attributes that shrinking changes, or that number a layer."""
+_DECLARATIONS = {"get_cudagraph_support", "_cudagraph_support"}
 _SMALL = 1 << 16
 _SET_DATA = inspect.getattr_static(torch.Tensor, "data").__set__
 
@@ -126,9 +127,19 @@ class Skeleton:
 
     @property
     def dictated_backends(self) -> tuple[str, ...]:
-        """The registered ones that its layers take without asking vLLM's selector."""
-        paths = {".".join(backend.full_cls_name()) for backend in self._backends - _selected()}
-        return tuple(member.name for member in AttentionBackendEnum if member.value in paths)
+        """The registered ones that its layers take without asking vLLM's selector.
+
+        If no layer follows the selector, a subclass of the model's own stands for its base.
+        """
+        follows = any(issubclass(backend, tuple(_selected())) for backend in self._backends)
+        own = self._backends - _selected()
+        taken = {_member_of(backend) if follows else _nearest_member(backend) for backend in own}
+        return tuple(member.name for member in AttentionBackendEnum if member in taken)
+
+    @property
+    def attends(self) -> bool:
+        """Whether a registered attention backend runs any layer. Qwen4 has only its own."""
+        return any(map(_nearest_member, self._backends))
 
     @property
     def most_support(self) -> GraphSupport:
@@ -137,7 +148,7 @@ class Skeleton:
             member.value for member in (*AttentionBackendEnum, *MambaAttentionBackendEnum)
         }
         own = (b for b in self._backends if ".".join(b.full_cls_name()) not in registered)
-        declaring = (b for b in own if "get_cudagraph_support" in vars(b.get_builder_cls()))
+        declaring = (b for b in own if _DECLARATIONS & vars(b.get_builder_cls()).keys())
         return least_support(*(declared_support(backend, self.config) for backend in declaring))
 
     @functools.cached_property
@@ -182,6 +193,16 @@ class _WithoutMatrices(TorchFunctionMode):
             # A small weight is made a part of a large one, as in a sparse model's indexer.
             args = args[0], torch.empty_like(args[1], device=args[0].device)
         return function(*args, **kwargs)
+
+
+def _member_of(backend: type) -> Any:
+    """That of vLLM's registry of attention backends, or None."""
+    path = f"{backend.__module__}.{backend.__qualname__}"
+    return next((member for member in AttentionBackendEnum if member.value == path), None)
+
+
+def _nearest_member(backend: type) -> Any:
+    return next(filter(None, map(_member_of, backend.__mro__)), None)
 
 
 def _cache_bytes_a_token(layer: Any) -> int:

@@ -19,6 +19,7 @@ _SCALES = ("weight_scale", "weight_scale_inv", "scales")
 _CONSTANTS = {
     "input_scale": 0.05,
     **dict.fromkeys(("weight_scale_2", "weight_global_scale", "input_global_scale"), 1),
+    **dict.fromkeys(("weight_amax", "weight_outer_scale_denominator"), 1),
     **dict.fromkeys(("g_idx", "weight_g_idx", "g_idx_sort_indices", "weight_shape", "bias"), 0),
 }
 _ZERO_POINTS, _MIDDLE_CODES = ("qzeros", "weight_zero_point"), 0x88

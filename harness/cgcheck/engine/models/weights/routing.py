@@ -19,6 +19,8 @@ _MIXER = re.compile(r"\b(fc|eh_proj|input_proj)\.weight$")
 _CHOSEN = (2.0, 1.0)
 """In deviations of the embeddings. The chosen experts differ, so that mixed-up weights show."""
 _PASSED_OVER = -2.0
+_MOST_OTHER_ROWS = 8
+"""A router may also have rows for shared experts, and padding."""
 
 
 def route_by_token(model: Any, config: Any, embeddings: torch.Tensor) -> None:
@@ -28,7 +30,8 @@ def route_by_token(model: Any, config: Any, embeddings: torch.Tensor) -> None:
     for weight in gating:
         if not weight.is_floating_point() and weight.shape[1:] == (active,):  # A table by token.
             weight.copy_(torch.rand(len(weight), present).argsort()[:, :active])
-    routers = [weight for weight in gating if weight.shape == (present, hidden)]
+    matrices = (weight for weight in gating if weight.shape[1:] == (hidden,))
+    routers = [weight for weight in matrices if 0 <= len(weight) - present <= _MOST_OTHER_ROWS]
     if not routers or not 0 < active < present <= hidden // 2:
         return
     reserve_channels(model, embeddings, hidden - present, present)
@@ -36,7 +39,7 @@ def route_by_token(model: Any, config: Any, embeddings: torch.Tensor) -> None:
         if weight.shape == (present,) and weight.min() < weight.max():  # A bias for each expert.
             weight.zero_()
     for number, router in enumerate(routers):
-        router.zero_()[:, -present:] = torch.eye(present).roll(number, 0)
+        router.zero_()[:present, -present:] = torch.eye(present).roll(number, 0)
     levels = torch.full((present,), _PASSED_OVER)
     levels[:active] = torch.linspace(*_CHOSEN, active)
     choices = levels[torch.rand(len(embeddings), present).argsort()]
