@@ -64,7 +64,7 @@ class ScenarioRunner:
         dtype = config.model_config.dtype
         self._cache = CacheReset(runner.kv_caches, engine.core.scheduler.kv_cache_manager, dtype)
         layouts = page_layouts(engine)
-        self._inspector = Inspector(engine.recorder, channel, layouts)
+        self._inspector = Inspector(engine.recorder, channel, layouts, self._cache.reserved)
         self._truths = truths = Truths(engine, self._cache)
         groups = runner.kv_cache_config.kv_cache_groups
         invariant = envs.VLLM_BATCH_INVARIANT and not emulated  # The CPU's own kernels are not.

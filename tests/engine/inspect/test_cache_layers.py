@@ -107,6 +107,15 @@ def test_an_unknown_layout_and_a_ring_are_audited_by_whole_blocks(apart, manager
     assert seen.stray.first.block == 3
 
 
+def test_reserved_blocks_are_context_and_no_step_may_write_them():
+    _, (layer, _) = indexer_cache(SCALE)
+    query = Query(0, 0, 1, decode=False)
+    allowed = AllowedWrites([query], NOTHING_SCHEDULED, {0: [[2]]}, drafts=0, reserved=[1])
+    reserved = set(range(SLOTS, 2 * SLOTS))
+    assert set(allowed.context(layer).numbers) == reserved
+    assert reserved.isdisjoint(allowed.writable(layer).numbers)
+
+
 def test_packed_keys_that_round_differently_are_right_and_unrelated_ones_are_wrong():
     _, (keys, _) = indexer_cache(SCALE)
     true, noise, unrelated = torch.randn(3, 500, KEY, generator=torch.Generator().manual_seed(0))

@@ -85,17 +85,29 @@ def test_a_table_of_experts_gives_each_token_distinct_ones():
     assert len(gate.table.unique(dim=0)) == 8 * 7 and gate.table.diff().all()
 
 
-def test_an_indexer_ranks_a_token_s_own_key_first_by_a_wide_margin():
+def test_a_router_with_rows_for_shared_experts_still_routes_by_token():
+    model = drawn(SimpleNamespace(n_routed_experts=8, num_experts_per_tok=2), gate=linear(8 + 2))
+    scores = (model.embeddings.weight @ model.gate.weight.T)[:, :8].sort(descending=True).values
+    assert (scores[:, 1] > 0).all() and (scores[:, 2] < 0).all()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_indexer_ranks_a_token_s_own_key_first_by_a_wide_margin(fused):
     heads, size, rank = 4, 128, 192
-    indexer = holding(
-        wk=linear(size), wq_b=linear(heads * size, rank), weights_proj=linear(heads), head_dim=size
-    )
+    asks = linear(heads * size, rank)
+    if fused:
+        both = linear(size + heads, output_sizes=[size, heads])
+        indexer = {"dsa_indexer": holding(wkv_index=both, wq_index=asks)}
+        keys, head_weights = both.weight.split(both.output_sizes)
+    else:
+        parts = holding(wk=linear(size), wq_b=asks, weights_proj=linear(heads))
+        indexer, keys, head_weights = {"indexer": parts}, parts.wk.weight, parts.weights_proj.weight
     layer = holding(
-        indexer=indexer, fused_qkv_a_proj=linear(rank + 64), q_lora_rank=rank, qk_rope_head_dim=64
+        **indexer, fused_qkv_a_proj=linear(rank + 64), q_lora_rank=rank, qk_rope_head_dim=64
     )
     rows = drawn(attention=layer).embeddings.weight
-    queries = rows @ layer.fused_qkv_a_proj.weight[:rank].T @ indexer.wq_b.weight.T
-    by_head = (queries.view(-1, heads, size) @ (rows @ indexer.wk.weight.T).T).relu()
-    scores = (by_head * (rows @ indexer.weights_proj.weight.T)[..., None]).sum(1)
+    queries = rows @ layer.fused_qkv_a_proj.weight[:rank].T @ asks.weight.T
+    by_head = (queries.view(-1, heads, size) @ (rows @ keys.T).T).relu()
+    scores = (by_head * (rows @ head_weights.T)[..., None]).sum(1)
     assert (scores.diagonal() > 3 * scores.median(-1).values).all()
     assert torch.equal(scores.argmax(-1), torch.arange(VOCABULARY))

@@ -25,8 +25,13 @@ class AllowedWrites:
         blocks: Blocks,
         drafts: int,
         hits: Mapping[int, int] = {},
+        reserved: Sequence[int] = (),
     ) -> None:
-        """`hits` has the length of each prefix-cache hit whose end vLLM computes again."""
+        """`hits` has the length of each prefix-cache hit whose end vLLM computes again.
+
+        Every request may read the `reserved` blocks.
+        """
+        self._reserved = reserved
         self.queries, self._blocks, self._drafts, self._hits = queries, blocks, drafts, hits
         copies = [copy.dst_block_id for copy in scheduled.kv_cache_block_copies or ()]
         self._open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
@@ -56,7 +61,7 @@ class AllowedWrites:
 
     def context(self, layer: Layer) -> Slots:
         spans = ((q, 0, self._cached(layer, q)) for q in self.queries if q.start)
-        return self._spanned("context", layer, spans)
+        return self._spanned("context", layer, spans, self._reserved)
 
     def held(self, layer: Layer) -> Slots:
         """All slots of the blocks of the step's requests."""

@@ -46,8 +46,10 @@ class Inspector:
     _seen: Inspection
     _inputs: ModelInputs
 
-    def __init__(self, recorder: Recorder, channel: Channel, layouts: Layouts) -> None:
-        self._recorder, self._channel = recorder, channel
+    def __init__(
+        self, recorder: Recorder, channel: Channel, layouts: Layouts, reserved: Sequence[int]
+    ) -> None:
+        self._recorder, self._channel, self._reserved = recorder, channel, reserved
         self.layers = cache_layers(recorder.runner, recorder.caches, layouts)
         self.memory = memory_of(self.layers, recorder.runner.device)
         self.audit, self.before = Audit(self.layers, self.memory), torch.empty_like(self.memory)
@@ -81,7 +83,9 @@ class Inspector:
         """If another data-parallel rank is `busy`, an idle one takes part in its reruns."""
         drafts = self._recorder.runner.vllm_config.num_speculative_tokens
         self._scheduled, self._seen = scheduled, Inspection()
-        self._allowed = AllowedWrites(scheduled.step.queries, output, blocks, drafts, hits)
+        self._allowed = AllowedWrites(
+            scheduled.step.queries, output, blocks, drafts, hits, self._reserved
+        )
         self._awaits_forward = self._busy = busy
         if scheduled.step.queries:
             self._lengths.make_stale()

@@ -76,3 +76,7 @@ class _DrawingLoader(BaseModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         draw_for_vllm(model, model_config.hf_text_config, embedding_tables(model))
+        for module in model.modules():
+            # Pangu derives its sinks from weights here, at the end of its own `load_weights`.
+            if hasattr(module, "post_weight_load"):
+                module.post_weight_load()

@@ -24,8 +24,11 @@ def let_absent_encoders_read_constants() -> None:
     @hooks.ABSENT_ENCODERS.around
     @contextlib.contextmanager
     def build(original: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        with original(*args, **kwargs), _ConstantsOnTheHost():
-            yield
+        with original(*args, **kwargs):
+            # Told to leave out only some classes, vLLM builds the rest of the model here too.
+            absent = torch.get_default_device().type == "meta"
+            with _ConstantsOnTheHost() if absent else contextlib.nullcontext():
+                yield
 
 
 class _ConstantsOnTheHost(TorchFunctionMode):

@@ -12,7 +12,6 @@ from cgcheck.engine.models.weights.routing import reserve_channels
 
 _CONSTANT = 2.0
 """In deviations of the embeddings."""
-_PARTS = ("wk", "wq_b", "weights_proj")
 
 
 def select_own_keys(model: Any, embeddings: torch.Tensor) -> None:
@@ -24,7 +23,7 @@ def select_own_keys(model: Any, embeddings: torch.Tensor) -> None:
     reserve_channels(model, embeddings, 0, 1)
     embeddings[:, 0] = _CONSTANT * float(embeddings.float().std())
     for layer in layers:
-        keys, queries, head_weights = (getattr(layer.indexer, part).weight for part in _PARTS)
+        keys, queries, head_weights = _indexer_weights(layer)
         head_weights.zero_()[:, 0] = 1
         # The end of the low rank carries the key, and each head's query takes it from there.
         rank, size = layer.q_lora_rank, len(keys)
@@ -32,10 +31,21 @@ def select_own_keys(model: Any, embeddings: torch.Tensor) -> None:
         queries.unflatten(0, (-1, size))[..., -size:] += torch.eye(size).to(queries)
 
 
-def _has_room(layer: Any) -> bool:
+def _indexer_weights(layer: Any) -> list[Any]:
+    """Those of its keys, its queries and its heads. Kimi K3 has the first and last in one."""
+    if fused := getattr(layer, "dsa_indexer", None):
+        keys, heads = fused.wkv_index.weight.split(fused.wkv_index.output_sizes)
+        return [keys, fused.wq_index.weight, heads]
     indexer = getattr(layer, "indexer", None)
-    parts = (getattr(layer, "fused_qkv_a_proj", None), *(getattr(indexer, p, None) for p in _PARTS))
-    weights = [getattr(part, "weight", None) for part in parts]
+    return [_weight(indexer, name) for name in ("wk", "wq_b", "weights_proj")]
+
+
+def _weight(owner: Any, name: str) -> Any:
+    return getattr(getattr(owner, name, None), "weight", None)
+
+
+def _has_room(layer: Any) -> bool:
+    weights = [*_indexer_weights(layer), _weight(layer, "fused_qkv_a_proj")]
     if not all(weight is not None and weight.is_floating_point() for weight in weights):
         return False
-    return bool(layer.q_lora_rank >= layer.indexer.head_dim + layer.qk_rope_head_dim)
+    return bool(layer.q_lora_rank >= len(weights[0]) + layer.qk_rope_head_dim)

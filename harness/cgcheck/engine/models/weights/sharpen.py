@@ -36,7 +36,8 @@ def sharpen(module: Any, config: Any) -> None:
 
 
 def is_sparse(attention: Any) -> bool:
-    return getattr(attention, "topk_indices_buffer", None) is not None
+    parts = ("topk_indices_buffer", "indexer")
+    return any(getattr(attention, part, None) is not None for part in parts)
 
 
 def _mirror(
