@@ -9,6 +9,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_USE_FLASHINFER_SAMPLER="0",
     VLLM_DEEP_GEMM_WARMUP="skip",
+    VLLM_TRITON_FORCE_FIRST_CONFIG="1",
 )
 
 from vllm import LLM, SamplingParams

@@ -4,6 +4,13 @@ from .catalogue import harmless
 from .tools import after, after_triton_build, capturing, change_triton_launch, triton_attn
 
 
+def round_differently(change):
+    """Not under VLLM_BATCH_INVARIANT, where other bits are a fault."""
+    from vllm import envs
+
+    change_triton_launch(lambda arguments: {} if envs.VLLM_BATCH_INVARIANT else change(arguments))
+
+
 @harmless("TRITON_ATTN")
 def harmless_unread_tensor():
     """A tensor that moves at every step, and that no kernel reads."""
@@ -50,7 +57,7 @@ def harmless_frozen_scalar():
         factor = 3.0 if arguments["max_seqlen_k"] > 200 else 1.0
         return {"q": arguments["q"] * factor, "softmax_scale": arguments["softmax_scale"] / factor}
 
-    change_triton_launch(split)
+    round_differently(split)
 
 
 @harmless("TRITON_ATTN")
@@ -61,7 +68,7 @@ def harmless_frozen_aten_scalar():
         factor = 3.0 if arguments["max_seqlen_k"] > 200 else 2.0
         return {"q": arguments["q"] * factor / factor}
 
-    change_triton_launch(detour)
+    round_differently(detour)
 
 
 @harmless("TRITON_ATTN")
@@ -71,4 +78,4 @@ def harmless_other_kernel_in_capture():
     def split(arguments):
         return {"q": arguments["q"] * 3, "softmax_scale": arguments["softmax_scale"] / 3}
 
-    change_triton_launch(lambda arguments: split(arguments) if capturing() else {})
+    round_differently(lambda arguments: split(arguments) if capturing() else {})
