@@ -1,6 +1,6 @@
 """Counts the index keys that a tiny GLM-5 Next writes for two prompts, one of them in two chunks.
 
-It needs only vLLM, and exits with 0 once every full pool of 16 tokens gets its key.
+Prefix caching is off. It needs only vLLM, and exits with 0 once every full pool gets its key.
 """
 
 import json
@@ -77,7 +77,7 @@ def counted(*args, write_mask, **kwargs):
 
 kpool_compress.kpool_compress_and_write_cache = counted
 
-# The first step has room for 24 tokens of the second prompt, which ends that chunk inside a pool.
+# A pool has 16 tokens, and the first step has room for 24 tokens of the second prompt.
 prompts = [{"prompt_token_ids": random.Random(seed).choices(range(512), k=40)} for seed in (0, 1)]
 llm.generate(prompts, SamplingParams(max_tokens=1, detokenize=False), use_tqdm=False)
 print(f"The prompts have 4 full pools. Keys written in each step: {written}")

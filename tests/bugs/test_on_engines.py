@@ -6,11 +6,13 @@ import subprocess
 
 import pytest
 
-from cgcheck.bugs.records import BUGS, PATCH
+from cgcheck.bugs.records import BUGS, PATCH, built_in_bugs
 from cgcheck.results.run import read_run
+from cgcheck.results.verdict import decide
 from tests.engines import PACKAGE, VLLM, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 from tests.processes import CGCHECK, SOURCE, call, environment
+from tests.samples import bug, known
 
 PROVED = "recurrent-drafts-beside-a-prompt"
 BY_SIGNATURE = "recurrent-placeholder-drafts"
@@ -45,6 +47,15 @@ def test_a_proof_leaves_the_engine_under_test_as_it_was(start):
     assert run("linear attention has drafts rejected").verdict == "fail"
     assert outcomes(with_known_failures(run)) == ("known", ("linear-drafts", "proved"))
     assert run("linear attention has drafts rejected").verdict == "fail"
+
+
+def test_a_model_that_raises_as_it_loads_is_an_error_until_a_record_quotes_it(start):
+    run = start("model-raises-as-dots3-does", "NONE")
+    assert run("q2").verdict == with_known_failures(run).verdict == "error"
+    (trigger,) = next(each for each in built_in_bugs() if each.name == "dots3-start").triggers
+    quoted = known(bug(*trigger.findings, backend="TRITON_ATTN"))
+    case = decide(run.planned, run.evidence, quoted)
+    assert (case.verdict, kinds(case)) == ("known", ["crash"])
 
 
 def copy_of_vllm(folder, version=VLLM):

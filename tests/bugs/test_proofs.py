@@ -45,6 +45,26 @@ def test_a_case_that_passes_with_the_patch_is_proved_and_keeps_its_own_findings(
     assert [finding.kind for finding in case.findings] == ["reference-mismatch"]
 
 
+@pytest.mark.parametrize(
+    ("finding", "exception", "outcome"),
+    [
+        ("crash: *no attribute 'flag'*", "AttributeError", ("known", "proved")),
+        ("crash: *no attribute 'flag'*", "", ("error",)),
+        ("crash: *no attribute 'other'*", "AttributeError", ("error",)),
+        ("crash: *", "AttributeError", ("error",)),
+        ("crash", "AttributeError", ("error",)),
+    ],
+)
+def test_a_model_that_raises_as_it_loads_is_known_only_if_a_record_quotes_that(
+    judged, finding, exception, outcome
+):
+    """Without `exception`, the machine or cgcheck itself is the cause."""
+    cause = "AttributeError: 'Model' object has no attribute 'flag'"
+    failure = EngineFailure("error", "loading the model", cause, exception=exception)
+    case, _ = judged(Evidence(failure=failure), [HEALTHY], bug(finding, patch=PATCH))
+    assert outcomes(case) == outcome
+
+
 def test_a_proof_does_not_need_the_recorded_requests(judged):
     narrow = bug("reference-mismatch", patch=PATCH, request=RequestFilter(number=1))
     assert outcomes(judged(WRONG, [HEALTHY], narrow)[0]) == ("known", "proved")

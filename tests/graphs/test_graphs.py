@@ -49,6 +49,17 @@ def test_a_float_is_no_address_even_where_the_heap_begins_below_4_gib():
     assert launch_changes(old, fresh, fresh, range(1 << 32).__contains__)
 
 
+@pytest.mark.parametrize(
+    ("stack", "kind"), [(0x7FFC_3F00_0000, "value"), (0x7FFC_4F00_0000, "float")]
+)
+def test_the_lower_half_of_an_address_in_the_stack_is_no_float(stack, kind):
+    """A CUTLASS kernel had these bytes on an H200. As floats they are 0.9916 and 0.9917."""
+    old, fresh = packed(0x3F7D_D760), packed(0x3F7D_E2E0)
+    blocks = [Block(stack, 8 << 20, pooled=False, live=True)]
+    (change,) = launch_changes(old, fresh, fresh, HEAP.__contains__, blocks)
+    assert change.kind == kind
+
+
 def packed(*words):
     return [launch(params=struct.pack(f"{len(words)}Q", *words))]
 

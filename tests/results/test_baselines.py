@@ -26,7 +26,7 @@ RUNS = {
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
 # Nightly's baseline is older than these. Renewing it empties both sets.
 NEWER_BUGS = {"bert-token-types", "draft-model-padding", "fast-prefill-breakable", "lora-reload"}
-NEWER_BUGS |= {"qwen3-vl-deepstack"}
+NEWER_BUGS |= {"dots3-start", "glm5-pool-across-chunks", "qwen3-vl-deepstack", "static-sink-blocks"}
 NEWER_PATCHES = {"flash-attn-dcp-padding"}
 
 

@@ -7,8 +7,10 @@ only its signature.
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cgcheck.bugs.installed import InstalledVllm
-from cgcheck.bugs.matcher import Matcher, Sighting, kinds_of
+from cgcheck.bugs.matcher import Matcher, Sighting, kinds_of, quotes_crash
 from cgcheck.bugs.proofs import RunPatched
 from cgcheck.checks import findings_of_all_steps, first_of_each
 from cgcheck.core.evidence import Evidence
@@ -97,6 +99,17 @@ class KnownBugs:
         by_signature = (bug for bug in fitting if bug not in _bugs_of(provable))
         bugs = *_met(applied, "proved"), *_met(by_signature, "signature")
         return Excuse(bugs, [], last.evidence, bool(applied))
+
+    def with_known_crash(self, case: PlannedCase, evidence: Evidence) -> Evidence:
+        """A model that raises as it loads is an error, unless a record quotes that exception."""
+        failure = evidence.failure
+        if not (failure and failure.kind == "error" and failure.exception and not evidence.facts):
+            return evidence
+        matcher = Matcher(case, evidence, self._gpu)
+        triggers = (seen.trigger for bug in self._current for seen in matcher.sightings(bug))
+        if not any(quotes_crash(trigger, failure.cause) for trigger in triggers):
+            return evidence
+        return replace(evidence, failure=replace(failure, kind="crash"))
 
     def missed_by(self, case: PlannedCase, evidence: Evidence) -> tuple[BugMet, ...]:
         """Of a case without faults, the bugs that it should have shown."""

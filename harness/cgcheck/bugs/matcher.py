@@ -148,6 +148,13 @@ def kinds_of(trigger: Trigger) -> set[str]:
     return {pattern.partition(":")[0] for pattern in trigger.findings}
 
 
+def quotes_crash(trigger: Trigger, cause: str) -> bool:
+    """A trigger for any crash quotes none."""
+    patterns = (pattern.partition(":") for pattern in trigger.findings)
+    quoted = (text.strip() for kind, _, text in patterns if kind == "crash" and text.strip(" *"))
+    return any(glob_matches(text, " ".join(cause.split())) for text in quoted)
+
+
 def detail_of(finding: Finding) -> str:
     """What tells it from another finding of its kind."""
     return " ".join((finding.message if finding.kind in DEATHS else finding.field).split())

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from cgcheck.core.evidence import LaunchChange
-from cgcheck.graphs import Launch
+from cgcheck.graphs import Block, Launch
 
 VARIANT = "the variant"
 _MOST_ALIGNED = 400
@@ -20,6 +20,7 @@ def launch_changes(
     fresh: Sequence[Launch],
     again: Sequence[Launch],
     is_address: Callable[[int], bool],
+    stack: Sequence[Block] = (),
 ) -> tuple[LaunchChange, ...]:
     """`again` is a second fresh capture. What differs between the two fresh ones is noise."""
     if _names(again) != _names(fresh):
@@ -29,7 +30,7 @@ def launch_changes(
         were, are = old[old_start:old_end], fresh[start:end]
         if tag == "equal":
             for launches in zip(were, are, again[start:end], strict=True):
-                changes += _changed_values(*launches, is_address)
+                changes += _changed_values(*launches, is_address, stack)
         elif tag == "unaligned":
             changes.append(LaunchChange("count", captured=str(len(were)), fresh=str(len(are))))
         else:
@@ -59,7 +60,11 @@ def _names(launches: Sequence[Launch]) -> list[str]:
 
 
 def _changed_values(
-    old: Launch, fresh: Launch, again: Launch, is_address: Callable[[int], bool]
+    old: Launch,
+    fresh: Launch,
+    again: Launch,
+    is_address: Callable[[int], bool],
+    stack: Sequence[Block],
 ) -> Iterator[LaunchChange]:
     if old.frozen == fresh.frozen:
         return
@@ -72,13 +77,15 @@ def _changed_values(
         # The bits of a float can look like an address in the heap, which may begin below 4 GiB.
         wide = len(fresh.frozen.get(name, bytes(_WORD))) >= _WORD
         if was != now and steady and not (isinstance(now, int) and wide and is_address(now)):
-            if floats := _as_floats(was, now):
+            if floats := _as_floats(was, now, stack):
                 yield LaunchChange("float", old.name, name, *(f"{each:.8g}" for each in floats))
             else:
                 yield LaunchChange("value", old.name, name, str(was), str(now))
 
 
-def _as_floats(was: str | int, now: str | int) -> tuple[float, float] | None:
+def _as_floats(
+    was: str | int, now: str | int, stack: Sequence[Block]
+) -> tuple[float, float] | None:
     """The two values, if they are floats. A kernel's raw argument has no type, so its size tells.
 
     As a float, a count or a stride is tiny. Half of an address is not, so those are left out.
@@ -90,8 +97,19 @@ def _as_floats(was: str | int, now: str | int) -> tuple[float, float] | None:
         return None
     halves = (struct.unpack("<2f", word.to_bytes(_WORD, "little")) for word in (was, now))
     changed = [pair for pair in zip(*halves, strict=True) if pair[0] != pair[1]]
+    changed = [pair for pair in changed if not all(_is_left_from(stack, each) for each in pair)]
     usual = all(_LEAST_FLOAT < abs(each) < 1 / _LEAST_FLOAT for pair in changed for each in pair)
     return changed[0] if changed and usual else None
+
+
+def _is_left_from(stack: Sequence[Block], value: float) -> bool:
+    """Whether its bits are the lower half of an address in the host's stack.
+
+    The padding after a field of 4 bytes keeps half of what the stack held before, and a fresh
+    capture runs at another depth.
+    """
+    bits = int.from_bytes(struct.pack("<f", value), "little")
+    return any((bits - block.address) % (1 << 32) < block.size for block in stack)
 
 
 def _values(launch: Launch, raw: bool) -> dict[str, str | int]:

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -72,10 +72,10 @@ def segment_blocks(
     return blocks
 
 
-def host_blocks() -> list[Block]:
-    """The heap and the stack, whose addresses are left in the unset bytes of many arguments."""
+def host_blocks(name: Literal["heap", "stack"]) -> list[Block]:
+    """Their addresses are left in the unset bytes of many arguments."""
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    spans = (line.split()[0].split("-") for line in lines if line.endswith(("[heap]", "[stack]")))
+    spans = (line.split()[0].split("-") for line in lines if line.endswith(f"[{name}]"))
     return [Block(int(a, 16), int(b, 16) - int(a, 16), pooled=False, live=True) for a, b in spans]
 
 

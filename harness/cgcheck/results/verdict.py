@@ -33,6 +33,7 @@ def decide(
     run_patched: RunPatched | None = None,
 ) -> Case:
     """The findings are always those of `evidence`. A patch only tells `known` from `fail`."""
+    evidence = known.with_known_crash(planned, evidence) if known else evidence
     findings = tuple(judge(planned.engine, evidence))
     checks = completeness(planned.engine, evidence)
     if (refusal := _refusal(evidence)) or planned.unsupported:

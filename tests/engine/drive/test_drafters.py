@@ -95,6 +95,14 @@ def test_lengths_that_are_right_only_without_steps_in_flight_are_found(start):
     assert "reference-mismatch" in kinds(start(fault, "NONE", setup="served", drafts=3)(scenario))
 
 
+def test_a_builder_s_own_buffer_is_harmless_only_if_later_drafts_refill_it(start):
+    def drafted(fault):
+        return start(fault, GRAPHS, setup="eagle3", sizes=(12,), seats=3)("drafts 3")
+
+    assert drafted("harmless-own-buffer").verdict == "pass"
+    assert "output-mismatch" in kinds(drafted("later-drafts-keep-the-builder-s-own-lengths"))
+
+
 def test_adaptive_verification_puts_uneven_drafts_into_one_decode_graph(start):
     run = start("", GRAPHS, setup="adaptive", sizes=(12,), seats=3)
     assert run("uneven drafts").verdict == "pass"

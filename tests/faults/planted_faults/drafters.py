@@ -3,7 +3,7 @@
 import dataclasses
 
 from .catalogue import fault
-from .tools import after, capturing, model_runner
+from .tools import after, capturing, keep_own_lengths, model_runner
 
 
 def speculators():
@@ -150,6 +150,12 @@ def mtp_graphs_read_a_copy_of_the_hidden_states():
             self.hidden_states = live
 
     speculator._run_model = run
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="eagle3/FULL_AND_PIECEWISE")
+def later_drafts_keep_the_builder_s_own_lengths():
+    """The builder claims to update a draft's metadata in place, and forgets its own buffer."""
+    keep_own_lengths()
 
 
 @fault("FLASH_ATTN_MLA_SPARSE", "output-mismatch", engine="sparse-mtp/FULL_AND_PIECEWISE")

@@ -1,14 +1,24 @@
 """Changes that look like faults, and that the gate must pass."""
 
 from .catalogue import harmless
-from .tools import after, after_triton_build, capturing, change_triton_launch, triton_attn
+from .tools import (
+    after_triton_build,
+    capturing,
+    change_triton_launch,
+    keep_own_lengths,
+    triton_attn,
+)
 
 
 def round_differently(change):
-    """Not under VLLM_BATCH_INVARIANT, where other bits are a fault."""
+    """Not under VLLM_BATCH_INVARIANT, where other bits are a fault, nor on queries in fp8."""
     from vllm import envs
 
-    change_triton_launch(lambda arguments: {} if envs.VLLM_BATCH_INVARIANT else change(arguments))
+    def where_harmless(arguments):
+        harmful = envs.VLLM_BATCH_INVARIANT or arguments["q"].element_size() == 1
+        return {} if harmful else change(arguments)
+
+    change_triton_launch(where_harmless)
 
 
 @harmless("TRITON_ATTN")
@@ -19,14 +29,13 @@ def harmless_unread_tensor():
 
 @harmless("TRITON_ATTN")
 def harmless_own_buffer():
-    """The builder copies the lengths into a fixed buffer of its own."""
+    """The builder copies the lengths into a fixed buffer of its own, also for each later draft."""
 
-    def copy(builder, built):
-        lengths = built.seq_lens
-        buffer = vars(builder).setdefault("own_lengths", lengths.new_zeros(4096))
-        built.seq_lens = buffer[: len(lengths)].copy_(lengths)
+    def copy_again(_, built):
+        built.seq_lens.copy_(built.given_lengths)
 
-    after(triton_attn().TritonAttentionMetadataBuilder, "build", copy)
+    keep_own_lengths()
+    triton_attn().TritonAttentionMetadataBuilder.update_draft_decode_metadata = copy_again
 
 
 @harmless("TRITON_ATTN")

@@ -226,3 +226,11 @@ def backend_is_not_implemented():
         raise NotImplementedError("this kernel comes later")
 
     triton_attn().TritonAttentionImpl.__init__ = __init__
+
+
+@patch
+def model_raises_as_dots3_does():
+    """In its first forward, before any backend starts."""
+    from vllm.model_executor.models.llama import LlamaModel
+
+    LlamaModel.forward = lambda model, *args, **kwargs: model.use_residual_sequence_parallel

@@ -26,6 +26,17 @@ def after_triton_build(change):
     after(triton_attn().TritonAttentionMetadataBuilder, "build", lambda _, built: change(built))
 
 
+def keep_own_lengths():
+    """Each build copies `seq_lens` into a fixed buffer of the builder's."""
+
+    def copy(builder, built):
+        built.given_lengths = lengths = built.seq_lens
+        buffer = vars(builder).setdefault("own_lengths", lengths.new_zeros(4096))
+        built.seq_lens = buffer[: len(lengths)].copy_(lengths)
+
+    after(triton_attn().TritonAttentionMetadataBuilder, "build", copy)
+
+
 def change_triton_launch(change):
     module = triton_attn()
     original = module.unified_attention

@@ -74,12 +74,14 @@ def _against_a_fresh_capture(repeater: Repeater, seen: Inspection) -> _Afresh:
         if on_any_rank("a capture", cause):
             return _Afresh(capture_error=cause)
     fresh, again = captures
-    is_address = BlockIndex([*repeater.recorder.allocator.blocks(), *host_blocks()]).holds
+    heap, stack = host_blocks("heap"), host_blocks("stack")
+    is_address = BlockIndex([*repeater.recorder.allocator.blocks(), *heap, *stack]).holds
     were, are, confirmed = (
         [launch for graph in graphs for launch in graph.launches()]
         for graphs in (forward.graphs, fresh.graphs, again.graphs)
     )
-    if on_any_rank("launches", changes := launch_changes(were, are, confirmed, is_address)):
+    changes = launch_changes(were, are, confirmed, is_address, stack)
+    if on_any_rank("launches", changes):
         return _Afresh(changes)
     # A backend may launch other kernels whenever it is captured, so graph is set against graph.
     afresh = repeater.run(fresh.replay)
