@@ -103,6 +103,21 @@ def test_a_capture_that_fails_is_a_finding(tmp_path):
     assert [each.kind for each in findings] == ["capture-failed"]
 
 
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [("capture-batch-has-no-blocks", "capture-failed"), ("segfault-after-some-steps", "crash")],
+)
+def test_a_worker_that_dies_of_a_signal_is_a_finding_with_its_stack(tmp_path, fault, kind):
+    (finding,), output = first_verdict(tmp_path, "llama", "FULL", fault)
+    assert finding.kind == kind and "Segmentation fault" in finding.message
+    assert 'File "' in finding.log and finding.message in output
+
+
+def test_an_idle_rank_that_writes_over_a_cached_prefix_is_found(tmp_path):
+    findings, _ = first_verdict(tmp_path, "dp2", "FULL_AND_PIECEWISE", "idle-rank-writes-the-cache")
+    assert {(each.kind, each.ranks) for each in findings} == {("reference-mismatch", (1,))}
+
+
 def test_each_stage_of_a_pipeline_reruns_its_own_steps(tmp_path):
     words, variables = command("llama", "FULL", pipeline_parallel_size=2)
     status, output = call(words, tmp_path, variables)

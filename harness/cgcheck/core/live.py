@@ -138,10 +138,13 @@ class Watcher(Protocol):
         """A comparison was due, and could not be made."""
 
     def replayed(self, graph: Graph, padded: bool) -> None:
-        """This and the next two are only for a thorough check."""
+        """This and the next three are only for a thorough check."""
 
     def drafted(self, batch: LiveBatch, role: Role, ran: Mode, graphs: Sequence[Graph]) -> None:
         """`graphs` are those that this pass of the drafter has."""
+
+    def may_die_of(self, kind: Kind) -> None:
+        """From now on, a fatal signal such as SIGSEGV is a finding of this kind."""
 
     def stopped(self, kind: Kind, cause: str, batch: LiveBatch | None) -> None:
         """vLLM has raised an exception that is not the machine's trouble."""

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.finding import Kind
-from cgcheck.core.live import Outputs, Watcher
+from cgcheck.core.live import LiveFacts, Outputs, Watcher
 from cgcheck.engine.exceptions import raised
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.live import peers
@@ -33,6 +33,7 @@ class LiveWorker:
         self._recorder = LiveRecorder(watcher, patches.allocator(emulated), pinned=not emulated)
         self._serving: ServingObserver | None = None
         self._inspector: LiveInspector | None = None
+        self._blamed: Kind | None = None
 
     def attach(self) -> None:
         recorder, runner, guarded = self._recorder, self._runner, self._recorder.guarded
@@ -71,10 +72,13 @@ class LiveWorker:
         finally:
             self._recorder.in_own_capture = False
 
-    def _captured(self, *_: Any) -> None:
+    def _facts(self) -> LiveFacts:
         facts = live_facts(self._runner, self._emulated)
         facts = replace(facts, serving=self._serving.serving()) if self._serving else facts
-        self._recorder.captured_all(replace(facts, other_graphs=self._recorder.other_graphs))
+        return replace(facts, other_graphs=self._recorder.other_graphs)
+
+    def _captured(self, *_: Any) -> None:
+        self._recorder.captured_all(self._facts())
 
     def _warmed_up(self, *_: Any) -> None:
         self._captured()  # An eager engine has had no capture.
@@ -96,17 +100,27 @@ class LiveWorker:
 
     def _blaming(self, kind: Kind, call: Any, *args: Any, **kwargs: Any) -> Any:
         """It waits for a step, so that a kernel's fault is not taken for one of a rerun."""
+        if has_backends := hasattr(self._runner, "attn_groups"):
+            self._recorder.guarded(self._take_the_blame)(kind)
         try:
             result = call(*args, **kwargs)
             if self._recorder.serves:
                 self._runner.main_stream.synchronize()
             return result
         except Exception as error:
-            if (found := raised(error)).exception and hasattr(self._runner, "attn_groups"):
+            if (found := raised(error)).exception and has_backends:
                 if not self._recorder.facts:
                     self._recorder.guarded(self._captured)()
                 self._watcher.stopped(kind, found.cause, self._recorder.batch)
             raise
+
+    def _take_the_blame(self, kind: Kind) -> None:
+        """A worker that dies can no longer say what it was running, so it does that first."""
+        if kind == "capture-failed":
+            self._watcher.started(self._facts())
+        if kind != self._blamed:
+            self._blamed = kind
+            self._watcher.may_die_of(kind)
 
     def _end(self) -> None:
         self._ended.set()

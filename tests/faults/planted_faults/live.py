@@ -1,5 +1,8 @@
 """Patches for the tests of `cgcheck watch`."""
 
+import ctypes
+import itertools
+
 from .catalogue import patch
 from .tools import after_triton_build, capturing, change_triton_launch
 
@@ -19,6 +22,12 @@ def metadata_that_cannot_be_walked():
             return 1 / 0
 
     after_triton_build(lambda built: setattr(built, "extra", Unreadable()))
+
+
+@patch
+def segfault_after_some_steps():
+    builds = itertools.count()
+    after_triton_build(lambda _: next(builds) == 30 and ctypes.string_at(0))
 
 
 @patch

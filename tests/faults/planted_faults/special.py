@@ -231,6 +231,6 @@ def backend_is_not_implemented():
 @patch
 def model_raises_as_dots3_does():
     """In its first forward, before any backend starts."""
-    from vllm.model_executor.models.llama import LlamaModel
+    from vllm.model_executor.layers.attention import Attention
 
-    LlamaModel.forward = lambda model, *args, **kwargs: model.use_residual_sequence_parallel
+    Attention.forward = lambda layer, *args, **kwargs: layer.use_residual_sequence_parallel

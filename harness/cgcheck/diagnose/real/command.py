@@ -51,8 +51,8 @@ def _report(
     unchecked = tuple(verdict.not_checked(trial, diagnosis.gaps))
     engine = f"{facts.backend}/real/{facts.graphs}" if facts else "UNKNOWN/real/NONE"
     cases = list(trial.run.cases if trial.run else ())
-    if facts and trial.hang and not trial.failures:
-        name, findings = f"{engine}/hang", (trial.hang,)
+    if facts and trial.death and not trial.failures:
+        name, findings = f"{engine}/{trial.death.kind}", (trial.death,)
         cases.append(Case(name, facts.backend, "eager", "mixed", None, "fail", findings))
     why = "interrupted" if stopped else "" if trial.findings else trial.why_no_verdict
     run = Run(

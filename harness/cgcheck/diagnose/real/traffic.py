@@ -59,6 +59,10 @@ class Traffic:
             await self._each_prompt_size(graphs, models)
             self.doing = "decodes of each captured size"
             await self._each_width(graphs, models)
+        if len(self._ranks) > 1 and self._requests.generates:
+            self.doing = "prefixes on idle ranks"
+            for rank in self._ranks:
+                await self._prefix_on_an_idle_rank(Route(base, rank))
         self.doing = "long contexts"
         await self._long_contexts()
         self.doing, deadline = "random traffic", time.monotonic() + self._amount.seconds
@@ -130,6 +134,22 @@ class Traffic:
                 waited = 0 if widest < now.requests < width else waited + steps
                 widest = max(widest, now.requests)
 
+    async def _prefix_on_an_idle_rank(self, idle: Route) -> None:
+        """A rank without requests joins the others' steps, and must leave its cache alone."""
+        block = self._facts.setup.options["block_size"]
+        prompt = self._requests.prompt(min(block + 2, self._room - 1))
+        width = min(2, self._limits.max_num_seqs)
+        async with asyncio.TaskGroup() as tasks:
+            others = (Route(idle.model, rank) for rank in self._ranks if rank != idle.data_rank)
+            busy = [tasks.create_task(self._keep_decoding(width, route)) for route in others]
+            await self._settle(width)
+            await self._send_all([prompt], 1, idle)
+            await self._settle(width)
+            for task in busy:
+                task.cancel()
+        exact = not self._facts.serving.approximates_prefixes
+        await self._sampled([(self._requests.plain(prompt, 1), exact)], idle)
+
     async def _long_contexts(self) -> None:
         tokens = min(8, self._room // 4)
         longest = min(self._room, LONGEST_CONTEXT) - tokens
@@ -153,13 +173,17 @@ class Traffic:
             requests.append((request, not (shares and self._facts.serving.approximates_prefixes)))
         await self._sampled(requests)
 
-    async def _sampled(self, requests: list[tuple[Request, bool]]) -> None:
+    async def _sampled(
+        self, requests: list[tuple[Request, bool]], only: Route | None = None
+    ) -> None:
         """Sends all, and then some of the flagged ones again, each alone."""
         flagged = [number for number, (_, may) in enumerate(requests) if may]
         picked = self._rng.sample(flagged, min(len(flagged), _SAMPLES_A_WAVE))
         numbers = {place: next(self._samples) for place in picked}
         models = self._rng.choice([self.models, self.models[:1]])
-        routes = [Route(self._rng.choice(models), self._rng.choice(self._ranks)) for _ in requests]
+        routes = [
+            only or Route(self._rng.choice(models), self._rng.choice(self._ranks)) for _ in requests
+        ]
         first, running = self._pulse().number, list[asyncio.Task[Any]]()
         delays = sorted(self._some(1 + _MOST_STEPS_LATE) - 1 for _ in requests)
         async with asyncio.TaskGroup() as tasks:

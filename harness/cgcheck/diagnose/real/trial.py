@@ -20,7 +20,7 @@ from cgcheck.results.run import Case, Run
 from cgcheck.scenarios.file import read_scenarios
 from cgcheck.scenarios.scenario import Scenario
 from cgcheck.session.live.files import joined
-from cgcheck.session.live.progress import Report, read_pulse, read_reports
+from cgcheck.session.live.progress import Report, read_death, read_pulse, read_reports
 from cgcheck.session.live.worker import FIRST_FINDING
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_NOTES = 0.25, 10
@@ -36,8 +36,8 @@ class Trial:
     traffic: Traffic | None = None
     problem: str = ""
     """Why the traffic did not come to its end, unless a finding is the reason."""
-    hang: Finding | None = None
-    """No worker can tell of that."""
+    death: Finding | None = None
+    """A hang or a fatal signal, which no worker can report itself."""
     log: str = ""
     failing: Scenario | None = None
     """The steps that led to the first finding, or else the last ones."""
@@ -53,7 +53,7 @@ class Trial:
     @property
     def findings(self) -> list[Finding]:
         told = [finding for case in self.failures for finding in case.findings]
-        return told or list(filter(None, [self.hang]))
+        return told or list(filter(None, [self.death]))
 
     @property
     def compared(self) -> Counter[str]:
@@ -120,6 +120,7 @@ class Supervisor:
             if self._trial.findings:
                 return ""
             if (status := self._server.process.poll()) is not None:
+                self._trial.death = read_death(self._server.folder, "as the server starts")
                 return f"the server ended with status {status} before it was ready"
             self._note(f"starting: {abridged(self._server.latest_line, 140) or 'importing vLLM'}")
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -139,7 +140,9 @@ class Supervisor:
                 steps, stepped = now, time.monotonic()
             elif time.monotonic() - stepped > self._patience:
                 message, step = f"no step for {self._patience:g} s.", f"after step {steps}"
-                trial.hang = Finding("hang", message, step)
+                trial.death = read_death(self._server.folder, step) or Finding(
+                    "hang", message, step
+                )
                 return
             self._note(f"{counted(steps, 'step')} checked; {traffic.doing}")
         if error := _first(sending.exception()):
@@ -153,6 +156,7 @@ class Supervisor:
         await asyncio.sleep(_SECONDS_AFTER_A_FINDING)
         self._read()
         if not await client.is_ready():
+            self._trial.death = read_death(self._server.folder, f"after step {steps}")
             self._trial.problem = f"the server has died after {counted(steps, 'step')}"
 
     def _read(self) -> None:

@@ -109,12 +109,17 @@ def render(trial: Trial, unchecked: Sequence[str], advised: Sequence[str], passi
         notes += [*describe_coverage(trial.reports), f"Not checked: {'; '.join(unchecked)}."]
     blocks = ["\n".join(line for note in notes for line in wrapped(note))]
     blocks += [describe_failure(case, _FINDINGS_SHOWN) for case in _examples(trial.failures)]
-    if not trial.failures and (trial.hang or trial.problem):
-        hang = [f"{trial.hang.step}: hang: {trial.hang.message}"] if trial.hang else []
+    if not trial.failures and (trial.death or trial.problem):
+        death = _describe_death(trial.death) if trial.death else []
         lines = (f"  | {abridged(printable(line), 300)}" for line in _telling_lines(trial.log))
-        blocks.append("\n".join([*hang, "From the server's log:", *lines]))
+        blocks.append("\n".join([*death, "From the server's log:", *lines]))
     blocks.append("\n".join(line for each in advised for line in wrapped(each)))
     return "\n\n".join(filter(None, [*blocks, *(passing_line(passing) if passing else ())]))
+
+
+def _describe_death(death: Finding) -> list[str]:
+    stack = (f"  | {printable(line)}" for line in death.log.splitlines())
+    return [f"{death.step}: {death.kind}: {death.message}", *stack]
 
 
 def _telling_lines(log: str) -> list[str]:

@@ -1,16 +1,19 @@
 """What the workers of `diagnose --real` tell their client, through a folder that only it has."""
 
+import faulthandler
 import os
 import pickle
 import struct
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cgcheck.core.files import write_atomically
+from cgcheck.core.finding import Finding, Kind
 from cgcheck.core.live import Graph, LiveFacts
 
-_REPORT, _PULSE = "report", "pulse"
+_REPORT, _PULSE, _FATAL = "report", "pulse", ".fatal"
+_FRAMES = 8
 _NUMBERS = struct.Struct("3q")
 
 
@@ -43,6 +46,23 @@ class Progress:
 
     def save(self, report: Report) -> None:
         write_atomically(self._own / _REPORT, pickle.dumps(report))
+
+    def note_a_fatal_signal_as(self, kind: Kind) -> None:
+        """Python then writes the signal and the stack to a file of that name."""
+        faulthandler.disable()  # Another library may have taken the signals over since.
+        file = os.open(self._own / f"{kind}{_FATAL}", os.O_WRONLY | os.O_CREAT)
+        faulthandler.enable(file, all_threads=False)
+
+
+def read_death(folder: Path, step: str) -> Finding | None:
+    """That of a worker that a fatal signal has ended."""
+    for file in sorted(folder.glob(f"*/*/*{_FATAL}")):
+        if lines := list(filter(None, file.read_text(errors="replace").splitlines())):
+            stack = "\n".join(lines[1 : 2 + _FRAMES])
+            return Finding(
+                cast(Kind, file.stem), f"a worker has died. {lines[0]}.", step, log=stack
+            )
+    return None
 
 
 def read_reports(folder: Path) -> dict[Path, Report]:

@@ -112,6 +112,10 @@ class WatchedWorker:
         if self._facts:
             self._found(batch, drafter_without_its_graph(self._facts, batch, role, ran, graphs))
 
+    def may_die_of(self, kind: Kind) -> None:
+        if self._progress:
+            self._progress.note_a_fatal_signal_as(kind)
+
     def stopped(self, kind: Kind, cause: str, batch: LiveBatch | None) -> None:
         rank = self._facts.rank if self._facts else None
         found = batch and finding_at(batch.evidence("target", rank), kind, cause)
