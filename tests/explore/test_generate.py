@@ -68,6 +68,13 @@ def test_a_story_stays_within_the_limits_and_does_only_what_vllm_s_scheduler_wou
             lengths[query.request] = query.kept
 
 
+def test_a_pooling_model_s_scenario_never_has_more_live_requests_than_the_engine():
+    setup = next(row.setup for row in MATRICES[0].entries if row.setup.name == "pooling")
+    setup = replace(setup, limits=replace(setup.limits, max_num_seqs=3))
+    made = (draw_script(Random(seed), setup, [16], 16).scenario() for seed in range(200))
+    assert not any(beyond_limits(scenario, setup.limits) for scenario in made if scenario)
+
+
 @given(SEEDS)
 def test_a_saved_scenario_is_a_case_of_the_same_engine_with_the_same_steps(tmp_path_factory, seed):
     _, row, target, scenario = drawn(seed)

@@ -19,7 +19,7 @@ def of_its_kind(script: Script, rng: Random, setup: Setup) -> Script:
         return script._replace(inputs=audio)
     if not kind.pooling:
         return script
-    steps = [[a._replace(verb="prompt") for a in step if a.tokens] for step in script.steps]
+    steps = [[a._replace(verb="prompt") for a in step] for step in script.steps]
     if kind.whole_prompts:
         numbers = itertools.count()
         steps = [[Action(next(numbers), "prompt", a.tokens) for a in step] for step in steps]

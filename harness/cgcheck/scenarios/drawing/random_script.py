@@ -47,7 +47,7 @@ class _Generator:
         self._chances = {
             "idle": rarely(0.1),
             "finish": rarely(0.1),
-            "preempt": 0 if setup.vllm_scheduler else rarely(0.15),
+            "preempt": 0 if setup.vllm_scheduler or setup.kind.pooling else rarely(0.15),
             "sit out": rarely(0.15),
             "uniform": rng.choice((0.2, 0.6, 0.9)),
             "echo": rarely(0.2),
