@@ -19,7 +19,11 @@ from cgcheck.engine.build_locks import lock_builds
 from cgcheck.engine.drive.waiting import comes_to_rest
 from cgcheck.engine.exceptions import raised
 from cgcheck.engine.models.architectures import architectures
-from cgcheck.engine.models.patches import ignore_kernel_packages, let_absent_encoders_read_constants
+from cgcheck.engine.models.patches import (
+    ignore_kernel_packages,
+    inspect_models_here,
+    let_absent_encoders_read_constants,
+)
 from cgcheck.engine.models.reference_cache import ReferenceCache
 from cgcheck.engine.plain_engine import plain_engine
 from cgcheck.engine.ranks import join
@@ -34,6 +38,7 @@ def run_task(job: messages.Job, channel: Channel) -> None:
     task, emulated = job.task, job.gpu is None
     try:
         ignore_kernel_packages()
+        inspect_models_here()
         let_absent_encoders_read_constants()
         channel.enter("import", "loading vLLM's plugins")
         _load_plugins()

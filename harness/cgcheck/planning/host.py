@@ -18,7 +18,7 @@ from cgcheck.planning.costs import peaks_key, read_costs
 from cgcheck.planning.coverage import new_code
 from cgcheck.planning.gpus import Gpu, visible_gpus
 from cgcheck.planning.grid import likely_home
-from cgcheck.planning.inventory import read_inventory
+from cgcheck.planning.inventory import installed_vllm, read_inventory
 from cgcheck.planning.machine import first_gpu
 from cgcheck.planning.matrix import Matrix, MatrixEntry, read_matrix
 from cgcheck.planning.options import RunOptions
@@ -64,13 +64,16 @@ def open_host(
     if not options.selection.has_own_models:
         assigned_entries(options, host_matrix(options, gpus, Models()))
     with launch_vllm(not gpus, notices, keyboard) as launcher:
+        inventory = read_inventory(package := installed_vllm().resolve())  # Beside the import.
         models = shrunk_models(options, launcher, gpus)
         entries = assigned_entries(options, host_matrix(options, gpus, models))
         setups = tuple(entry.setup for entry in entries)
         survey = narrow and _narrow_survey(options, launcher, gpus, entries)
         survey = survey or surveyed(options, launcher, gpus, setups)
         key = peaks_key(survey.environment.device, options.selection)
-        new = new_code(read_inventory(Path(survey.package)))
+        # The launcher does not import from the working folder, as `python -m` does.
+        same = Path(survey.package) == package
+        new = new_code(inventory if same else read_inventory(Path(survey.package)))
         yield Host(str(launcher), gpus, survey, models, read_costs("gpu-bytes").get(key, {}), new)
 
 

@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from vllm.model_executor.models import utils
+from vllm.model_executor.models import registry, utils
 
-from cgcheck.engine.models.patches import let_absent_encoders_read_constants
+from cgcheck.engine.models.patches import inspect_models_here, let_absent_encoders_read_constants
 
 
 class AskedDevice(TorchFunctionMode):
@@ -26,3 +26,14 @@ def test_only_the_constants_of_a_part_that_is_left_out_move_to_the_host(targets,
         with AskedDevice() as asked, building:
             torch.tensor(1.0)
     assert asked.device == device
+
+
+def test_a_drafter_s_class_is_inspected_without_a_new_interpreter(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.delattr(registry, "_run_in_subprocess")
+    lazy = registry._LazyRegisteredModel
+    monkeypatch.setattr(lazy, "inspect_model_cls", lazy.inspect_model_cls)
+    inspect_models_here()
+    info = registry.ModelRegistry.models["Eagle3LlamaForCausalLM"].inspect_model_cls()
+    assert info.architecture == "Eagle3LlamaForCausalLM"
+    assert not any(tmp_path.iterdir()), "the emulated platform must not speak for the user's"

@@ -282,6 +282,11 @@ MEDIA_LIMITS = Hook(
     ":MultiModalProcessingInfo.get_supported_mm_limits",
     "vLLM's Transformers backend would load a processor to learn which media to turn off.",
 )
+INSPECT_MODEL = Hook(
+    "vllm.model_executor.models.registry:_LazyRegisteredModel.inspect_model_cls",
+    "vLLM would inspect each model's and drafter's class in a new interpreter, for half a minute.",
+    "if present",
+)
 CONFIG_RETRY = Hook(
     "vllm.transformers_utils.config:with_retry",
     "vLLM waits two seconds and reads a config again, though a local one stays as invalid.",

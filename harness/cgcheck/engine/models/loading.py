@@ -26,10 +26,9 @@ _IMAGES = {"enable_mm_embeds": True, "skip_mm_profiling": True, "mm_processor_ca
 def model_arguments(folder: Path, images: bool = False) -> dict[str, Any]:
     """Those of vLLM's arguments that say what the model is. Without weights, they are drawn."""
     config = json.loads((folder / "config.json").read_text())
-    # vLLM would inspect the model's class in a new interpreter, which takes half a minute.
     for architecture in config["architectures"]:
         if known := ModelRegistry.models.get(architecture):
-            ModelRegistry.register_model(architecture, known.load_model_cls())
+            known.load_model_cls()  # vLLM would only log why it cannot be imported.
     if not has_code(folder) and not is_known_type(kind := config["model_type"]):
         # Only its config needs the model's own code, and the file states the values.
         bare = type("BareConfig", (transformers.PretrainedConfig,), {"model_type": kind})

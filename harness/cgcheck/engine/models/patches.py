@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from vllm.model_executor.models.registry import _ModelInfo
 
 from cgcheck.engine.hooks import table as hooks
 
@@ -18,6 +19,12 @@ def ignore_kernel_packages() -> None:
         @hooks.KERNEL_PACKAGES.around
         def choose(original: Any, function: str, *package: Any, **options: Any) -> Any:
             return original(function, "no kernel package")
+
+
+def inspect_models_here() -> None:
+    """vLLM fears that their imports start CUDA, which does no harm after the last fork."""
+    if hooks.INSPECT_MODEL.exists():
+        hooks.INSPECT_MODEL.replace(lambda lazy: _ModelInfo.from_model_cls(lazy.load_model_cls()))
 
 
 def let_absent_encoders_read_constants() -> None:
