@@ -20,9 +20,9 @@ def newly_loaded() -> tuple[str, ...]:
     _told.update(new)
     names = (name for name in new if name.partition(".")[0] == "vllm")
     files = (getattr(sys.modules[name].__spec__, "origin", None) for name in names)
-    folder = Path(str(vllm.__file__)).parent
-    paths = (Path(file) for file in files if file and file.endswith(".py"))
-    return tuple(str(path.relative_to(folder)) for path in paths if path.is_relative_to(folder))
+    folder = f"{Path(str(vllm.__file__)).parent}/"
+    sources = (file for file in files if file and file.endswith(".py"))
+    return tuple(file.removeprefix(folder) for file in sources if file.startswith(folder))
 
 
 def vllm_commit() -> str:

@@ -3,7 +3,7 @@
 import functools
 import os
 import traceback
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import torch
@@ -25,14 +25,31 @@ from cgcheck.engine.config import vllm_config
 from cgcheck.engine.environment import environment
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.kernels import can_build_experts_kernel, compiler_of, kernels_offered, why_not
+from cgcheck.engine.models.folders import model_folder
 from cgcheck.engine.observe.backends import declared_support
 from cgcheck.engine.older_vllm import too_old_for
 from cgcheck.engine.source_files import PACKAGE, plugin_commits, vllm_commit
+from cgcheck.process.side_work import side_work
 
 
 def survey(task: SurveyTask, emulated: bool) -> Survey:
     if not emulated:
         require_cuda()
+    with side_work(not (emulated or task.narrow)) as start:
+        drawn = (s.model for s in task.setups if not (s.recurrent or s.no_reference))
+        for model in {repr(model): model for model in drawn}.values():
+            start(model_folder, model)  # A question waits for its folder, or meets the same error.
+        may_import = task.own_setups and not emulated
+        purposes = {
+            member: start(why_not_offered, member, may_import)
+            for member in AttentionBackendEnum
+            if member.value or member.is_overridden()
+        }
+        return _survey(task, emulated, purposes)
+
+
+def _survey(task: SurveyTask, emulated: bool, purposes: Mapping[Any, Callable[[], str]]) -> Survey:
+    """`purposes` say of each backend why vLLM does not offer it."""
     questions, refusals = [], {}
     absent = {setup.name: why for setup in task.setups if (why := too_old_for(setup))}
     attending = [s for s in task.setups if not s.recurrent and s.name not in absent]
@@ -53,11 +70,10 @@ def survey(task: SurveyTask, emulated: bool) -> Survey:
     questions = [question for question in questions if question.setup not in absent] or questions
     named = {name.upper() for name in task.named}
     backends = [
-        _ask(member, questions, member.name.upper() in named, task, emulated)
+        _ask(member, purpose, questions, task, emulated)
         if member.name.upper() in named or not task.narrow
         else Backend(member.name)
-        for member in AttentionBackendEnum
-        if member.value or member.is_overridden()
+        for member, purpose in purposes.items()
     ]
     taken = {backend.name for backend in backends}
     backends += [
@@ -194,13 +210,18 @@ class Question:
 
 
 def _ask(
-    member: Any, questions: list[Question], named: bool, task: SurveyTask, emulated: bool
+    member: Any,
+    purpose: Callable[[], str],
+    questions: list[Question],
+    task: SurveyTask,
+    emulated: bool,
 ) -> Backend:
+    named = member.name.upper() in map(str.upper, task.named)
     from_plugin = member.is_overridden() or not member.get_path().startswith("vllm.")
     wanted = [
         q for q in questions if member in q.candidates or (from_plugin and not q.fixed_backends)
     ]
-    passed_over = "" if wanted else why_not_offered(member, task.own_setups and not emulated)
+    passed_over = "" if wanted else purpose()
     if emulated and not from_plugin and member not in current_platform.dictatable:
         wanted, passed_over = [], passed_over or "cannot be emulated"
     # One that vLLM does not offer, and that belongs to nobody, is asked what speaks against it.

@@ -119,10 +119,12 @@ def _beyond(excuse: Excuse) -> str:
     """Says how the case goes beyond the known bugs that it sets off, if it sets any off."""
     near = "; ".join(bug.text for bug in excuse.bugs if bug.outcome != "other version")
     if excuse.patched:
-        first = excuse.left[0]
+        first, *others = excuse.left
+        also = ", ".join(dict.fromkeys(each.kind for each in others if each.kind != first.kind))
         return (
             f"there is a second bug, as the case still fails with the known one's patch "
-            f"({first.step}: {first.kind}: {first.message}). The known one is {near}"
+            f"({first.step}: {first.kind}: {first.message}){also and f', and has {also}'}. "
+            f"The known one is {near}"
         )
     kinds = ", ".join(dict.fromkeys(fault.kind for fault in excuse.left))
     return f"{kinds} is not part of the known failure: {near}" if near else ""
