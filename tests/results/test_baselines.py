@@ -24,10 +24,12 @@ RUNS = {
     for file in sorted(BASELINES.rglob("results.json"))
 }
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
-# Nightly's baseline is older than these. Renewing it empties both sets.
+# The baselines are older than these bugs and patches. Renewing them empties the sets.
 NEWER_BUGS = {"bert-token-types", "draft-model-padding", "fast-prefill-breakable", "lora-reload"}
 NEWER_BUGS |= {"dots3-start", "glm5-pool-across-chunks", "qwen3-vl-deepstack", "static-sink-blocks"}
-NEWER_PATCHES = {"flash-attn-dcp-padding"}
+NEWER_PATCHES = {"gate": {"flash-attn-window", "linear-one-token-prompt"}}
+NEWER_PATCHES["nightly"] = NEWER_PATCHES["gate"] | {"flash-attn-dcp-padding"}
+NEWER_PATCHES["nightly"] |= {"triton-attn-images", "turboquant-drafts"}
 
 
 @pytest.fixture(params=OF_A_GPU)
@@ -128,7 +130,7 @@ def test_every_known_case_has_a_record_and_a_proof_if_that_has_a_patch(run):
             assert met.outcome in EXCUSED and records[met.name].confirmed == VLLM, case.id
             if (met.outcome == "proved") != bool(records[met.name].patch):
                 unproved.add(met.name)
-    assert unproved == (NEWER_PATCHES if run.selection.profile == "nightly" else set())
+    assert unproved == NEWER_PATCHES[run.selection.profile]
 
 
 def test_nightly_shows_each_open_bug_in_the_cases_that_its_record_names():
