@@ -22,6 +22,8 @@ from cgcheck.scenarios.scenario import Scenario
 
 _UNFOLLOWED = messages.Scrutiny()
 _SECONDS_BEFORE_MAKING_ROOM = 1
+_PATCHED_AT_ONCE = 2
+"""Where one bug hides another, each case runs with the first patch, and then with both."""
 
 
 class EngineSlot:
@@ -48,11 +50,10 @@ class EngineSlot:
         self._choices = Choices()
         self._logs: dict[Path, int] = {}
         """That of each rank, and how much of it has been read."""
-        self._sources: Sources = ()
         self._overlay: Overlay = {}
-        self._patched: EngineSlot | None = None
-        self._sibling: EngineSlot | None = None
-        """The slot of the same engine with or without patches, which may be holding memory."""
+        self._patched: dict[Sources, EngineSlot] = {}
+        """The one that has run last comes last."""
+        self._unpatched = self
 
     def holds(self, spec: EngineSpec) -> bool:
         """Whether that engine is alive here, with all that it has run."""
@@ -96,12 +97,12 @@ class EngineSlot:
         """Runs it on a second engine, which has these files in place of the installed ones."""
         if not self._has(spec):
             self._turn_to(spec)
-        if not self._patched or self._patched._sources != sources:
-            self._close_patched()
-            patched = self._patched = self._sibling = self._another()
-            patched._sibling, patched._sources = self, sources
-            patched._overlay = write_overlay(self._launcher, sources)
-        return self._patched.run(spec, scenario)
+        if not (patched := self._patched.pop(sources, None)):
+            self._close_patched(keep=_PATCHED_AT_ONCE - 1)
+            patched = self._another()
+            patched._unpatched, patched._overlay = self, write_overlay(self._launcher, sources)
+        self._patched[sources] = patched
+        return patched.run(spec, scenario)
 
     def explain(self, request: messages.Explain, evidence: Evidence) -> None:
         """Adds to the evidence of the last run. An engine that dies of it is not asked again."""
@@ -127,8 +128,7 @@ class EngineSlot:
                 parts.append(
                     textwrap.indent(text, f"[rank {rank}] " if len(self._logs) > 1 else "")
                 )
-        if self._patched:
-            parts.append(textwrap.indent(self._patched.new_log_text(), "[patched] "))
+        parts += [textwrap.indent(s.new_log_text(), "[patched] ") for s in self._patched.values()]
         return "".join(parts)
 
     def close(self) -> None:
@@ -142,18 +142,18 @@ class EngineSlot:
             self._launcher, self._gpus, self._patience, self._cancelled, room=self._room
         )
 
-    def _close_patched(self) -> None:
-        if self._patched:
-            self._patched.close()
-            self._patched = self._sibling = None
+    def _close_patched(self, keep: int = 0) -> None:
+        while len(self._patched) > keep:
+            self._patched.pop(next(iter(self._patched))).close()
 
     def _claim_room(self, room: GpuRoom, spec: EngineSpec) -> None:
         """A worker that kept one engine while it waits for room for another could wait for ever."""
         deadline = time.monotonic() + _SECONDS_BEFORE_MAKING_ROOM
 
         def cancelled() -> bool:
-            if self._sibling and time.monotonic() > deadline:
-                self._sibling._end_group()
+            if time.monotonic() > deadline:
+                for other in {self._unpatched, *self._unpatched._patched.values()} - {self}:
+                    other._end_group()
             return self._cancelled()
 
         self._claim.enter_context(room.claim(spec, self._gpus, cancelled))
