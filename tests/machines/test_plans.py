@@ -146,6 +146,12 @@ print("sparse:", Skeleton(Path.cwd(), Serving("bfloat16", "fp8", Path.cwd())).sp
     assert "sparse: True" in output, output
 
 
+def test_a_model_that_refuses_vllm_s_first_choice_runs_on_the_backend_that_is_named(planned):
+    folder = planned("H200 MIG", "--model=Step1ForCausalLM", "--backend=triton_attn")
+    gate = read_run(folder / "gate")
+    assert {case.backend for case in gate.cases if case.verdict == "pass"} == {"TRITON_ATTN"}
+
+
 def test_ranks_that_would_share_an_exclusive_gpu_are_left_out_with_the_reason(planned):
     gate = read_run(planned("exclusive H100", "--backend=TRITON_ATTN") / "gate")
     assert "TRITON_ATTN/llama" in engines(gate, "pass")

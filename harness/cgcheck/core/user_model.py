@@ -48,6 +48,8 @@ class UserModel(Struct, frozen=True):
     """Its line or its files make a pooling model of it, whatever its class."""
     from_defaults: bool = False
     """`given` is a class in vLLM's registry, and `config` has only what its defaults lack."""
+    backends: tuple[str, ...] = ()
+    """Those that the user has named. Some models cannot be built with vLLM's first choice."""
 
     def refused(self, cause: object) -> BadInput:
         """A class of vLLM's registry has no deployment to offer."""

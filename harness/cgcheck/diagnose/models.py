@@ -82,6 +82,10 @@ def shrink_models(deployment: Deployment, speculation: dict[str, Any], ask: Ask)
             lost = f"--quantization {method}, as only a checkpoint's and fp8 are drawn"
             gaps.append(Gap(lost, "--quantization"))
     model = replace(model, config=config, cache_dtype=given.get("kv_cache_dtype", "auto"))
+    if backend := given.get("attention_backend") or given.get("attention_config", {}).get(
+        "backend"
+    ):
+        model = replace(model, backends=(backend,))
     stated = stated_ranks(given)
     ranks, shrunk = fewest_ranks(stated), None
     if ranks.tensor < stated.tensor:

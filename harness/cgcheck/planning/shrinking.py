@@ -19,10 +19,12 @@ from cgcheck.scenarios.scenario import slug_of
 
 def shrunk_models(options: RunOptions, launcher: Path, gpus: tuple[Gpu, ...]) -> Models:
     cache = str(options.engine.options.get("kv_cache_dtype", "auto"))
+    named_backends = tuple(name.strip().upper() for name in options.selection.backends)
 
     def shrink(model: UserModel) -> ShrunkModel | str:
+        model = replace(model, cache_dtype=cache, backends=named_backends)
         try:
-            shrunk: ShrunkModel = ask(launcher, replace(model, cache_dtype=cache), first_gpu(gpus))
+            shrunk: ShrunkModel = ask(launcher, model, first_gpu(gpus))
         except BadInput as error:
             return str(error)
         return shrunk

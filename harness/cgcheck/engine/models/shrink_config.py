@@ -1,6 +1,7 @@
 """Makes a published config small, and keeps its attention geometry and its kinds of layer."""
 
 import contextlib
+import itertools
 import re
 import tempfile
 import traceback
@@ -159,9 +160,11 @@ def shrink_config(own: UserModel, scratch: Path) -> ShrunkModel:
 def _first_that_builds(own: UserModel, serving: Serving) -> tuple[_Candidate, list[str]]:
     """With what it lacks."""
     errors = []
-    for values, changes in language_models(own):
+    for (values, changes), backend in itertools.product(
+        language_models(own), (None, *own.backends)
+    ):
         try:
-            return _Candidate(values, serving), changes
+            return _Candidate(values, serving._replace(backend=backend)), changes
         except BadInput:
             raise
         except Exception as error:

@@ -46,6 +46,7 @@ class Serving(NamedTuple):
     scratch: Path
     moe_backend: str = "triton"
     runner: str = "auto"
+    backend: str | None = None
 
 
 class Skeleton:
@@ -227,6 +228,7 @@ def _configured(folder: Path, serving: Serving, images: bool) -> Any:
         runner=serving.runner,
         dtype=serving.dtype,
         kv_cache_dtype=serving.cache_dtype,
+        attention_backend=serving.backend,
         enforce_eager=True,
         enable_prefix_caching=False,
         max_num_seqs=1,
