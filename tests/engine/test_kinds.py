@@ -3,6 +3,7 @@
 import pytest
 
 from cgcheck.core.deployment import ResolveTask
+from cgcheck.core.features import with_features
 from cgcheck.core.finding import CHECKS
 from cgcheck.core.spec import Setup
 from cgcheck.process.group import ask
@@ -61,6 +62,13 @@ def test_its_planted_fault_is_found_as_its_kind(start, fault):
 def test_a_bug_of_breakable_graphs_shows_and_its_patch_repairs_it(start, setup, scenario, bug):
     assert (run := started(start, setup))(scenario).verdict == "fail"
     assert [(met.name, met.outcome) for met in with_known_failures(run).bugs] == [(bug, "proved")]
+
+
+def test_bert_gets_adapters_that_vllm_and_the_reference_both_apply(start):
+    adapted = with_features(SETUPS["encoder"], ["lora"])
+    changes = {"options": adapted.options, "dtype": adapted.dtype}
+    case = start("", "PIECEWISE", setup="encoder", **ROOMY, **changes)("q2_q5")
+    assert case.verdict == "pass" and "reference" in case.checks, case.reason
 
 
 def test_a_line_with_tower_graphs_is_not_refused_for_a_flag_that_cgcheck_adds(launcher):

@@ -53,6 +53,20 @@ def test_a_setup_has_the_feature_that_it_was_given_and_keeps_its_others(entry, n
         assert changed.name.startswith(f"{entry.setup.name}+{name}+")
 
 
+@pytest.mark.parametrize(
+    ("setup", "name", "fits"),
+    [
+        ("encoder", "int8", False),
+        ("pooling", "int8", True),
+        ("fast-prefill", "int8", False),
+        ("fast-prefill", "invariant", False),
+        ("fast-prefill", "fp8", True),
+    ],
+)
+def test_a_setup_gets_no_cache_that_it_cannot_have_or_that_nothing_can_judge(setup, name, fits):
+    assert can_have(SETUPS[setup], [name]) == fits
+
+
 def test_each_feature_that_a_gpu_explores_fits_some_setup():
     explored = set(GPU.explore.features)
     assert set(FEATURES) > explored > set(MATRIX.explore.features)

@@ -1,5 +1,6 @@
 """The one table of features. A setup is a model plus some of these, whoever builds it."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,8 @@ _TOWER_GRAPHS = {
 """A step with more images or tokens runs its tower eagerly."""
 _TAKE_ANY_HEADS = ("llama", "mistral", "gemma2", "granite_swa", "qwen3_moe")
 """Model types in which no other value depends on `head_dim`."""
+_PLAIN_CACHE = re.compile(r"auto|b?float\d+|fp8(_e\dm\d)?")
+_Explored = Literal["everywhere", "on a GPU", "never"]
 
 
 class Misfit(ValueError):
@@ -30,7 +33,7 @@ class Feature(NamedTuple):
     """Fields of `Setup`. Tables such as `options` are merged with those that it has."""
     fit: Callable[[Setup, str], Setup] = lambda setup, name: setup
     """Adapts the model to the feature of that name, or raises `Misfit`."""
-    explored: Literal["everywhere", "on a GPU", "never"] = "everywhere"
+    explored: _Explored = "everywhere"
     """Where `cgcheck explore` adds it to setups."""
 
 
@@ -52,6 +55,12 @@ def has_experts(model: dict[str, Any]) -> bool:
 def _needs_experts(setup: Setup, name: str) -> Setup:
     if not has_experts(setup.model):
         raise Misfit(f"{name} needs experts; without them, ranks are engines of their own")
+    return setup
+
+
+def _needs_a_cache(setup: Setup, name: str) -> Setup:
+    if setup.kind.attention == "encoder_only":
+        raise Misfit(f"vLLM refuses {name} for an encoder's attention")
     return setup
 
 
@@ -125,6 +134,10 @@ def _options(**options: Any) -> dict[str, Any]:
     return {"options": options}
 
 
+def _cache(dtype: str, explored: _Explored) -> Feature:
+    return Feature("cache", _options(kv_cache_dtype=dtype), _needs_a_cache, explored)
+
+
 def _attention(kernel: str | None = None, **config: Any) -> Feature:
     sets = _options(attention_config=config) | ({"kernel": kernel} if kernel else {})
     return Feature("kernel", sets, explored="never")
@@ -139,14 +152,12 @@ FEATURES: dict[str, Feature] = {
     "heads96": Feature("head size", {"model": {"head_dim": 96}}, _fit_heads),
     "heads128": Feature("head size", {"model": {"head_dim": 128}}, _fit_heads),
     "heads256": Feature("head size", {"model": {"head_dim": 256}}, _fit_heads, "on a GPU"),
-    "fp8": Feature("cache", _options(kv_cache_dtype="fp8"), explored="on a GPU"),
-    "fp8-ds-mla": Feature("cache", _options(kv_cache_dtype="fp8_ds_mla"), explored="on a GPU"),
-    "fp8-per-token": Feature(
-        "cache", _options(kv_cache_dtype="fp8_per_token_head"), explored="on a GPU"
-    ),
-    "int8": Feature("cache", _options(kv_cache_dtype="int8_per_token_head")),
-    "int4": Feature("cache", _options(kv_cache_dtype="int4_per_token_head"), explored="on a GPU"),
-    "turboquant": Feature("cache", _options(kv_cache_dtype="turboquant_4bit_nc"), explored="never"),
+    "fp8": _cache("fp8", "on a GPU"),
+    "fp8-ds-mla": _cache("fp8_ds_mla", "on a GPU"),
+    "fp8-per-token": _cache("fp8_per_token_head", "on a GPU"),
+    "int8": _cache("int8_per_token_head", "everywhere"),
+    "int4": _cache("int4_per_token_head", "on a GPU"),
+    "turboquant": _cache("turboquant_4bit_nc", "never"),
     "block16": Feature("block size", _options(block_size=16)),
     "block32": Feature("block size", _options(block_size=32)),
     "block64": Feature("block size", _options(block_size=64), explored="on a GPU"),
@@ -233,6 +244,11 @@ def why_unchecked(setup: Setup) -> str:
         return "pipeline stages are checked without drafts, vLLM's scheduler, DP and PCP"
     if (ranks.pipeline > 1 or setup.fast_prefill) and setup.no_reference:
         return "pipeline stages and fast prefill need a model that Transformers builds"
+    packed = not _PLAIN_CACHE.fullmatch(str(setup.options.get("kv_cache_dtype", "auto")))
+    if setup.fast_prefill and (packed or setup.batch_invariant):
+        return (
+            "a packed KV cache and batch invariance need the solo truth, which fast prefill lacks"
+        )
     if setup.embeds_prompts and ranks.count > ranks.tensor:
         return "prompt embeddings are checked with no other ranks than tensor-parallel ones"
     if setup.drafter and (setup.embeds_prompts or setup.fast_prefill):

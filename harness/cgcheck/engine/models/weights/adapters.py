@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from cgcheck.core.errors import BrokenRun
 
-_ADAPTED = re.compile(r"(.*\.(?:self_attn|mlp)\.(?:q|k|v|o|gate|up|down)_proj)\.weight")
+_OF_A_DECODER = r"(?:self_attn|mlp)\.(?:q|k|v|o|gate|up|down)_proj"
+_OF_BERT = r"attention\.self\.(?:query|key|value)|(?:intermediate|output)\.dense"
+_ADAPTED = re.compile(rf"(.*\.(?:{_OF_A_DECODER}|{_OF_BERT}))\.weight")
 _STRENGTH = 0.25
 """Of what an adapter adds to a layer's output, against that output. A skipped one then shows."""
 _FILE, _PREFIX = "adapter_model.safetensors", "base_model.model."
