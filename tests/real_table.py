@@ -44,6 +44,7 @@ HEALTHY = {
     "dp2": ("dp2", {}),
     "experts": ("experts", {}),
     "mtp": ("mtp", {}),
+    "multi-mtp": ("multi-mtp", {}),
     "eagle3": ("eagle3", {}),
     "lora": ("lora", {}),
     "images": ("llama", {}),

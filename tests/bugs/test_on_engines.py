@@ -15,7 +15,7 @@ from tests.processes import CGCHECK, SOURCE, call, environment
 from tests.samples import bug, known
 
 PROVED = "recurrent-drafts-beside-a-prompt"
-BY_SIGNATURE = "recurrent-placeholder-drafts"
+IN_THE_SCHEDULER = "recurrent-placeholder-drafts"
 SCENARIOS = "drafts end beside a short prompt", "placeholder drafts on a new prompt"
 RUN = [*CGCHECK, "run", "-n0", "--profile=nightly", "--engine=lfm-drafts"]
 RUN += [f"--only={name}" for name in SCENARIOS]
@@ -39,7 +39,7 @@ def test_a_second_fault_in_a_case_that_a_known_bug_spoils_fails(start, fault):
     run(expected.scenarios[0])
     case = with_known_failures(run)
     assert case.verdict == "fail" and expected.bug in case.reason
-    assert ("still fails with" in case.reason) == (expected.bug == PROVED)
+    assert "still fails with the known one's patch" in case.reason
 
 
 def test_a_proof_leaves_the_engine_under_test_as_it_was(start):
@@ -77,7 +77,7 @@ def test_a_later_release_is_green_and_still_proves_the_bug(tmp_path):
     assert (status, run.environment.vllm) == (0, "9.0.0"), output
     assert list(map(outcomes, run.cases)) == [
         ("known", (PROVED, "proved")),
-        ("known", (BY_SIGNATURE, "signature")),
+        ("known", (IN_THE_SCHEDULER, "proved")),
     ]
 
 

@@ -61,7 +61,7 @@ def test_a_failing_line_comes_back_with_the_cheapest_change_that_passes(folder):
     assert (folder / "out/failing.toml").read_text() == before
 
 
-def test_a_healthy_line_with_many_ranks_is_explored_and_lacks_only_its_connector(
+def test_a_healthy_line_with_many_ranks_is_explored_and_lacks_only_its_remote_connector(
     folder,
 ):
     line = [
@@ -73,17 +73,51 @@ def test_a_healthy_line_with_many_ranks_is_explored_and_lacks_only_its_connector
         "--max-num-seqs=4",
         "-cc.mode=0",
         "--kv-offloading-size=1",
+        "--kv-offloading-backend=lmcache",
     ]
     options = "--minutes=0.02", "--seed=1", "--batch=3q1s5"
     status, output = call(diagnose(*line, options=options), folder)
     assert status == 3, output
     run = read_run(folder / "out")
     assert "2 ranks with the heads of 4 ranks each" in run.shrunk
-    assert run.not_checked[0].startswith("--kv-offloading-size, as")
+    assert any(gap.startswith("--kv-offloading-size, as") for gap in run.not_checked)
     assert run.advice[0].startswith("No verdict: your line has --kv-offloading-size, and")
     assert run.incomplete and run.count().keys() == {"pass"}
     assert sorted(engine.ranks for engine in run.engines) == [1, 1, 4]
     assert any("/explored-" in case.id for case in run.cases)
+
+
+@pytest.mark.parametrize(
+    ("fault", "batch", "status", "verdict"),
+    [
+        ("", "q1s34", 0, "No fault found"),
+        ("", "q1s5", 3, "No verdict: your line has --kv-offloading-size"),  # It fills no block.
+        ("connector-loads-all-blocks-into-the-first", "q1s34", 1, "Your deployment is affected"),
+    ],
+)
+def test_a_line_that_offloads_its_kv_cache_gets_a_verdict_once_blocks_were_loaded(
+    folder, fault, batch, status, verdict
+):
+    line = ["tiny", *ONE_RANK, "--max-num-seqs=2", "--block-size=16", "--enforce-eager"]
+    command = diagnose(*line, "--kv-offloading-size=8", options=("--minutes=0", f"--batch={batch}"))
+    ended, output = call(command, folder, environment(fault))
+    run = read_run(folder / "out")
+    assert ended == status and run.advice[0].startswith(verdict), output
+    failing = {case.id.split("/")[1] for case in run.cases if case.verdict != "pass"}
+    assert failing == ({"twin-connector"} if fault else set())
+
+
+def test_a_line_that_balances_its_experts_gets_an_engine_in_which_they_move(folder):
+    experts = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 64}
+    experts |= {"num_experts": 64, "moe_intermediate_size": 64, "num_attention_heads": 2}
+    config = MODEL | experts | {"num_key_value_heads": 2, "hidden_size": 128}
+    (folder / "tiny/config.json").write_text(json.dumps(config))
+    line = ["tiny", "-tp", "2", "-ep", "--enable-eplb", "--eplb-config.num_redundant_experts=32"]
+    line += ["--max-num-seqs=2", "--enforce-eager"]
+    status, output = call(diagnose(*line, options=("--minutes=0", "--batch=q3,q1s4,q1s5")), folder)
+    assert status == 0 and "moving experts" in " ".join(output.split()), output
+    (balanced,) = (e for e in read_run(folder / "out").engines if "eplb_config" in e.overrides)
+    assert balanced.ranks == 2 and "/twin-eplb/" in balanced.id
 
 
 def test_a_failing_call_of_llm_comes_back_as_a_call(folder):

@@ -12,6 +12,7 @@ from cgcheck.core.user_model import ShrunkModel
 from cgcheck.diagnose import verdict
 from cgcheck.diagnose.arguments import sort_arguments
 from cgcheck.diagnose.configs import fewest_ranks, with_a_rank_s_heads
+from cgcheck.diagnose.connector import host_connector
 from cgcheck.diagnose.models import shrink_models
 from cgcheck.diagnose.remedies import describe, remedies
 from cgcheck.diagnose.scenarios import fitting, of_the_gate, without_drafts
@@ -31,7 +32,7 @@ GPU = read_matrix(emulated=False)
 
 def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
     given = {
-        **{"block_size": 32, "hf_token": "secret", "enable_dbo": True, "enable_eplb": True},
+        **{"block_size": 32, "hf_token": "secret", "enable_dbo": True, "enable_hc_sp": True},
         **{"spec_tokens": 2, "compilation_config": {"mode": 0, "custom_ops": ["all"]}},
     }
     deployment = Deployment("m", given, frozenset({"hf_token"}))
@@ -40,7 +41,7 @@ def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
     )
     assert (options, compilation) == ({"block_size": 32}, {"custom_ops": ["all"]})
     assert speculation == {"num_speculative_tokens": 2}
-    named = ["VLLM_USE_V2_MODEL_RUNNER=0", "--enable-dbo", "--enable-eplb"]
+    named = ["VLLM_USE_V2_MODEL_RUNNER=0", "--enable-dbo", "--enable-hc-sp"]
     assert [gap.flag for gap in gaps] == named
 
 
@@ -48,7 +49,7 @@ def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
     ("given", "flags"),
     [
         ({"runner": "pooling", "enable_prompt_embeds": True, "pipeline_parallel_size": 2}, []),
-        ({"kv_transfer_config": {"kv_role": "kv_both"}}, ["--kv-transfer-config"]),
+        ({"ec_transfer_config": {"ec_role": "ec_both"}}, ["--ec-transfer-config"]),
         ({"moe_backend": "marlin"}, ["--moe-backend"]),
         ({"kernel_config": {"moe_backend": "triton", "monokernel": True}}, ["--kernel-config"]),
         (
@@ -61,6 +62,31 @@ def test_each_argument_is_taken_ignored_for_a_reason_or_listed():
 )
 def test_a_twin_gives_no_verdict_on_a_flag_that_it_lacks(given, flags):
     assert lacking_flags(sort_arguments(Deployment("m", given, frozenset()), {}).gaps) == flags
+
+
+def offloading(**extra):
+    config = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    return {"kv_transfer_config": config}
+
+
+@pytest.mark.parametrize(
+    ("given", "variables"),
+    [
+        ({"kv_transfer_config": {"kv_connector": "NixlConnector"}}, {}),
+        (offloading(spec_name="TieringOffloadingSpec"), {}),
+        ({"kv_offloading_size": 4, "kv_offloading_backend": "lmcache"}, {}),
+        ({"kv_offloading_size": 4}, {"VLLM_USE_SIMPLE_KV_OFFLOAD": "1"}),
+    ],
+)
+def test_a_twin_never_gets_a_connector_that_could_reach_the_deployment_s_store(given, variables):
+    config, gaps = host_connector(given, variables)
+    assert config is None and lacking_flags(gaps) == [f"--{next(iter(given)).replace('_', '-')}"]
+
+
+def test_a_twin_s_connector_keeps_the_line_s_options_but_not_its_size():
+    config, gaps = host_connector(offloading(cpu_bytes_to_use=1 << 33, eviction_policy="arc"), {})
+    extra = config["kv_connector_extra_config"]
+    assert (extra, gaps) == ({"cpu_bytes_to_use": 1 << 26, "eviction_policy": "arc"}, [])
 
 
 @pytest.mark.parametrize(

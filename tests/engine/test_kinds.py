@@ -22,6 +22,9 @@ FAULTS = {
     "second-stage-receives-into-new-buffers": "q5_q2,q1s6_q1s3",
     "embedded-prompts-end-one-token-early": "q5_q2_q3_q4,q1s6_q1s3",
     "fast-prefill-takes-its-rows-in-another-order": "q5_q2,q1s6_q3",
+    "connector-loads-all-blocks-into-the-first": "q33_q5_q20,q1s34_q1s6_q1s21",
+    "connector-loads-into-the-block-before": "q33_q5_q20,q1s34_q1s6_q1s21",
+    "graphs-keep-the-places-of-experts-from-their-capture": "q5_q3,q1s6_q1s4,q1s7_q1s5,q1s8_q1s6",
 }
 SCENARIOS = {EXPECTED[fault].engine.partition("/")[0]: own for fault, own in FAULTS.items()}
 SCENARIOS |= {"reranker-compiled": "pairs wide then narrow", "transformers": "q5_q2,q1s6_q1s3"}
@@ -43,6 +46,8 @@ def test_a_healthy_engine_passes_with_every_check_that_it_can_have(start, setup)
     record = engine_record("", run.evidence)
     assert any(BUILDERS.get(setup, "Triton") + "Attention" in name for name in record.builders)
     assert any("Encoder" in name for name in record.captures) == SETUPS[setup].tower
+    loaded = {request for step in run.evidence.steps for request in step.loaded}
+    assert loaded == ({0, 2} if SETUPS[setup].has_connector else set())
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -28,6 +28,7 @@ OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
 NEWER_BUGS = {"bert-token-types", "draft-model-padding", "fast-prefill-breakable", "lora-reload"}
 NEWER_BUGS |= {"dots3-start", "glm5-pool-across-chunks", "qwen3-vl-deepstack", "static-sink-blocks"}
 NEWER_PATCHES = {"gate": {"flash-attn-window", "linear-one-token-prompt"}}
+NEWER_PATCHES["gate"].add("recurrent-placeholder-drafts")
 NEWER_PATCHES["nightly"] = NEWER_PATCHES["gate"] | {"flash-attn-dcp-padding"}
 NEWER_PATCHES["nightly"] |= {"triton-attn-images", "turboquant-drafts"}
 

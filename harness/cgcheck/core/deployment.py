@@ -87,3 +87,9 @@ class Resolved(Struct, frozen=True):
     """Why this release of vLLM gets a twin without ranks, a drafter or sleep."""
     may_run_v1: bool = False
     """This release may serve the line with the runner that cgcheck does not check."""
+    aligns_chunks: bool = False
+    """If the model has recurrent layers, the scheduler splits prompts at the end of a block."""
+    lookahead: int = 1
+    """The tokens that the drafter reads beyond a prompt chunk."""
+    no_connector: str = ""
+    """Why this release of vLLM gets a twin without a KV connector."""

@@ -30,9 +30,11 @@ _UNHONOURED = {
     r"enable_dbo|ubatch_size|dbo_\w+": NO_MICRO_BATCHES,
     r"data_parallel_(?!size$)\w+|nnodes|node_rank|master_\w+|device_ids": "it starts the ranks "
     "itself, on this machine",
-    r"enable_(elastic_ep|eplb)|eplb_config": "experts that move would change a step's reruns",
+    r"enable_eplb|eplb_config": "it balances experts only as the feature `eplb` does",
+    r"enable_elastic_ep": "its number of ranks is fixed",
     r"enable_hc_sp": "it leaves a rank only some of the rows that cgcheck compares",
-    r"(kv|ec|weight)_transfer_config|kv_offloading_\w+": "an engine has no connector",
+    r"kv_transfer_config|kv_offloading_\w+": "its only KV connector is the feature `connector`",
+    r"(ec|weight)_transfer_config": "an engine has no such connector",
     r"diffusion_config": "diffusion models are not checked",
     r"default_mm_loras|enable_tower_connector_lora": "only the language model gets adapters",
     r"lora_target_modules": "the adapters are drawn for all projections",

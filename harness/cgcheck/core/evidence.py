@@ -217,6 +217,8 @@ class StepEvidence(Struct, omit_defaults=True):
     """Under data parallelism, that of each such rank, if all of them got as far."""
     approximated: tuple[int, ...] = ()
     """The requests whose cached prefix vLLM has rebuilt from its last window alone, by design."""
+    loaded: tuple[int, ...] = ()
+    """The requests whose context a KV connector has loaded."""
     explanation: Explanation | None = None
 
     def exact(self, rows: tuple[RowError, ...]) -> tuple[RowError, ...]:

@@ -16,6 +16,13 @@ _TOWER_GRAPHS = {
     "encoder_cudagraph_max_vision_items_per_batch": 8,
 }
 """A step with more images or tokens runs its tower eagerly."""
+HOST_CONNECTOR: dict[str, Any] = {
+    "kv_connector": "OffloadingConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"cpu_bytes_to_use": 1 << 26},
+}
+_MOVING_EXPERTS: dict[str, Any] = {"window_size": 2, "step_interval": 2, "num_redundant_experts": 4}
+_MOVING_EXPERTS |= {"use_async": False, "communicator": "torch_gloo"}
 _TAKE_ANY_HEADS = ("llama", "mistral", "gemma2", "granite_swa", "qwen3_moe")
 """Model types in which no other value depends on `head_dim`."""
 _PLAIN_CACHE = re.compile(r"auto|b?float\d+|fp8(_e\dm\d)?")
@@ -175,6 +182,12 @@ FEATURES: dict[str, Feature] = {
     "dp2": Feature("ranks", _options(data_parallel_size=2), _needs_experts),
     "pp2": Feature("ranks", _options(pipeline_parallel_size=2), explored="never"),
     "ep": Feature("experts", _options(enable_expert_parallel=True), _needs_experts, "never"),
+    "eplb": Feature(
+        "experts",
+        _options(enable_expert_parallel=True, enable_eplb=True, eplb_config=_MOVING_EXPERTS),
+        _needs_experts,
+        "never",
+    ),
     "interleave4": Feature("interleave", _options(cp_kv_cache_interleave_size=4), explored="never"),
     "drafts": Feature("drafter", {"drafts": _DRAFTS}),
     "drafter": Feature("drafter", {"drafts": _DRAFTS}, _small_drafter),
@@ -198,6 +211,11 @@ FEATURES: dict[str, Feature] = {
     "inductor": Feature("compiler", {"compiler": "inductor"}, explored="on a GPU"),
     "defaults": Feature("compiler", {"defaults": True}, explored="never"),
     "served": Feature("scheduler", {"vllm_scheduler": True}),
+    "connector": Feature(
+        "connector",
+        {"vllm_scheduler": True, **_options(kv_transfer_config=HOST_CONNECTOR)},
+        explored="never",
+    ),
     "sleep": Feature("sleep", _options(enable_sleep_mode=True)),
     "pooling": Feature("runner", {"kind": ModelKind(pooling=True)}, explored="never"),
     "prompt-embeds": Feature("prompts", _options(enable_prompt_embeds=True), explored="never"),
@@ -251,6 +269,13 @@ def why_unchecked(setup: Setup) -> str:
         )
     if setup.embeds_prompts and ranks.count > ranks.tensor:
         return "prompt embeddings are checked with no other ranks than tensor-parallel ones"
+    if setup.balances_experts and (setup.no_reference or setup.drafter or setup.takes_pauses):
+        return (
+            "expert load balancing is checked on a model that Transformers builds, without a "
+            "drafter's model and without sleep"
+        )
+    if setup.has_connector and ranks.count > ranks.tensor:
+        return "a KV connector is checked with no other ranks than tensor-parallel ones"
     if setup.drafter and (setup.embeds_prompts or setup.fast_prefill):
         return "a drafter with a model is checked without prompt embeddings and fast prefill"
     return ""

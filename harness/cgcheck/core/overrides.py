@@ -64,6 +64,13 @@ ARGUMENTS: dict[str, Override] = {
     "language_model_only": Override(
         "Images and audio are drawn embeddings, unless the setup has the feature `tower`.", False
     ),
+    "eplb_config": Override(
+        "Experts move after every other step, and at once, so that short scenarios see them move."
+    ),
+    "kv_transfer_config": Override(
+        "The connector gets little host memory, and each step waits for its transfers, so that "
+        "every pass forms the same batches."
+    ),
     "mm_encoder_attn_backend": Override("No other attention of a tower can be emulated."),
 }
 """Keys of vLLM's `EngineArgs`. A dot reaches into a table."""

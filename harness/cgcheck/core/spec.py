@@ -146,6 +146,15 @@ class Setup(Struct, frozen=True, dict=True):
         return most if isinstance(most, int) else 0
 
     @property
+    def balances_experts(self) -> bool:
+        return bool(self.options.get("enable_eplb"))
+
+    @property
+    def has_connector(self) -> bool:
+        """Every other request finds its prompt's KV blocks in a KV connector."""
+        return "kv_transfer_config" in self.options
+
+    @property
     def embeds_prompts(self) -> bool:
         """Some prompts come as embeddings, in place of tokens."""
         return bool(self.options.get("enable_prompt_embeds"))
@@ -256,6 +265,8 @@ class DrafterShape(Struct, frozen=True):
     graph_support: GraphSupport = "ALWAYS"
     has_pieces: bool = True
     """False if torch.compile is to cut the pieces, and does not take its model."""
+    lookahead: int = 1
+    """The tokens that it reads beyond a prompt chunk. Only multi-module MTP reads several."""
 
 
 class ReleaseRules(Struct, frozen=True):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from cgcheck.core.deployment import Deployment, Gap
 from cgcheck.core.engine_changes import MOST_ADAPTERS, RESERVED, why_unhonoured
 from cgcheck.core.ranks import OPTIONS
+from cgcheck.diagnose.connector import CONNECTOR
 from cgcheck.diagnose.line import flag
 
 RESOLVED = (
@@ -30,8 +31,10 @@ _READ_APART = {
         "speculative_config",
         "runner",
         "convert",
+        "enable_eplb",
+        "eplb_config",
     ),
-    *(*SPECULATION, *OPTIONS.values(), *RESOLVED),
+    *(*SPECULATION, *OPTIONS.values(), *RESOLVED, *CONNECTOR),
 }
 _OWN_KERNELS = ("moe_backend", "kernel_config", "enable_flashinfer_autotune", "all2all_backend")
 _AS_IN_A_TWIN = {

@@ -20,6 +20,8 @@ from cgcheck.core.known import KnownBug
 from cgcheck.core.secrets import hidden
 from cgcheck.core.text import counted
 from cgcheck.diagnose.arguments import sort_arguments
+from cgcheck.diagnose.chunks import chunks_of
+from cgcheck.diagnose.connector import flags_of
 from cgcheck.diagnose.line import Line
 from cgcheck.diagnose.models import shrink_models, with_its_verifier
 from cgcheck.diagnose.remedies import Remedy, describe, remedies
@@ -84,6 +86,10 @@ class Diagnosis:
         widest = 0 if self.trial.having("fail") else max(widths, default=0)
         if 0 < widest < own.max_num_seqs:
             gaps.append(Gap(f"batches of more than {counted(widest, 'request')}"))
+        has_connector = any(engine.setup.has_connector for engine in self.twin.engines)
+        if has_connector and self.trial.passed and not self.trial.loaded:
+            flags = flags_of(self._deployment.given)
+            gaps.append(Gap(f"{flags}, as the connector loaded no block in any scenario", flags))
         if self._shares_a_gpu:
             gaps.append(Gap("custom all-reduce and links between GPUs"))
         return gaps
@@ -103,7 +109,9 @@ class Diagnosis:
                 f"{limits.max_model_len}"
             )
         exploring = Exploring(request.seconds, request.seed, self._matrix.explore)
-        self.trial = Trial().start(self.workers, assigned, request.workers or 1, exploring)
+        self.trial = self._trial_of(self.twin).start(
+            self.workers, assigned, request.workers or 1, exploring
+        )
         self._await(self.trial, "")
         unstarted = [each for each in self.trial.having("error") if not each.evidence.facts]
         # That cgcheck cannot build a drafter is no reason to leave its target unchecked.
@@ -143,7 +151,9 @@ class Diagnosis:
             with ThreadPoolExecutor(len(wave)) as pool:
                 twins = list(pool.map(self._remedied, wave))
             started = {
-                number: Trial(True).start(self.workers, self._assigned(twin, failing), room)
+                number: self._trial_of(twin, True).start(
+                    self.workers, self._assigned(twin, failing), room
+                )
                 for number, twin in enumerate(twins)
                 if isinstance(twin, Twin)
             }
@@ -187,6 +197,10 @@ class Diagnosis:
         return make_twin(
             deployment, self.models, os.environ, most, self._ask, not self._lost_drafter
         )
+
+    def _trial_of(self, twin: Twin, ends_at_a_failure: bool = False) -> Trial:
+        chunks = chunks_of(twin.resolved, self.models.shrunk, self._request.scenarios)
+        return Trial(ends_at_a_failure, chunks)
 
     def _assigned(self, twin: Twin, first: Sequence[Scenario] = ()) -> Assigned:
         own = self._request.scenarios

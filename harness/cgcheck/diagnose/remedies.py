@@ -8,6 +8,7 @@ from cgcheck.core.finding import Finding
 from cgcheck.core.known import KnownBug
 from cgcheck.core.spec import Compiler, merged
 from cgcheck.diagnose.arguments import SPECULATION
+from cgcheck.diagnose.connector import CONNECTOR, flags_of
 from cgcheck.diagnose.line import flag, spelt
 
 Remedy = dict[str, Any]
@@ -79,6 +80,8 @@ def _usual(
         yield {"kv_cache_dtype": "auto" if "kv_cache_dtype" in given else resolved.dtype}
     if resolved.drafts:
         yield _without_speculation(given)
+    if flags_of(given):
+        yield dict.fromkeys(name for name in CONNECTOR if name in given)
     if graphs_matter and resolved.graphs != "NONE" and resolved.compiler != "none":
         yield {"compilation_config": {"cudagraph_mode": "NONE"}}
     if graphs_matter and (resolved.graphs, resolved.compiler) != ("NONE", "none"):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from cgcheck.core.evidence import Evidence
 from cgcheck.core.limits import Limits
 from cgcheck.core.spec import EngineSpec, Mode
+from cgcheck.diagnose.chunks import Chunks
 from cgcheck.planning.assignment import fits
 from cgcheck.planning.matrix import ExploreLimits, MatrixEntry
 from cgcheck.planning.planned_case import PlannedCase
@@ -40,7 +41,10 @@ class Exploring(NamedTuple):
 class Trial:
     """One twin's cases, and what they have shown so far."""
 
-    def __init__(self, ends_at_a_failure: bool = False) -> None:
+    def __init__(self, ends_at_a_failure: bool = False, chunks: Chunks | None = None) -> None:
+        self._chunks = chunks
+        self.unreachable: list[str] = []
+        """The failing scenarios that were replaced by ones in whole blocks."""
         self.planned, self._ends_at_a_failure = 0, ends_at_a_failure
         self.futures: list[Future[None]] = []
         self.outcomes: list[Played] = []
@@ -48,6 +52,8 @@ class Trial:
         self.engines: dict[str, EngineRecord] = {}
         self.replays: list[tuple[Mode, ...]] = []
         """For each step, the kinds of graph that it has replayed."""
+        self.loaded = False
+        """A KV connector has loaded a request's context."""
         self._end = math.inf
         self._blocks: dict[str, list[int]] = {}
         """By engine, the sizes of its cache blocks. Until it has started, they are a guess."""
@@ -78,14 +84,21 @@ class Trial:
         for engine, own in assigned:
             for first in range(count := parts[engine.id] or bool(own)):
                 seeded = exploring and exploring._replace(seed=exploring.seed + len(self.futures))
-                cases = self._cases(engine, own[first::count], seeded)
-                play = functools.partial(workers.play, cases, self._keep, self._is_over)
+                again: list[PlannedCase] = []
+                cases = self._cases(engine, own[first::count], seeded, again)
+                keep = functools.partial(self._keep, again)
+                play = functools.partial(workers.play, cases, keep, self._is_over)
                 self.futures.append(workers.submit(play))
         return self
 
     def _cases(
-        self, engine: EngineSpec, scenarios: Sequence[Scenario], exploring: Exploring | None
+        self,
+        engine: EngineSpec,
+        scenarios: Sequence[Scenario],
+        exploring: Exploring | None,
+        again: list[PlannedCase],
     ) -> Iterator[PlannedCase]:
+        """`_keep` may put a case into `again`, in place of the one that it was given."""
         blocks = self._blocks.setdefault(engine.id, [engine.setup.prefix_block or 16])
         generated = self._generated(engine, blocks, exploring) if exploring else iter(())
         for scenario in itertools.chain(scenarios, generated):
@@ -95,12 +108,18 @@ class Trial:
                 self.planned -= 1
             else:
                 yield PlannedCase(engine, scenario, None)
+            if again:
+                yield again.pop()
 
     def _is_over(self) -> bool:
         return time.monotonic() > self._end
 
-    def _keep(self, played: Played) -> None:
+    def _keep(self, again: list[PlannedCase], played: Played) -> None:
         planned, evidence, case, log = played
+        if self._chunks and (reachable := self._chunks.in_its_place(played)):
+            self.unreachable.append(planned.scenario.name)
+            again.append(PlannedCase(planned.engine, reachable, None))
+            return
         if evidence.facts and evidence.facts.block_sizes:
             self._blocks[planned.engine.id][:] = evidence.facts.block_sizes
         if last := evidence.last_step:  # A deployment runs each batch in the mode that it has.
@@ -112,6 +131,7 @@ class Trial:
         if record := engine_record(planned.engine.id, evidence):
             self.engines.setdefault(record.id, replace(record, stable=(), moving=()))
         self.replays += [step.replayed for step in evidence.steps]
+        self.loaded = self.loaded or any(step.loaded for step in evidence.steps)
         passes = case.verdict == "pass"
         self.outcomes.append(Played(planned, Evidence() if passes else evidence, case, log))
         if self._ends_at_a_failure and not passes:

@@ -14,6 +14,7 @@ from cgcheck.core.ranks import Ranks
 from cgcheck.core.spec import DRAFT_MODEL, EngineSpec, Setup
 from cgcheck.diagnose.arguments import RESOLVED, Arguments, sort_arguments
 from cgcheck.diagnose.configs import fitted_drafter, rank_options
+from cgcheck.diagnose.connector import with_a_connector
 from cgcheck.diagnose.line import flag
 from cgcheck.diagnose.model_files import Ask
 from cgcheck.diagnose.models import Models
@@ -85,6 +86,10 @@ def make_twin(
     if arguments.compilation.get(_TOWER_GRAPHS):
         setups = _with_a_tower(setups, gaps)
     setups = _checkable(setups, gaps)
+    if given.get("enable_eplb"):
+        balancing = given.get("eplb_config") or {}
+        setups += _with_moving_experts(setup, balancing, models, resolved, gaps)
+    setups += with_a_connector(setups, given, variables, resolved, gaps)
     if options.get("enable_lora") and not any(each.adapters for each in setups):
         lost = "LoRA, as adapters need 16 bits and a model that Transformers builds"
         gaps.append(Gap(lost, "--enable-lora"))
@@ -182,6 +187,26 @@ def _with_a_tower(setups: list[Setup], gaps: list[Gap]) -> list[Setup]:
         return [*others, last]
 
 
+def _with_moving_experts(
+    setup: Setup, stated: Mapping[str, Any], models: Models, resolved: Resolved, gaps: list[Gap]
+) -> list[Setup]:
+    """Copies of an expert are equal only if they come from a checkpoint, so it is not quantized."""
+    options = setup.options | {"enable_sleep_mode": False}
+    plain = replace(setup, name="twin-eplb", options=options, drafter=None, speculation={})
+    if _needs_exact_steps(models.ranks):
+        plain = replace(plain, drafts=0)
+    try:
+        if resolved.too_old:
+            raise Misfit(resolved.too_old)
+        balanced = with_features(_fitted(plain, models, resolved), ["eplb"])
+    except Misfit as error:
+        gaps.append(Gap(f"--enable-eplb, as {error}", "--enable-eplb"))
+        return []
+    gaps.append(Gap("experts that move in the background, over NIXL, or from an initial placement"))
+    kept = {key: stated[key] for key in ("policy", "rebalance") if key in stated}
+    return [balanced.changed({"options": {"eplb_config": kept}})]
+
+
 def _checkable(setups: list[Setup], gaps: list[Gap]) -> list[Setup]:
     """Each engine goes without what cannot be judged on it. What all lack is a gap."""
     for option in ("kv_sharing_fast_prefill", "enable_prompt_embeds", "pipeline_parallel_size"):
@@ -206,7 +231,9 @@ def _fitted(setup: Setup, models: Models, resolved: Resolved) -> Setup:
         dtype = "float16" if needs_16_bits else dtype
     if fitted.no_reference or dtype == "float32":
         options = _less(options, _ABOUT_ADAPTERS)
-    if "block_size" in options and not (setup.vllm_scheduler or models.shrunk.recurrent):
+    # Only vLLM's scheduler knows where such a model's prefixes may end.
+    only_served = models.shrunk.recurrent or resolved.lookahead > 1
+    if "block_size" in options and not (setup.vllm_scheduler or only_served):
         options |= {"enable_prefix_caching": resolved.prefix_caching}
         options.pop("prefix_cache_retention_interval", None)  # It is the scheduler's matter.
     most = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)

@@ -1,7 +1,7 @@
 """What a diagnosis says, on the terminal and in its results."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cgcheck.bugs.records import BUGS
@@ -78,6 +78,8 @@ def describe_twin(twin: Twin) -> str:
         drafts if setup.drafts else "",
         "LoRA" if any(each.setup.adapters for each in twin.engines) else "",
         "a vision tower" if any(each.setup.tower for each in twin.engines) else "",
+        "a KV connector" if any(each.setup.has_connector for each in twin.engines) else "",
+        "moving experts" if any(each.setup.balances_experts for each in twin.engines) else "",
         counted(setup.ranks.count, "rank"),
         "prefix caching" if resolved.prefix_caching else "",
         "async scheduling" if resolved.async_scheduling else "",
@@ -102,6 +104,7 @@ def advice(
         found = f"No fault found in {counted(cases, 'case')}{weaker}."
         return [
             f"{found} The twin {graphs_replayed(trial)}.",
+            *_about_unreachable(trial),
             f"If your server still goes wrong: {REAL}",
         ]
     failing = f"{len(failures):,} of {counted(cases, 'case')}"
@@ -114,6 +117,15 @@ def advice(
             f"No known bug fits {unknown}; {failing_file} beside the results repeats them."
         )
     return [*lines, *about_attempts(attempts)]
+
+
+def _about_unreachable(trial: Trial) -> Iterator[str]:
+    if names := sorted(set(trial.unreachable)):
+        yield (
+            f"{counted(len(names), 'scenario')} failed with a prompt that is split inside a block, "
+            "and passed in whole blocks. Your scheduler splits prompts only between blocks, but "
+            f"would not with --no-enable-prefix-caching. One of them is {names[0]!r}."
+        )
 
 
 def about_bugs(bugs: Iterable[KnownBug]) -> list[str]:

@@ -14,6 +14,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.config.cache import CacheDType
 from vllm.model_executor.models import ModelRegistry
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from cgcheck.core.spec import ReleaseRules, Setup
@@ -60,8 +61,19 @@ def drafts_in_parallel(speculation: Any) -> bool:
     return bool(getattr(speculation, "speculator_config", speculation).parallel_drafting)
 
 
+def lookahead(config: Any) -> int:
+    """How many tokens beyond a prompt chunk the drafter reads: one for each module of MTP's."""
+    return max(1, int(getattr(config, "num_prefill_lookahead_tokens", 1)))
+
+
 def skips_drafts(scheduler: Any) -> bool:
     return bool(getattr(scheduler, "can_skip_drafts", False))
+
+
+def aligns_chunks(cache: Any) -> bool:
+    """Older releases have a mode that saves recurrent states in the middle of a chunk."""
+    mode = getattr(cache, "mamba_cache_mode", "align")
+    return bool(cache.enable_prefix_caching) and mode == "align"
 
 
 def rules() -> ReleaseRules:
@@ -82,13 +94,16 @@ def before_sizing_the_cache(notify: Callable[[Any, Any], None]) -> None:
 
 def too_old_for(setup: Setup) -> str:
     """Why this release has nothing to check in the setup."""
+    if setup.has_connector and not (current_platform.is_cuda() or hooks.OFFLOAD_RUNTIME.exists()):
+        return "a KV connector is emulated from vLLM 0.36 on"
     if is_current():
         return ""
     if setup.drafter and not _sizes_decode_graphs_by_requests():
         return "a draft model has no graphs before vLLM 0.34"
     # Their Transformers backend changes the classes that the reference is then made of.
     shares_classes = setup.options.get("model_impl") == "transformers"
-    if setup.speculation or setup.takes_pauses or setup.ranks.count > 1 or shares_classes:
+    more = setup.speculation or setup.takes_pauses or setup.has_connector
+    if more or setup.ranks.count > 1 or shares_classes:
         return "cgcheck drives this setup from vLLM 0.35 on"
     needs = (
         *((name, ModelRegistry.models) for name in setup.model.get("architectures", ())),

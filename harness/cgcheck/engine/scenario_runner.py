@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 
 import torch
+from msgspec.structs import replace
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu.attn_utils import get_attn_cg_support
@@ -19,6 +20,7 @@ from cgcheck.engine.drive.cache_reset import CacheReset
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output, Purpose
 from cgcheck.engine.drive.exact_steps import run_exact_steps
 from cgcheck.engine.drive.page_layouts import page_layouts
+from cgcheck.engine.drive.placeholders import as_vllm_pads, pads_new_prompts
 from cgcheck.engine.drive.served_steps import ServedSteps
 from cgcheck.engine.explain.explainer import Explainer
 from cgcheck.engine.inspect.inspector import Inspector, StepFollower
@@ -97,8 +99,8 @@ class ScenarioRunner:
 
     def run(self, scenario: Scenario, forced: ForcedMode | None) -> None:
         print(f"{SCENARIO_MARK}scenario {scenario.slug!a}")
-        self._engine.forced = forced
-        tokens = Tokens(scenario, self._engine.runner.vocab_size, self._spec.setup)
+        self._engine.forced, scenario = forced, self._playable(scenario)
+        tokens = self._tokens(scenario)
         outputs = self._check_against_references(scenario, tokens)
         # Graphs came first: an eager pass could leave the right values in a stale buffer.
         if self._spec.graphs != "NONE" and forced != "eager":
@@ -120,8 +122,22 @@ class ScenarioRunner:
             return run_exact_steps(self._engine, asked.scenario, tokens, follower)
 
         print(f"{SCENARIO_MARK}scenario {asked.scenario.slug!a}, again in search of a cause")
-        tokens = Tokens(asked.scenario, self._engine.runner.vocab_size, self._spec.setup)
+        asked = replace(asked, scenario=self._playable(asked.scenario))
+        tokens = self._tokens(asked.scenario)
         self._channel.send(Explained(asked.step, self._explainer.explain(asked, tokens, run)))
+
+    def _playable(self, scenario: Scenario) -> Scenario:
+        if self._spec.setup.vllm_scheduler:
+            return scenario
+        return as_vllm_pads(scenario, lambda: self._pads_new_prompts)
+
+    @functools.cached_property
+    def _pads_new_prompts(self) -> bool:
+        return pads_new_prompts(self._engine)
+
+    def _tokens(self, scenario: Scenario) -> Tokens:
+        vocabulary, lookahead = self._engine.runner.vocab_size, self.facts.drafter.lookahead
+        return Tokens(scenario, vocabulary, self._spec.setup, lookahead)
 
     @functools.cached_property
     def _explainer(self) -> Explainer:
@@ -184,17 +200,25 @@ class ScenarioRunner:
     def _run_steps(self, scenario: Scenario, tokens: Tokens, purpose: Purpose) -> Iterator[Output]:
         engine = self._engine
         engine.begin(purpose)
-        self._cache.reset(scenario.seed + engine.eager_only)
         inspector = None if engine.eager_only else self._inspector
         if not self._spec.setup.vllm_scheduler:
+            self._cache.reset(scenario.seed + engine.eager_only)
             yield from run_exact_steps(engine, scenario, tokens, inspector)
             return
         served = ServedSteps(engine, scenario, tokens)
+        self._reset_caches(served, scenario.seed + engine.eager_only)
         yield from served.run()
         if inspector:
             engine.begin("audit")
-            self._cache.reset(scenario.seed + 2)
+            self._reset_caches(served, scenario.seed + 2)
             served.audit(inspector)
+
+    def _reset_caches(self, served: ServedSteps, seed: int) -> None:
+        """What a KV connector holds is gone from the GPU, so that it has to load it."""
+        if connector := self._engine.connector:
+            self._cache.reset(seed + 3)
+            served.fill_the_connector(connector)
+        self._cache.reset(seed)
 
 
 def _worst_rows(spans: Iterable[Query], errors: list[float]) -> Iterator[RowError]:

@@ -141,6 +141,7 @@ class Question:
             attn_type=setup.kind.attention,
             has_sliding_window=bool(model.get_sliding_window()),
             use_batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            use_kv_connector=setup.has_connector,
             **({"use_dcp": True} if setup.ranks.decode_context > 1 else {}),
             **({"use_pcp": True} if setup.ranks.prefill_context > 1 else {}),
         )

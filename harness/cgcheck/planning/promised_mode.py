@@ -69,6 +69,8 @@ def promised_mode(
         tokens = max(tokens, padded + extra * dummies)
     if graphs in ("NONE", "FULL_DECODE_ONLY") or tokens > largest:
         return "eager"
+    # A compiled piece cannot choose among the modules of MTP.
+    has_pieces &= role == "target" or drafter.lookahead == 1 or setup.compiler == "none"
     return "full" if graphs == "FULL" else "piecewise" if has_pieces else "eager"
 
 

@@ -81,6 +81,8 @@ def require_scriptable(planned: PlannedCase, case: Case) -> None:
         "adapters": setup.adapters and not _only_stops(case),
         "a pooling model or an encoder-decoder": not setup.kind.is_plain,
         "a vision tower": setup.tower,
+        "a KV connector": setup.has_connector,
+        "expert load balancing": setup.balances_experts,
         "pipeline stages": setup.ranks.pipeline > 1,
         "prompt embeddings or fast prefill": setup.embeds_prompts or setup.fast_prefill,
         "quantized weights": setup.quantized,

@@ -1,6 +1,7 @@
 """The result file of a plan, before any case has run."""
 
 from collections import defaultdict
+from operator import attrgetter
 
 from cgcheck.bugs.installed import InstalledVllm
 from cgcheck.bugs.unused import Elsewhere, unused
@@ -15,10 +16,15 @@ from cgcheck.results.run import FORMAT, Run
 from cgcheck.scenarios.scenario import slug_of
 
 _NOT_CHECKED = (
-    "micro-batches, expert load balancing and KV connectors, which `diagnose --real` takes",
+    "micro-batches and KV connectors other than offloading, which `diagnose --real` takes",
     "audio and video encoders",
     "sampling",
 )
+_FEATURES = {
+    "LoRA": attrgetter("adapters"),
+    "KV offloading": attrgetter("has_connector"),
+    "expert load balancing": attrgetter("balances_experts"),
+}
 _SHARING = "custom all-reduce, symmetric memory and links between GPUs, since ranks share a GPU"
 _ALLOCATOR = "the allocator cudaMallocAsync, since it cannot list its blocks"
 _NOT_EMULATED = "compiled kernels, streams and GPU memory, since this run is emulated"
@@ -70,7 +76,11 @@ def _not_checked(plan: Plan) -> tuple[str, ...]:
     idle = ", ".join(s.name for s in plan.options.scenarios if s.slug not in selected)
     return (
         *([f"the scenarios that no selected engine takes ({abridged(idle, 400)})"] if idle else []),
-        *([] if any(case.engine.setup.adapters for case in plan.cases) else ["LoRA"]),
+        *(
+            name
+            for name, has in _FEATURES.items()
+            if not any(has(c.engine.setup) for c in plan.cases)
+        ),
         *_lacking_parallelism(plan),
         *([_SHARING] if plan.shares_a_gpu else []),
         *_NOT_CHECKED,

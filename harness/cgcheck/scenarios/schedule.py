@@ -98,7 +98,7 @@ def _live_demands(steps: Iterable[ScheduledStep]) -> Iterator[tuple[int, str, st
 def _numbered(scenario: Scenario, budget: int) -> Iterator[tuple[StepId, Step]]:
     """A pause empties the cache, so the contexts of later requests are prefilled after it."""
     parts = stretches(scenario.steps)
-    contexts = [_context_steps(replace(scenario, steps=tuple(part)), budget) for part in parts]
+    contexts = [context_steps(replace(scenario, steps=tuple(part)), budget) for part in parts]
     counts = {True: sum(map(len, contexts)), False: len(scenario.steps)}
     numbers = {True: itertools.count(1), False: itertools.count(1)}
     for prefills, part in zip(contexts, parts, strict=True):
@@ -110,24 +110,27 @@ def _numbered(scenario: Scenario, budget: int) -> Iterator[tuple[StepId, Step]]:
             )
 
 
-def _context_steps(scenario: Scenario, budget: int) -> list[Step]:
-    """A shared prefix is computed in a step before those that find it in the cache."""
+def context_steps(scenario: Scenario, budget: int, block: int = 1) -> list[Step]:
+    """A shared prefix is computed in a step before those that find it in the cache.
+
+    A context is split only at the end of a `block`, which must fit the budget.
+    """
     shared = {share.request: share.tokens for share in scenario.shares}
     contexts = scenario.contexts.items()
     own = [(request, 0, length) for request, length in contexts if request not in shared]
     rest = [(request, shared[request], length) for request, length in contexts if request in shared]
-    return _prefills(own, budget) + _prefills(rest, budget)
+    return _prefills(own, budget, block) + _prefills(rest, budget, block)
 
 
-def _prefills(spans: list[tuple[int, int, int]], budget: int) -> list[Step]:
+def _prefills(spans: list[tuple[int, int, int]], budget: int, block: int) -> list[Step]:
     batches: list[list[Query]] = []
     room = 0
     for request, start, length in spans:
         while start < length:
-            if room == 0:
+            if room < min(block, length - start):
                 batches.append([])
                 room = budget
-            count = min(room, length - start)
+            count = length - start if length - start <= room else room - room % block
             batches[-1].append(Query(request, start, count, decode=False))
             start, room = start + count, room - count
     return [Step(tuple(queries)) for queries in batches]

@@ -123,7 +123,7 @@ class Script(NamedTuple):
 
 
 def script_of(scenario: Scenario) -> Script:
-    steps = [_actions(step) for step in scenario.steps]
+    steps = [actions_of(step) for step in scenario.steps]
     ranks = dict(enumerate(scenario.ranks))
     return Script(scenario.contexts, steps, scenario.shares, ranks, scenario.inputs)
 
@@ -139,7 +139,7 @@ def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
         starts = dict.fromkeys(scenario.contexts, 0) | {
             s.request: s.tokens for s in scenario.shares
         }
-        laid_out = [_actions(scheduled.step) for scheduled in schedule(scenario, limits)]
+        laid_out = [actions_of(scheduled.step) for scheduled in schedule(scenario, limits)]
         part = script_of(scenario)._replace(contexts=starts, steps=laid_out)
         part = part.renumbered(len(contexts))
         ranks.update(part.ranks)
@@ -150,7 +150,7 @@ def joined(scenarios: Iterable[Scenario], limits: Limits) -> Script:
     return Script(contexts, steps, shares, ranks, inputs)
 
 
-def _actions(step: Step) -> Actions:
+def actions_of(step: Step) -> Actions:
     preemptions = (Action(request, "preempt") for request in step.preempted)
     return [a._replace(pauses=step.pauses) for a in (*preemptions, *map(_action, step.queries))]
 

@@ -25,7 +25,9 @@ class Weights(NamedTuple):
 
 
 class Tokens:
-    def __init__(self, scenario: Scenario, vocabulary: int, setup: Setup) -> None:
+    def __init__(
+        self, scenario: Scenario, vocabulary: int, setup: Setup, lookahead: int = 1
+    ) -> None:
         """Each request has tokens to draft beyond its last sample. No two begin alike by chance.
 
         With images, the last token of the vocabulary stands for them alone.
@@ -53,8 +55,8 @@ class Tokens:
                 self.of[request][span.start : span.stop] = [vocabulary] * len(span)
         for share in scenario.shares:
             source = self.of[share.source]
-            # What a drafter caches for a target's hidden state depends on the next token, too.
-            alike = share.tokens + bool(setup.drafter and not setup.has_draft_model)
+            # What a drafter caches for a target's hidden state depends on the next tokens, too.
+            alike = share.tokens + lookahead * bool(setup.drafter and not setup.has_draft_model)
             # The one after is its own, so that it finds no longer prefix in the cache.
             own = self._other(source[alike], share.request)
             self.of[share.request][: alike + 1] = [*source[:alike], own]

@@ -61,7 +61,9 @@ def test_the_rows_of_placeholders_are_not_compared_as_m_rope_gives_them_no_posit
 def test_a_recurrent_state_keeps_the_placeholders_of_a_new_prompt(start):
     run = start("", "NONE", setup="lfm-drafts")
     assert kinds(run("placeholder drafts on a new prompt")) == ["reference-mismatch"]
-    assert with_known_failures(run).verdict == "known"
+    # The patch only changes vLLM's scheduler, so the patched engine must have asked that.
+    case = with_known_failures(run)
+    assert case.verdict == "known" and [met.outcome for met in case.bugs] == ["proved"]
 
 
 def test_drafts_that_reach_past_the_block_table_pass_since_vllm_gives_them_no_slot(start):

@@ -230,3 +230,25 @@ def padding_rows_cache_draft_logits():
         return original(logits, slots, temperatures, *args, **kwargs)
 
     speculator.gumbel_sample = sample
+
+
+def multi_module_mtp():
+    from vllm.v1.worker.gpu.spec_decode.multi_module_mtp import speculator
+
+    return speculator
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="multi-mtp/FULL_AND_PIECEWISE")
+def piecewise_graphs_run_only_the_first_mtp_module():
+    manager = multi_module_mtp().SpeculatorCudaGraphManager
+    original = manager.init_breakable_cg_runner
+    manager.init_breakable_cg_runner = lambda self, model, **_: original(self, model)
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="multi-mtp/FULL_AND_PIECEWISE")
+def mtp_graphs_save_their_last_inputs_in_an_old_buffer():
+    def move(speculator, _):
+        speculator.old_buffers = [speculator.cached_target_hidden_states]
+        speculator.cached_target_hidden_states = speculator.old_buffers[0].clone()
+
+    after(multi_module_mtp().MultiModuleMTPSpeculator, "capture", move)

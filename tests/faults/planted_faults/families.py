@@ -1,6 +1,6 @@
 """Faults in the backends and layers that a model or its cache type brings."""
 
-from .catalogue import fault
+from .catalogue import fault, patch
 from .tools import after, capturing
 
 
@@ -120,3 +120,25 @@ def step5_clones_its_ring_s_rows():
     from vllm.models.step5.common.csa_tail_ring import Step5CSATailRingMetadataBuilder
 
     clone_after_build(Step5CSATailRingMetadataBuilder, "base")
+
+
+def lose_the_state_of_chunks(lost):
+    """`lost` says of each prefill, by where it starts, whether it begins without its state."""
+    from vllm.v1.attention.backends.short_conv_attn import ShortConvAttentionMetadataBuilder
+
+    def lose(_, built):
+        if built.num_prefills:
+            starts = built.seq_lens[-built.num_prefills :] - built.query_start_loc_p.diff()
+            built.has_initial_states_p &= ~lost(starts)
+
+    after(ShortConvAttentionMetadataBuilder, "build", lose)
+
+
+@patch
+def chunks_inside_a_block_lose_their_state():
+    lose_the_state_of_chunks(lambda starts: starts % 16 > 0)
+
+
+@patch
+def all_chunks_lose_their_state():
+    lose_the_state_of_chunks(lambda starts: starts > 0)

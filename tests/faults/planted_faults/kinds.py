@@ -115,3 +115,38 @@ def fast_prefill_takes_its_rows_in_another_order():
             rows.copy_(rows.flip(0))
 
     after(FastPrefillHelper, "prepare", reverse)
+
+
+def change_each_load(change):
+    from vllm.distributed.kv_transfer.kv_connector.v1.offloading import worker
+
+    original = worker.OffloadingConnectorWorker.start_kv_transfers
+
+    def start(connector, metadata):
+        for job in metadata.load_jobs.values():
+            change(job.dst_spec.block_ids)
+        original(connector, metadata)
+
+    worker.OffloadingConnectorWorker.start_kv_transfers = start
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="connector")
+def connector_loads_all_blocks_into_the_first():
+    change_each_load(lambda blocks: blocks.fill(blocks[0]))
+
+
+@fault("TRITON_ATTN", "stray-write", engine="connector")
+def connector_loads_into_the_block_before():
+    change_each_load(lambda blocks: blocks.__isub__(1))
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="eplb")
+def graphs_keep_the_places_of_experts_from_their_capture():
+    def move(runner, _):
+        for state in runner.eplb_state.model_states.values():
+            state.old_map = state.logical_to_physical_map
+            state.logical_to_physical_map = new = state.old_map.clone()
+            for layer, own in zip(state.model.moe_layers, new, strict=True):
+                layer.router.eplb_state.logical_to_physical_map = own
+
+    after(model_runner().GPUModelRunner, "capture_model", move)

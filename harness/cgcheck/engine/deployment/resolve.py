@@ -12,9 +12,10 @@ from vllm.usage.usage_lib import UsageContext
 
 from cgcheck.core.deployment import Gap, Resolved, ResolveTask
 from cgcheck.core.errors import BadInput
+from cgcheck.core.features import with_features
 from cgcheck.core.limits import Limits
 from cgcheck.core.secrets import revealed
-from cgcheck.core.spec import GraphConfig
+from cgcheck.core.spec import GraphConfig, Setup
 from cgcheck.engine import older_vllm
 from cgcheck.engine.config import BREAKABLE
 from cgcheck.engine.environment import environment
@@ -88,6 +89,9 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
         tuple(gaps),
         older_vllm.too_old_for(setup if has_a_model else replace(setup, speculation={})),
         older_vllm.has_the_v1_runner(),
+        older_vllm.aligns_chunks(config.cache_config),
+        older_vllm.lookahead(config),
+        older_vllm.too_old_for(with_features(Setup(), ["connector"])),
     )
 
 

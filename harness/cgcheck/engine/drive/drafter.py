@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from cgcheck.core.spec import DrafterShape
 from cgcheck.core.step import Query, Role, Step
+from cgcheck.engine import older_vllm
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect.draft_sampling import DraftSampling, cached_logits
 from cgcheck.engine.observe.patches import drafter_modules
@@ -40,6 +41,7 @@ class Drafter:
         self._width = speculator.hidden_size
         self._batch: Sequence[Query] = ()
         self._slots: list[int] = []
+        self._lookahead = older_vllm.lookahead(runner.vllm_config)
         self._asked, self._states = 0, runner.req_states
         samples = cached_logits(speculator) is not None
         self._sampling = DraftSampling(speculator, shape[0]) if samples else None
@@ -53,7 +55,7 @@ class Drafter:
         extra = self._speculator.speculative_config.max_num_new_slots_for_drafting
         support = self._speculator.attn_cg_support.min_cg_support.name
         cut = self._breakable or has_compiled_submodule(self._speculator.model)
-        return DrafterShape(self._roles, extra, self._parallel, support, cut)
+        return DrafterShape(self._roles, extra, self._parallel, support, cut, self._lookahead)
 
     @torch.inference_mode()
     def prepare(
@@ -73,6 +75,17 @@ class Drafter:
             ahead = [tokens.of[q.request][q.kept + 1 : q.kept + 1 + self._drafts] for q in batch]
             self._tokens[:, : len(batch)] = self._upload(ahead).T
         self.forget()
+
+    @torch.inference_mode()
+    def read_past_the_prompt(self, query: Query, prompt_length: int, tokens: Tokens) -> None:
+        """vLLM's scheduler ends no chunk within the lookahead of its prompt's end. A scenario may.
+
+        The drafter then gets the true tokens beyond the prompt, where vLLM would give it zeros.
+        """
+        if 0 < (known := prompt_length - query.end) < self._lookahead:
+            beyond = tokens.of[query.request][prompt_length : query.end + self._lookahead]
+            held = self._states.req_id_to_index[str(query.request)]
+            self._states.next_prefill_tokens[known:, held] = self._upload(beyond)
 
     @torch.inference_mode()
     def forget(self) -> None:

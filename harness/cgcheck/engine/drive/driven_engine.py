@@ -14,6 +14,7 @@ from cgcheck.core.spec import ForcedMode, Setup
 from cgcheck.core.step import Query, Step, StepId
 from cgcheck.engine.drive import patches
 from cgcheck.engine.drive.checkpoints import Checkpoints, Pauses
+from cgcheck.engine.drive.connector import Connector
 from cgcheck.engine.drive.drafter import Drafter
 from cgcheck.engine.drive.kv_scales import set_kv_scales
 from cgcheck.engine.drive.tower import drive_the_tower
@@ -75,6 +76,9 @@ class DrivenEngine:
             self.core: Any = EngineCore(config, Executor.get_class(config), False)
         self.runner: Any = self.recorder.runner
         let_stages_send(config)
+        self.connector: Connector | None = None
+        if setup.has_connector:
+            self.connector = Connector(self.core.scheduler, self.runner, channel)
         self.pool: Callable[[], object] | None = None
         if setup.kind.pooling:  # The worker would pool at once, and end the step before its reruns.
             self.pool = hooks.POOL.original(on=self.runner)

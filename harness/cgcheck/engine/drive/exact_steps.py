@@ -99,6 +99,9 @@ def _finish(
             state.num_spec_tokens_to_schedule if engine.setup.ranks.data > 1 else scheduler.drafts
         )
         engine.drafter.prepare(batch, tokens, sampling, drafts)
+        for query in batch:
+            prompt_length = scheduled.prompt_lengths.get(query.request, 0)
+            engine.drafter.read_past_the_prompt(query, prompt_length, tokens)
     sampling_done = engine.core.model_executor.sample_tokens(None, non_block=True)
     if sampling_done.done():
         sampling_done.result()  # Raises now, before the drafter's passes are looked for.

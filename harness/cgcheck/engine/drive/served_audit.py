@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from cgcheck.core.errors import BrokenRun
@@ -53,8 +54,11 @@ class ServedAudit:
         if not due or counts != ({} if idle else output.num_scheduled_tokens):
             raise BrokenRun("the audit was given other batches")
         scheduled = SchedulerOutput.make_empty() if idle else output
-        self._inspector.before_step(due, scheduled, self._blocks(), True, self._hits(due))
+        connector = self._engine.connector
+        loaded = connector.take_loaded_blocks() if connector else ()
+        self._inspector.before_step(due, scheduled, self._blocks(), True, self._hits(due), loaded)
         result = original(output, *args, **kwargs)
+        torch.accelerator.synchronize()  # A connector must not store what the reruns have poisoned.
         self._inspector.after_forward()
         return result
 

@@ -14,6 +14,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.evidence import StepEvidence
 from cgcheck.core.step import Query, Step, StepId
+from cgcheck.engine.drive.connector import Connector
 from cgcheck.engine.drive.driven_engine import DrivenEngine, Output
 from cgcheck.engine.drive.sampler import forced_samples, new_request
 from cgcheck.engine.drive.served_audit import ServedAudit
@@ -27,6 +28,8 @@ _LEAST_OUTPUT = 2
 """A request then ends in a decode, and so does the scenario."""
 _MOST_EMPTY_TURNS = 100
 _Pass = tuple[StepEvidence, Sequence[Query], torch.Tensor]
+_Arrivals = dict[int, list[tuple[int, int, int]]]
+"""By step, the requests that first appear in it, with the sizes of their prompt and output."""
 
 
 class ServedSteps:
@@ -36,9 +39,16 @@ class ServedSteps:
         self._engine, self._scenario, self._tokens = engine, scenario, tokens
         self._by_turn: dict[int, StepEvidence] = {}
 
+    def fill_the_connector(self, connector: Connector) -> None:
+        """Leaves it with only the prompts of every other request. These steps are not judged."""
+        connector.empty()
+        arrivals = itertools.chain.from_iterable(self._arrivals().values())
+        self._play({0: [(request, prompt, 1) for request, prompt, _ in list(arrivals)[::2]]}, None)
+
     def run(self) -> Iterator[Output]:
         """Only the end says how many steps there were, so the evidence waits until then."""
-        follower = self._play(None)
+        follower = self._play(self._arrivals(), None)
+        self._by_turn = follower.by_turn
         for evidence, spans, rows in follower.passes:
             evidence.id = replace(evidence.id, count=follower.steps)
             self._engine.send_evidence(evidence)
@@ -50,17 +60,21 @@ class ServedSteps:
         """Follows `run`."""
         audit = ServedAudit(self._engine, inspector, self._by_turn)
         with audit.following(self._scenario.seed):
-            self._play(audit)
+            self._play(self._arrivals(), audit)
 
-    def _play(self, audit: ServedAudit | None) -> "_Follower":
+    def _arrivals(self) -> _Arrivals:
+        engine = self._engine
+        homes = placement(self._scenario, engine.setup.ranks.data)
+        own = {request for request, rank in homes.items() if rank == engine.data_rank}
+        return _arrivals(self._scenario, own, engine.setup.limits.max_model_len)
+
+    def _play(self, arrivals: _Arrivals, audit: ServedAudit | None) -> "_Follower":
         engine, scenario = self._engine, self._scenario
         core, follower = engine.core, _Follower(engine, self._tokens)
         if engine.setup.images:  # The solo truth frees embeddings that the scheduler counts on.
             core.reset_encoder_cache()
-        homes = placement(scenario, engine.setup.ranks.data)
-        own = {request for request, rank in homes.items() if rank == engine.data_rank}
-        arrivals = _arrivals(scenario, own, engine.setup.limits.max_model_len)
-        with follower.following():
+        connector = engine.connector.serving() if engine.connector else contextlib.nullcontext()
+        with follower.following(), connector:
             for turn in itertools.count():
                 work = arrivals or core.scheduler.has_requests() or core.batch_queue
                 if not engine.channel.on_any_rank("requests", work):
@@ -75,7 +89,7 @@ class ServedSteps:
                 if audit:
                     audit.end_turn([span for _, spans, _ in passes[1:] for span in spans])
                 elif passes:
-                    self._by_turn[turn] = passes[0][0]
+                    follower.by_turn[turn] = passes[0][0]
         torch.accelerator.synchronize()
         return follower
 
@@ -86,6 +100,7 @@ class _Follower:
     def __init__(self, engine: DrivenEngine, tokens: Tokens) -> None:
         self._engine, self._tokens, self._states = engine, tokens, engine.runner.req_states
         self.passes: list[_Pass] = []
+        self.by_turn: dict[int, StepEvidence] = {}
         self.steps = self._drafts = 0
         self._lengths: dict[int, int] = {}
         self._latest: StepEvidence
@@ -133,6 +148,9 @@ class _Follower:
             for query in evidence.step.queries
             if getattr(requests[str(query.request)], "replay_start", 0)
         )
+        if connector := self._engine.connector:
+            batch = (query.request for query in evidence.step.queries)
+            evidence.loaded = tuple(filter(connector.loaded.__contains__, batch))
         if self._engine.drafter:
             self._drafts = self._engine.runner.execute_model_state.num_spec_tokens_to_schedule
 
@@ -178,10 +196,7 @@ class _Follower:
             self._states.draft_tokens[upload(slots)] = upload(drafts)
 
 
-def _arrivals(
-    scenario: Scenario, own: set[int], max_length: int
-) -> dict[int, list[tuple[int, int, int]]]:
-    """By step, the requests that first appear in it, with the sizes of their prompt and output."""
+def _arrivals(scenario: Scenario, own: set[int], max_length: int) -> _Arrivals:
     first: dict[int, int] = {}
     prompts: dict[int, int] = {}
     lengths: dict[int, int] = {}

@@ -1,8 +1,11 @@
 """vLLM leaves the kernels of experts to the platform. These are the emulated one's, in PyTorch."""
 
 import functools
+import inspect
+import runpy
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -25,6 +28,17 @@ def install() -> None:
     hooks.EXPERTS.around(_apply)
     hooks.TOP_K_SOFTMAX.around(functools.partial(_top_k, lambda row: row.softmax(-1)))
     hooks.TOP_K_SIGMOID.around(functools.partial(_top_k, torch.sigmoid))
+
+
+def follow_moved_experts() -> None:
+    """Runs the router's module once more as on a GPU, to get vLLM's own kernel."""
+    from vllm.platforms import current_platform
+
+    with mock.patch.object(current_platform, "is_cuda_alike", return_value=True):
+        names = runpy.run_path(inspect.getfile(hooks.EXPERT_PLACES.original()))
+    hooks.EXPERT_PLACES.replace(names[hooks.EXPERT_PLACES.name])
+    timed = {"elapsed_time": lambda *_: 0.0}
+    hooks.EVENT.replace(type("TimedEvent", (hooks.EVENT.original(),), timed))
 
 
 def _top_k(
@@ -58,7 +72,9 @@ def _apply(
     """Every expert takes every row, since a graph cannot branch on the routing."""
     total = torch.zeros_like(x)
     if layer.expert_map is not None:  # Under expert parallelism, a rank has only some.
-        topk_ids = layer.expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
+        # A warm-up skips the Triton kernel that finds moved experts, and so has any ids.
+        known = topk_ids.clamp(0, len(layer.expert_map) - 1)
+        topk_ids = layer.expert_map[known].masked_fill(topk_ids != known, -1)
     for expert, (up, down) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
         routed = topk_ids == expert
         share = (topk_weights * routed).sum(-1, keepdim=True).to(x.dtype)

@@ -32,7 +32,7 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
     import_kernels = manual_seed_all = set_device = _answer(None)
     check_runner_kv_caches_multi_layer = _answer(None)
     support_static_graph_mode = opaque_attention_op = support_hybrid_kv_cache = _answer(True)
-    is_sleep_mode_available = _answer(True)
+    is_sleep_mode_available = supports_eplb = _answer(True)
     get_punica_wrapper = _answer("vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU")
     is_pin_memory_available = _answer(False)
     get_supported_vit_attn_backends = _answer([*_BACKENDS[:1], AttentionBackendEnum.TORCH_SDPA])

@@ -9,6 +9,9 @@ import torch
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from cgcheck.engine.emulation.experts import follow_moved_experts
+from cgcheck.engine.hooks import table as hooks
+
 
 class _Sleeper:
     """Zeroes what a sleep discards: the cache, and at level 2 the weights."""
@@ -26,12 +29,22 @@ class _Sleeper:
         """The memory has never left."""
 
 
+def _emulate_offloading() -> None:
+    from cgcheck.engine.emulation.offloading import EmulatedRuntime
+
+    hooks.OFFLOAD_RUNTIME.replace(lambda _: EmulatedRuntime())
+
+
 class EmulatedWorker(gpu_worker.Worker):  # type: ignore[misc]
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
+        if self.vllm_config.kv_transfer_config:
+            _emulate_offloading()
+        if self.parallel_config.enable_eplb:
+            follow_moved_experts()
         self.init_snapshot: Any = SimpleNamespace(free_memory=0)
         if hasattr(self, "_init_workspace_and_model_runner"):
             self._init_workspace_and_model_runner()

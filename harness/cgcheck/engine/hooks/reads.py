@@ -19,12 +19,15 @@ OBSERVED: Mapping[str, str] = {
 CURRENT: Mapping[str, str] = {
     "vllm.config.compilation:CompilationConfig": "prefill_cudagraph_capture_token_sizes "
     "max_decode_cudagraph_capture_tokens decode_cudagraph_capture_request_sizes",
+    "vllm.config:VllmConfig": "num_prefill_lookahead_tokens",
     "vllm.config.speculative:SpeculativeConfig": "speculator_config",
-    "vllm.v1.core.sched.scheduler:Scheduler": "can_skip_drafts prefix_replay_tokens",
+    "vllm.v1.core.sched.scheduler:Scheduler": "can_skip_drafts prefix_replay_tokens "
+    "reset_connector_cache",
     f"{_GPU}.spec_decode.draft_logits:DraftLogitsCache": "values row_mapping",
     f"{_GPU}.spec_decode.speculator:DraftModelSpeculator": "draft_logits",
     "vllm.v1.kv_cache_interface:KVCacheGroup": "kv_cache_specs block_size dcp_sharded "
     "uses_slot_mapping prefix_cacheable max_allocated_blocks_per_request",
+    f"{_GPU}.states:RequestState": "next_prefill_tokens",
     "vllm.v1.request:Request": "replay_start",
     f"{_GPU}.input_batch:InputBatch": "decode_graph_eligible",
     f"{_GPU}.model_runner:ExecuteModelState": "dp_sync_state num_spec_tokens_to_schedule",
@@ -87,7 +90,7 @@ DRIVEN: Mapping[str, str] = {
     "SchedulerOutput.new_block_ids_to_zero SchedulerOutput.kv_cache_block_copies "
     "SchedulerOutput.preempted_req_ids SchedulerOutput.num_spec_tokens_to_schedule",
     "vllm.v1.core.sched.scheduler:Scheduler": "_get_new_block_ids_to_zero kv_cache_manager "
-    "num_spec_tokens num_lookahead_tokens dynamic_sd_lookup",
+    "num_spec_tokens num_lookahead_tokens dynamic_sd_lookup add_request schedule finish_requests",
     "vllm.v1.engine.core": "EngineCore.step_fn EngineCore.post_step "
     "EngineCore.batch_queue EngineCore.request_block_hasher",
     "vllm.v1.executor:Executor": "get_class execute_dummy_batch sample_tokens(non_block)",

@@ -10,6 +10,7 @@ _DRAFTER = f"{_GPU}.spec_decode.speculator:DraftModelSpeculator"
 _LAUNCHER = "vllm.v1.executor.uniproc_executor"
 _EXECUTOR = f"{_LAUNCHER}:ExecutorWithExternalLauncher"
 _COMMUNICATORS = "vllm.distributed.device_communicators"
+_CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1.base:KVConnectorBase_V1"
 _INTERPRETER = "triton.runtime.interpreter"
 _EXPERTS = "vllm.model_executor.layers.fused_moe:UnquantizedFusedMoEMethod"
 
@@ -171,6 +172,23 @@ ENCODER = Hook(
 VIDEO_FRAMES = Hook(
     "vllm.model_executor.models.interfaces:SupportsEncoderCudaGraph.get_max_frames_per_video",
     "A tower's graphs take no video here, and vLLM would load a processor to size them for one.",
+)
+CONNECTOR_LOAD = Hook(
+    f"{_CONNECTOR}.update_state_after_alloc(request,blocks,num_external_tokens)",
+    "It says which blocks a KV connector may write, for the audit.",
+)
+CONNECTOR_RESULTS = Hook(
+    f"{_CONNECTOR}.get_finished",
+    "Transfers end within their step, or their timing would give each pass other batches.",
+)
+CONNECTOR_POLLS = Hook(f"{_GPU}.kv_connector:ActiveKVConnector._polls", "The same.", "if present")
+CONNECTOR_REPORT = Hook(
+    f"{_CONNECTOR}.build_connector_worker_meta",
+    "Under the external launcher, each rank's scheduler would hear only its own worker.",
+)
+DISABLE_CONNECTOR = Hook(
+    f"{_GPU}.kv_connector:ActiveKVConnector.set_disabled",
+    "A dummy run turns the connector on, and it must stay off in cgcheck's own batches.",
 )
 FREE_MEMORY = Hook(
     "torch.accelerator:get_memory_info",
@@ -409,10 +427,19 @@ LORA_METADATA = Hook(
 )
 PROFILE_RUN = Hook(f"{_RUNNER}.profile_run", "Nothing reads its rows, so its kernels are skipped.")
 GPU_WARM_UP = Hook(f"{_WORKER}:kernel_warmup", "It tunes compiled GPU kernels.", "if present")
+OFFLOAD_RUNTIME = Hook(
+    "vllm.v1.kv_offload.cpu.platforms.factory:DeviceRuntimeFactory.get_runtime",
+    "The offloading connector copies its blocks with CUDA.",
+)
 EXPERTS = Hook(f"{_EXPERTS}.apply", "vLLM leaves the kernels of experts to the platform.")
 MONOLITHIC_EXPERTS = Hook(
     f"{_EXPERTS}.is_monolithic", "Without it, vLLM's own routers choose the experts."
 )
+EXPERT_PLACES = Hook(
+    "vllm.model_executor.layers.fused_moe.router.base_router:eplb_map_to_physical_and_record",
+    "Off a GPU, vLLM defines a stub in place of the Triton kernel that finds a moved expert.",
+)
+EVENT = Hook("torch:Event", "vLLM logs how long experts took to move, which the CPU's cannot say.")
 TOP_K_SOFTMAX = Hook("vllm._custom_ops:topk_softmax", "It is compiled CUDA code.")
 TOP_K_SIGMOID = Hook("vllm._custom_ops:topk_sigmoid", "It is compiled CUDA code.")
 RMS_NORM = Hook("vllm._custom_ops:rms_norm", "DFlash calls this CUDA kernel directly.")

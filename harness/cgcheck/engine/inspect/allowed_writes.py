@@ -26,33 +26,41 @@ class AllowedWrites:
         drafts: int,
         hits: Mapping[int, int] = {},
         reserved: Sequence[int] = (),
+        loaded: Sequence[int] = (),
+        lookahead: int = 1,
     ) -> None:
         """`hits` has the length of each prefix-cache hit whose end vLLM computes again.
 
-        Every request may read the `reserved` blocks.
+        Every request may read the `reserved` blocks. A KV connector writes the `loaded` ones.
         """
-        self._reserved = reserved
+        self._reserved, self._rewritten = reserved, lookahead - 1
         self.queries, self._blocks, self._drafts, self._hits = queries, blocks, drafts, hits
         copies = [copy.dst_block_id for copy in scheduled.kv_cache_block_copies or ()]
-        self._open_blocks = [NULL_BLOCK, *(scheduled.new_block_ids_to_zero or ()), *copies]
+        zeroed = scheduled.new_block_ids_to_zero or ()
+        self._open_blocks = [NULL_BLOCK, *zeroed, *copies, *loaded]
         self._checkpoints = getattr(scheduled, "mamba_prefill_checkpoints", None) or {}
         self._found: dict[object, Slots] = {}
 
     def own(self, layer: Layer) -> Slots:
         """A drafter writes the step's tokens, the next one, and its drafts.
 
-        A compressed slot belongs to the step that has its last token. A recurrent state whose
-        block has ended before the step belongs to the prefix cache. A prefill may also save one for
-        that cache, in a block that its request does not hold.
+        Multi-module MTP has cached the last tokens before a step from its own drafts, and writes
+        them again as those are verified. A compressed slot belongs to the step that has its last
+        token. A recurrent state whose block has ended before the step belongs to the prefix cache.
+        A prefill may also save one for that cache, in a block that its request does not hold.
         """
         ahead = 1 + self._drafts if layer.of_drafter else 0
         writing = (query for query in self.queries if not (layer.of_audio and query.start))
-        spans = ((q, self._cached(layer, q), q.end + ahead) for q in writing)
+        behind = self._rewritten if layer.of_drafter else 0
+        spans = (
+            (q, max(0, self._cached(layer, q) - (behind if q.drafts else 0)), q.end + ahead)
+            for q in writing
+        )
         saved = [block for _, block in self._checkpoints.get(layer.group, {}).values()]
         return self._spanned("own", layer, spans, saved)
 
     def writable(self, layer: Layer) -> Slots:
-        """Besides the step's own slots, vLLM may write the blocks that it zeroes or copies."""
+        """The step's own slots, and the blocks that vLLM zeroes, copies or loads."""
 
         def numbers() -> Any:
             return numpy.concatenate([self.own(layer).numbers, layer.slots_of(self._open_blocks)])

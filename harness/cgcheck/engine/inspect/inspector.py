@@ -8,6 +8,7 @@ import torch
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.evidence import Inspection
 from cgcheck.core.step import Query, StepId
+from cgcheck.engine import older_vllm
 from cgcheck.engine.inspect import patches
 from cgcheck.engine.inspect.allowed_writes import AllowedWrites, Blocks
 from cgcheck.engine.inspect.audit import Audit
@@ -79,12 +80,14 @@ class Inspector:
         blocks: Blocks,
         busy: bool,
         hits: Mapping[int, int] = {},
+        loaded: Sequence[int] = (),
     ) -> None:
         """If another data-parallel rank is `busy`, an idle one takes part in its reruns."""
-        drafts = self._recorder.runner.vllm_config.num_speculative_tokens
+        config = self._recorder.runner.vllm_config
+        drafts, lookahead = config.num_speculative_tokens, older_vllm.lookahead(config)
         self._scheduled, self._seen = scheduled, Inspection()
         self._allowed = AllowedWrites(
-            scheduled.step.queries, output, blocks, drafts, hits, self._reserved
+            scheduled.step.queries, output, blocks, drafts, hits, self._reserved, loaded, lookahead
         )
         self._awaits_forward = self._busy = busy
         if scheduled.step.queries:

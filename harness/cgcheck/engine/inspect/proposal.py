@@ -1,13 +1,14 @@
 """One call of a drafter's `propose`, to be made again."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cgcheck.engine import older_vllm
+from cgcheck.engine.inspect.draft_sampling import cached_logits
 
 _HIDDEN_STATES, _SAMPLED = slice(3, 5), 5
 """Among the arguments. The second says how many tokens each request has sampled."""
@@ -27,9 +28,22 @@ class Proposal:
         self._args[_HIDDEN_STATES] = kept
         self.hidden_states = [each for each in tree_leaves(kept) if each is not None]
         # Its later passes overwrite those of the target, which its first one reads.
-        self._slots = runner.block_tables.slot_mappings.clone()
+        changing = [runner.block_tables.slot_mappings, *_kept_by_request(runner.speculator)]
+        self._start = [(tensor, tensor.clone()) for tensor in changing]
 
     def again(self) -> Any:
-        self._runner.block_tables.slot_mappings.copy_(self._slots)
+        for tensor, values in self._start:
+            tensor.copy_(values)
         with older_vllm.drafting(self._runner):
             return self._propose(*self._args, **self._kwargs)
+
+
+def _kept_by_request(speculator: Any) -> Iterator[torch.Tensor]:
+    """A drafter may carry state from step to step, as multi-module MTP does its last inputs."""
+    others = cached_logits(speculator), getattr(speculator, "hidden_states", None)
+    for each in vars(speculator).values():
+        if not isinstance(each, torch.Tensor) or any(each is other for other in others):
+            continue
+        by_request = each.shape[:1] == (speculator.max_num_reqs,) and each.is_contiguous()
+        if by_request and each.device.type == speculator.device.type:
+            yield each

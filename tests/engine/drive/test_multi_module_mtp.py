@@ -1,0 +1,48 @@
+"""MTP with a module for each draft. It reads ahead in prompts, and rewrites cached tokens."""
+
+import pytest
+
+from cgcheck.scenarios.long_form import RequestTable, long_form
+from tests.engines import kinds
+from tests.faults.planted_faults.catalogue import EXPECTED
+
+SMALL = {"sizes": (4, 8), "seats": 2, "length": 64}
+REJECTED = long_form("rejected", {"one": 5}, [{"one": "draft 3"}, {"one": "draft 3 accept 0"}])
+LAST_CHUNK = long_form("last chunk", {"one": 6}, [{"one": "prompt 1"}])
+
+
+def drafted(run):
+    return {step.replayed for step in run.evidence.steps if step.id.role == "first draft"}
+
+
+def test_rejected_drafts_and_a_last_chunk_within_the_lookahead_are_no_findings(start):
+    run = start("", "FULL_AND_PIECEWISE", setup="multi-mtp", **SMALL)
+    for scenario in (LAST_CHUNK, REJECTED):
+        case = run(scenario)
+        assert (case.verdict, case.findings) == ("pass", ()), case.reason
+        assert {"writes", "poison", "eager", "solo"} <= set(case.checks)
+    assert drafted(run) == {("piecewise",), ("full",)}
+
+
+def test_a_compiled_drafter_has_only_decode_graphs_and_its_prefixes_are_still_shared(start):
+    run = start("", "FULL_AND_PIECEWISE", setup="multi-mtp-served", **SMALL)
+    requests = {"old": 20, "new": RequestTable("old", 16)}
+    steps = [*[{"old": "draft 3"}] * 2, {"new": "prompt 4"}, {"new": "draft 3"}]
+    case = run(long_form("shared", requests, steps))
+    assert (case.verdict, case.findings) == ("pass", ()), case.reason
+    assert drafted(run) == {(), ("full",)}
+    queries = (query for step in run.evidence.steps for query in step.step.queries)
+    assert next(query.start for query in queries if query.request == 1) == 16
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "piecewise-graphs-run-only-the-first-mtp-module",
+        "mtp-graphs-save-their-last-inputs-in-an-old-buffer",
+    ],
+)
+def test_a_fault_in_its_graphs_is_found_in_the_drafter_s_rows(start, fault):
+    case = start(fault, "FULL_AND_PIECEWISE", setup="multi-mtp", **SMALL)(REJECTED)
+    assert case.verdict == "fail" and EXPECTED[fault].kind in kinds(case)
+    assert {finding.at.role for finding in case.findings} == {"first draft"}
