@@ -1,9 +1,12 @@
 """Whose fault an exception in an engine is."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm.config import SchedulerConfig
 
+from cgcheck.engine.drive.drafter import Drafter
 from cgcheck.engine.exceptions import raised
 from cgcheck.engine.models.weights.sharpen import _mirror
 
@@ -66,6 +69,14 @@ def test_a_slip_in_drawing_weights_is_cgcheck_s_own_and_no_refusal_of_vllm():
         _mirror(torch.ones(4, 2, 3), torch.ones(1, 4, 3), slice(4), 1, 1)
     said = raised(slip.value)
     assert said.kind == "error" and "cgcheck cannot draw" in said.cause and not said.exception
+
+
+def test_a_shape_that_cgcheck_s_own_sampler_does_not_expect_is_no_crash_of_vllm():
+    drafter = SimpleNamespace(_sampling=None, _rows=torch.zeros(1, 1, 4))
+    with pytest.raises(RuntimeError) as slip:
+        Drafter._sample(drafter, None, torch.ones(1, 8), *[torch.tensor(0)] * 5)
+    said = raised(slip.value)
+    assert said.kind == "error" and "cgcheck does not fit this vLLM" in said.cause
 
 
 def test_a_config_that_vllm_refuses_is_reported_with_its_cause():

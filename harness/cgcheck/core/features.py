@@ -109,8 +109,30 @@ def _small_drafter(setup: Setup, name: str) -> Setup:
             "num_target_layers": layers,
             "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0, layers - 1]},
         },
+        "dspark": {
+            "architectures": ["Qwen3DSparkModel"],
+            "model_type": "qwen3",
+            "block_size": _DRAFTS,
+            "num_target_layers": layers,
+            "target_layer_ids": [0, layers - 1],
+            "mask_token_id": 5,
+            "markov_rank": 16,
+        },
     }
     return replace(setup, drafter=config | own[name])
+
+
+def _assistant(setup: Setup, name: str) -> Setup:
+    """Gemma 4's drafter has a layer for each kind of attention, and reads the target's KV cache."""
+    if (target := text_of(setup.model)).get("model_type") != "gemma4_text":
+        raise Misfit(f"only Gemma 4 has an {name}")
+    kinds = list(dict.fromkeys(target["layer_types"]))
+    text = target | {"layer_types": kinds, "num_hidden_layers": len(kinds)}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    text |= {"num_kv_shared_layers": len(kinds), "enable_moe_block": False}
+    own = {"model_type": "gemma4_assistant", "architectures": ["Gemma4AssistantForCausalLM"]}
+    sizes = {"text_config": text, "backbone_hidden_size": target["hidden_size"]}
+    return replace(setup, drafter=own | sizes)
 
 
 def _needs_a_drafter(setup: Setup, name: str) -> Setup:
@@ -194,6 +216,8 @@ FEATURES: dict[str, Feature] = {
     "eagle": Feature("drafter", _drafting("eagle"), _small_drafter),
     "eagle3": Feature("drafter", _drafting("eagle3"), _small_drafter),
     "dflash": Feature("drafter", _drafting("dflash"), _small_drafter),
+    "dspark": Feature("drafter", _drafting("dspark"), _small_drafter, "never"),
+    "assistant": Feature("drafter", _drafting("mtp"), _assistant, "never"),
     "mtp": Feature("drafter", _drafting("mtp"), _own_mtp_layers, "never"),
     "adaptive": Feature(
         "verification", {"speculation": {"enable_adaptive_verification": True}}, explored="never"

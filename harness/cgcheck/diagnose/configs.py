@@ -1,5 +1,6 @@
 """Edits of published configs: for fewer ranks, and for a drafter to fit a shrunk target."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from cgcheck.core.user_model import heads_of_a_rank, text_key, text_of
 
 _FEWEST = 2
 _WIDTH = 256
+_SHARED_WITH_AN_ASSISTANT = re.compile(r"_heads$|head_dim$|^vocab_size$|_token_id$")
 
 
 def stated_ranks(given: Mapping[str, Any]) -> Ranks:
@@ -38,6 +40,8 @@ def with_a_rank_s_heads(config: dict[str, Any], before: int, after: int) -> dict
 def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
     """It keeps its layers and heads, and takes the shrunk target's hidden states and tokens."""
     text = text_of(target)
+    if "backbone_hidden_size" in drafter:
+        return _fitted_assistant(drafter, text)
     layers, vocabulary = text["num_hidden_layers"], text["vocab_size"]
     head = drafter.get("head_dim") or drafter["hidden_size"] // drafter["num_attention_heads"]
     fitted = {key: 0 if key.endswith("_token_id") else value for key, value in drafter.items()}
@@ -51,10 +55,20 @@ def fitted_drafter(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str,
         "num_target_layers": layers,
     }
     fitted |= {key: value for key, value in of_the_target.items() if key in drafter}
-    inputs = {"eagle_aux_hidden_state_layer_ids": [0, 1, layers]}
-    nested = {
-        "eagle_config": inputs,
-        "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0, 1]},
+    # A parallel drafter counts the target's layers from their outputs, and EAGLE from their inputs.
+    parallel = {"mask_token_id": 5, "target_layer_ids": [0, 1]}
+    is_parallel = drafter.keys() & {"dflash_config", "target_layer_ids"}
+    inputs = {"eagle_aux_hidden_state_layer_ids": [1, 2] if is_parallel else [0, 1, layers]}
+    stated = {"eagle_config": inputs, "dflash_config": parallel, **parallel}
+    return merged(fitted, inputs | {key: stated[key] for key in stated.keys() & drafter.keys()})
+
+
+def _fitted_assistant(drafter: dict[str, Any], target: dict[str, Any]) -> dict[str, Any]:
+    """Gemma 4's drafter attends to its target's KV cache, and so needs the same heads."""
+    shared = {key: value for key, value in target.items() if _SHARED_WITH_AN_ASSISTANT.search(key)}
+    own = {
+        "text_config": shared | {"intermediate_size": _WIDTH},
+        "backbone_hidden_size": target["hidden_size"],
+        "use_ordered_embeddings": False,  # Its clusters need the whole vocabulary.
     }
-    nested = {key: value for key, value in nested.items() if key in drafter}
-    return merged(fitted, nested | ({} if "dflash_config" in drafter else inputs))
+    return merged({k: v for k, v in drafter.items() if not k.endswith("_token_id")}, own)

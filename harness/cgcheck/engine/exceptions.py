@@ -19,6 +19,7 @@ from cgcheck.process.messages import Raised
 
 _LONGEST_CAUSE = 600
 _WEIGHTS = Path(__file__).parent / "models/weights"
+_DRIVE, _SHAPES = Path(__file__).parent / "drive", re.compile(r"\bshapes?\b|size of (the )?tensor")
 _OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 """Through PyTorch's stable ABI, which vLLM's kernels use, an error keeps only its text."""
 _TROUBLES = {
@@ -81,10 +82,12 @@ def _is_refusal(error: BaseException) -> bool:
 
 
 def _misfit(error: BaseException) -> str:
-    """Where cgcheck's own code asked for an attribute or a signature that is not there."""
+    """Where cgcheck's own code asked for an attribute, a signature or a shape that is not there."""
     last = traceback.extract_tb(error.__traceback__)[-1]
-    package = Path(cgcheck.__file__).parent
-    if isinstance(error, AttributeError | TypeError) and package in Path(last.filename).parents:
+    package, folders = Path(cgcheck.__file__).parent, Path(last.filename).parents
+    # Elsewhere cgcheck stands in for kernels, which a backend may call with wrong shapes.
+    shapes = _DRIVE in folders and isinstance(error, RuntimeError) and _SHAPES.search(str(error))
+    if shapes or (isinstance(error, AttributeError | TypeError) and package in folders):
         return f"{Path(last.filename).relative_to(package.parent)}:{last.lineno}"
     return ""
 

@@ -33,6 +33,14 @@ def test_each_pass_of_a_drafter_is_checked_and_so_is_its_dummy_run(start, setup,
     assert last[roles[0]].inspection.poisoned
 
 
+@pytest.mark.parametrize("setup", ["dspine", "xpress", "assistant"])
+def test_a_drafter_with_two_outputs_a_head_of_its_own_or_no_cache_passes(start, setup):
+    steps = [{"only": "draft 3 accept 1"}]
+    case = start("", GRAPHS, setup=setup, sizes=(8,), seats=2)(long_form("one", {"only": 4}, steps))
+    assert (case.verdict, case.findings) == ("pass", ()), case.reason
+    assert {"poison", "eager", "solo"} <= set(case.checks)
+
+
 def test_drafts_are_skipped_and_prompts_padded_as_vllm_s_scheduler_does_it(start):
     run = start("", GRAPHS, setup="eagle3", sizes=(8,), seats=3)
     assert run("skipped drafts").verdict == "pass"
@@ -132,6 +140,8 @@ def test_a_builder_that_takes_the_host_s_even_lengths_for_true_is_found(start):
         ("longest-drafts-hide-the-other-graphs", "one draft", 8),
         ("dflash-captures-with-a-copy-of-seq-lens", "drafts 3", 12),
         ("dflash-keeps-the-context-slots-of-padding", "the last of four with drafts leaves", 16),
+        ("dspark-s-graphs-put-their-drafts-into-an-old-buffer", "drafts 3", 12),
+        ("assistant-attends-to-the-keys-of-rejected-drafts", "drafts 3", 12),
     ],
 )
 def test_a_fault_that_leaves_the_target_s_rows_right_is_found(start, fault, scenario, size):

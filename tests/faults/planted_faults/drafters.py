@@ -252,3 +252,19 @@ def mtp_graphs_save_their_last_inputs_in_an_old_buffer():
         speculator.cached_target_hidden_states = speculator.old_buffers[0].clone()
 
     after(multi_module_mtp().MultiModuleMTPSpeculator, "capture", move)
+
+
+@fault("TRITON_ATTN", "moved-pointer", engine="dspark")
+def dspark_s_graphs_put_their_drafts_into_an_old_buffer():
+    """No hidden state shows it."""
+    from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
+
+    def move(speculator, _):
+        speculator.draft_tokens = speculator.draft_tokens.clone()
+
+    after(DSparkSpeculator, "capture", move)
+
+
+@fault("TRITON_ATTN", "reference-mismatch", engine="assistant")
+def assistant_attends_to_the_keys_of_rejected_drafts():
+    drafter_goes_on_from_rejected_drafts()

@@ -144,8 +144,8 @@ def connector_loads_into_the_block_before():
 def graphs_keep_the_places_of_experts_from_their_capture():
     def move(runner, _):
         for state in runner.eplb_state.model_states.values():
-            state.old_map = state.logical_to_physical_map
-            state.logical_to_physical_map = new = state.old_map.clone()
+            runner.old_map = state.logical_to_physical_map
+            state.logical_to_physical_map = new = runner.old_map.clone()
             for layer, own in zip(state.model.moe_layers, new, strict=True):
                 layer.router.eplb_state.logical_to_physical_map = own
 

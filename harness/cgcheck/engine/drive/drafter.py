@@ -36,7 +36,9 @@ class Drafter:
         self._parallel = speculator.num_query_per_req if "parallel drafts" in self._roles else 0
         seats, device = speculator.max_num_reqs, speculator.device
         self._tokens = torch.zeros(self._drafts, seats, dtype=torch.int64, device=device)
-        shape = self._parallel or self._drafts, seats, speculator.hidden_size
+        # Gemma 4's assistant reads its target's hidden states, and samples from ones of its own.
+        own = getattr(speculator.draft_model_config.hf_text_config, "hidden_size", 0)
+        shape = self._parallel or self._drafts, seats, max(speculator.hidden_size, own)
         self._rows = torch.zeros(shape, device=device)
         self._width = speculator.hidden_size
         self._batch: Sequence[Query] = ()
@@ -139,7 +141,8 @@ class Drafter:
         self._rows[:, :count, : self._width].index_copy_(0, step, hidden_states.float()[None])
         return self._tokens[:, :count].index_select(0, step)[0]
 
-    def _keep_all(self, hidden_states: torch.Tensor) -> None:
+    def _keep_all(self, output: Any) -> None:
+        hidden_states = output[0] if isinstance(output, tuple) else output
         by_request = hidden_states.unflatten(0, (-1, self._parallel))
         count, _, self._width = by_request.shape
         self._rows[:, :count, : self._width] = by_request.transpose(0, 1)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import numpy
 import torch
 
 from cgcheck.engine.emulation import libdevice
@@ -25,6 +26,7 @@ def install() -> None:
     _index_with_scalars()
     _patch_the_language_once_a_launch()
     _skip_unused_overflow_checks()
+    _index_rows_of_nan()
     _remember_numpy_types()
     _remember_block_types()
     _give_launches_stack_room()
@@ -63,6 +65,17 @@ def _patch_the_language_once_a_launch() -> None:
 def _skip_unused_overflow_checks() -> None:
     options = hooks.INTERPRETER_OPTIONS.original()
     hooks.INTERPRETER_OPTIONS.replace(dataclasses.replace(options, sanitize_overflow=False))
+
+
+def _index_rows_of_nan() -> None:
+
+    @hooks.INTERPRETER_MIN_MAX.around
+    def reduce(original: Any, *args: Any, idx_reduce_op: Any = None, **kwargs: Any) -> Any:
+        def index(values: Any, axis: int | None, keepdims: bool) -> Any:
+            empty = numpy.isnan(values).all(axis, keepdims=True)
+            return idx_reduce_op(numpy.where(empty, 0, values), axis=axis, keepdims=keepdims)
+
+        return original(*args, idx_reduce_op=idx_reduce_op and index, **kwargs)
 
 
 def _remember_numpy_types() -> None:

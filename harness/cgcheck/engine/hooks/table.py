@@ -376,6 +376,10 @@ INTERPRETER_OPTIONS = Hook(
     f"{_INTERPRETER}:interpreter_builder.options",
     "Overflow checks take a third of its time, and assert nothing outside its debug mode.",
 )
+INTERPRETER_MIN_MAX = Hook(
+    f"{_INTERPRETER}:ReduceOps.min_max",
+    "Its argmax raises on a row of NaN, such as a padding row, where a GPU gives some index.",
+)
 NUMPY_TYPE = Hook(
     f"{_INTERPRETER}:_get_np_dtype", "It builds its table of types anew for nearly every operation."
 )

@@ -79,7 +79,9 @@ class Layer:
             if sharded
             else Share()
         )
-        self.of_drafter = name in getattr(runner.speculator, "draft_attn_layer_names", ())
+        owner = getattr(module, "kv_sharing_target_layer_name", None) or name
+        self.of_drafter = owner in getattr(runner.speculator, "draft_attn_layer_names", ())
+        """Not a drafter's layer that only reads its target's cache."""
         self._states: Sequence[torch.Tensor] = module.kv_cache if recurrent else ()
         if not all(0 <= self._offset(state) < len(self.memory) for state in self._states):
             raise BrokenRun(f"the state of {name} lies outside the cache")
@@ -161,7 +163,7 @@ def planes(view: torch.Tensor, apart: int) -> Iterator[torch.Tensor]:
 
 
 def cache_layers(runner: Any, views: Mapping[str, torch.Tensor], layouts: Layouts) -> list[Layer]:
-    """Recurrent ones first. A layer that borrows another's cache is left out."""
+    """Recurrent ones first."""
     layers = []
     for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
         for name in older_vllm.layer_specs(group):

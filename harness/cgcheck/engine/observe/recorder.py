@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from vllm.sequence import IntermediateTensors
 
 from cgcheck.core.errors import BrokenRun
@@ -17,6 +19,8 @@ from cgcheck.engine.observe.walk import reachable_scalars
 from cgcheck.graphs import Block, Reader
 from cgcheck.graphs.memory import Allocator, blocks_held
 
+_DRAFTER = "the drafter"
+
 
 class _Capture(NamedTuple):
     snapshot: Snapshot
@@ -24,6 +28,8 @@ class _Capture(NamedTuple):
     held: dict[Block, Reader]
     scalars: dict[Key, int | float]
     unread: tuple[str, ...]
+    of_drafter: tuple[Snapshot, dict[Key, list[Reader]]]
+    """The drafter's own tensors, with their readers."""
 
 
 class Recorder(Observer):
@@ -72,7 +78,10 @@ class Recorder(Observer):
         self.allocator.pool_was_used()
         scalars = self.current.scalars
         unread = tuple(launch.name for launch in launches if not launch.readable)
-        self._captures[graph] = _Capture(built, readers(built, launches), held, scalars, unread)
+        own = self._drafter_tensors()
+        of_drafter = own, readers(own, launches) if own else {}
+        read_by = readers(built, launches)
+        self._captures[graph] = _Capture(built, read_by, held, scalars, unread, of_drafter)
 
     def graph_replayed(self, graph: Any) -> None:
         if graph in self._captures:
@@ -132,6 +141,8 @@ class Recorder(Observer):
         kinds: set[Mode] = {"full" if g in full_graphs else "piecewise" for g in seen.replayed}
         # A graph of all the later drafts builds its own metadata, so the step has none.
         fields = self._fields(seen) if seen.metadata else []
+        if role != "target" and self.follows_addresses:
+            fields += self._drafter_fields(seen)
         dispatched = seen.mode
         graphed = role == "target" and dispatched != "eager" and seen.replayed
         if graphed and fields and not any(field.read_by for field in fields):
@@ -196,6 +207,19 @@ class Recorder(Observer):
         graphs = (*seen.builds, *seen.replayed)
         held = (item for graph in graphs for item in self._captures[graph].held.items())
         return tuple(FreedMemory(b.address, b.size, *user) for b, user in held if b not in now)
+
+    def _drafter_tensors(self) -> Snapshot:
+        """They are no metadata, but its graphs also hold the head that picks the draft tokens."""
+        drafter = self.runner and self.runner.speculator
+        named = vars(drafter) if hasattr(drafter, "model") else {}
+        own = {name: each for name, each in named.items() if torch.is_tensor(each)}
+        return take_snapshot({_DRAFTER: SimpleNamespace(**own)})
+
+    def _drafter_fields(self, seen: Pass) -> list[TensorField]:
+        live = self._drafter_tensors() if seen.replayed else {}
+        graphs = dict.fromkeys(seen.replayed)
+        fields = (f for g in graphs for f in compare(*self._captures[g].of_drafter, live))
+        return list({field.name: field for field in fields if field.read_by}.values())
 
     def _fields(self, seen: Pass) -> list[TensorField]:
         found: dict[int, tuple[Snapshot, dict[Key, list[Reader]]]] = {}
