@@ -8,7 +8,6 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cgcheck.engine import older_vllm
-from cgcheck.engine.inspect.draft_sampling import cached_logits
 
 _HIDDEN_STATES, _SAMPLED = slice(3, 5), 5
 """Among the arguments. The second says how many tokens each request has sampled."""
@@ -28,7 +27,7 @@ class Proposal:
         self._args[_HIDDEN_STATES] = kept
         self.hidden_states = [each for each in tree_leaves(kept) if each is not None]
         # Its later passes overwrite those of the target, which its first one reads.
-        changing = [runner.block_tables.slot_mappings, *_kept_by_request(runner.speculator)]
+        changing = [runner.block_tables.slot_mappings, *_kept_by_request(runner)]
         self._start = [(tensor, tensor.clone()) for tensor in changing]
 
     def again(self) -> Any:
@@ -38,12 +37,15 @@ class Proposal:
             return self._propose(*self._args, **self._kwargs)
 
 
-def _kept_by_request(speculator: Any) -> Iterator[torch.Tensor]:
-    """A drafter may carry state from step to step, as multi-module MTP does its last inputs."""
-    others = cached_logits(speculator), getattr(speculator, "hidden_states", None)
-    for each in vars(speculator).values():
-        if not isinstance(each, torch.Tensor) or any(each is other for other in others):
+def _kept_by_request(runner: Any) -> Iterator[torch.Tensor]:
+    """A drafter may carry state from step to step, as multi-module MTP does its last inputs.
+
+    Its logits and its input rows are large, and each proposal writes them before it reads them.
+    """
+    for name, each in vars(runner.speculator).items():
+        if not isinstance(each, torch.Tensor) or each.shape[:1] != (runner.max_num_reqs,):
             continue
-        by_request = each.shape[:1] == (speculator.max_num_reqs,) and each.is_contiguous()
-        if by_request and each.device.type == speculator.device.type:
+        logits = each.ndim == 2 and each.shape[1] >= runner.vocab_size
+        rewritten = logits or name in ("draft_logits", "hidden_states")
+        if each.is_contiguous() and each.device.type == runner.device.type and not rewritten:
             yield each

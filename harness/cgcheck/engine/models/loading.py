@@ -79,3 +79,6 @@ class _DrawingLoader(BaseModelLoader):  # type: ignore[misc]
             # Pangu derives its sinks from weights here, at the end of its own `load_weights`.
             if hasattr(module, "post_weight_load"):
                 module.post_weight_load()
+            if hasattr(module, "materialize_inference_buffers"):  # So does LiLiCorr's head.
+                weight = next(module.parameters())
+                module.materialize_inference_buffers(weight.device, weight.dtype)
