@@ -120,6 +120,14 @@ def test_a_seed_gives_the_same_engine_and_scenario_and_another_seed_does_not():
     assert drawn(7)[2:] == drawn(7)[2:] != drawn(8)[2:]
 
 
+@pytest.mark.parametrize(("name", "most"), [("multi-mtp", 3), ("lilicorr", 3), ("eagle3", 4)])
+def test_a_drafter_gets_no_more_drafts_than_its_checkpoint_takes(name, most):
+    (row,) = (row for row in MATRICES[0].entries if row.setup.name == name)
+    plain = Variant(EngineSpec("ANY", row.setup, "FULL"), "ALWAYS", PLAIN)
+    engines = (varied(Random(seed), plain, MATRICES[0].explore, PLAIN) for seed in range(100))
+    assert max(each.spec.setup.drafts for each in engines) == most
+
+
 @given(SEEDS)
 def test_what_the_user_has_fixed_is_not_varied(seed):
     changes = drawn(seed, EngineChanges(max_model_len=8192, drafts=3))[2].changes

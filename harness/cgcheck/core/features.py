@@ -77,8 +77,17 @@ def _one_kv_head(setup: Setup, name: str) -> Setup:
     return setup if latent else _with_model(setup, num_key_value_heads=1)
 
 
+def _mtp_values(model: dict[str, Any]) -> list[Any]:
+    return [n for key, n in text_of(model).items() if ("nextn" in key or "mtp" in key) and n]
+
+
+def bounds_its_drafts(drafter: dict[str, Any]) -> bool:
+    """It is made for a block of draft tokens, or has a layer for each. vLLM may refuse more."""
+    return "block_size" in drafter or any(type(n) is int and n > 1 for n in _mtp_values(drafter))
+
+
 def _own_mtp_layers(setup: Setup, name: str) -> Setup:
-    if not any(("nextn" in key or "mtp" in key) and n for key, n in text_of(setup.model).items()):
+    if not _mtp_values(setup.model):
         raise Misfit("the model has no MTP layer")
     return replace(setup, drafter=setup.model)
 

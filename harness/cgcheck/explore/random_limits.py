@@ -6,6 +6,7 @@ from random import Random
 from msgspec.structs import asdict, replace
 
 from cgcheck.core.engine_changes import EngineChanges
+from cgcheck.core.features import bounds_its_drafts
 from cgcheck.core.limits import Limits
 from cgcheck.explore.variant import Variant
 from cgcheck.planning.matrix import ExploreLimits
@@ -21,7 +22,8 @@ def varied(rng: Random, plain: Variant, ceiling: ExploreLimits, fixed: EngineCha
     setup = plain.spec.setup
     limits, drafts = setup.limits, setup.drafts
     if drafts and fixed.drafts is None:
-        drafts = rng.choice([drafts, rng.randint(1, _MOST_DRAFTS)])
+        most = drafts if bounds_its_drafts(setup.drafter or {}) else _MOST_DRAFTS
+        drafts = rng.choice([drafts, rng.randint(1, most)])
     seats = fixed.max_num_seqs or _limit(rng, 1, min(ceiling.max_num_seqs, limits.max_num_seqs))
     longest = min(ceiling.max_model_len, limits.max_model_len)
     if whole_prompts := setup.kind.whole_prompts:  # Its longest prompt must fit one step.
