@@ -25,15 +25,18 @@ FAULTS = {
     "connector-loads-all-blocks-into-the-first": "q33_q5_q20,q1s34_q1s6_q1s21",
     "connector-loads-into-the-block-before": "q33_q5_q20,q1s34_q1s6_q1s21",
     "graphs-keep-the-places-of-experts-from-their-capture": "q5_q3,q1s6_q1s4,q1s7_q1s5,q1s8_q1s6",
+    "padding-rows-save-their-hidden-states-before-the-first-token": "q5_q2,q1s6_q1s3",
+    "transformers-graphs-make-their-own-positions": "q5_q2,q1s6_q1s3",
 }
 SCENARIOS = {EXPECTED[fault].engine.partition("/")[0]: own for fault, own in FAULTS.items()}
-SCENARIOS |= {"reranker-compiled": "pairs wide then narrow", "transformers": "q5_q2,q1s6_q1s3"}
+SCENARIOS |= {"reranker-compiled": "pairs wide then narrow"}
 BUILDERS = {"encoder": "EncoderOnly", "whisper": "Cross", "fast-prefill-compiled": "FastPrefill"}
-BUILDERS["reranker-compiled"] = "EncoderOnly"
+BUILDERS |= {"reranker-compiled": "EncoderOnly", "hidden-states": "CacheOnly"}
 
 
 def started(start, setup, fault=""):
-    return start(fault, SETUPS[setup].kind.resolved("FULL_AND_PIECEWISE"), setup=setup, **ROOMY)
+    graphs = "PIECEWISE" if SETUPS[setup].most_support == "NEVER" else "FULL_AND_PIECEWISE"
+    return start(fault, SETUPS[setup].kind.resolved(graphs), setup=setup, **ROOMY)
 
 
 @pytest.mark.parametrize("setup", SCENARIOS)
@@ -74,6 +77,17 @@ def test_bert_gets_adapters_that_vllm_and_the_reference_both_apply(start):
     changes = {"options": adapted.options, "dtype": adapted.dtype}
     case = start("", "PIECEWISE", setup="encoder", **ROOMY, **changes)("q2_q5")
     assert case.verdict == "pass" and "reference" in case.checks, case.reason
+
+
+def test_a_method_without_draft_tokens_is_a_gap_of_the_twin_and_no_drafter(launcher):
+    folder, fault = launcher
+    fault.write_text("")
+    setup = SETUPS["hidden-states"]
+    model = setup.model | {"architectures": ["LlamaForCausalLM"]}
+    line = Setup(model=model, speculation=setup.options["speculative_config"])
+    resolved = ask(folder, ResolveTask(line, "", None, False), None)
+    assert (resolved.drafts, resolved.method) == (0, "")
+    assert "no draft tokens" in resolved.gaps[0].text
 
 
 def test_a_line_with_tower_graphs_is_not_refused_for_a_flag_that_cgcheck_adds(launcher):

@@ -61,6 +61,13 @@ def drafts_in_parallel(speculation: Any) -> bool:
     return bool(getattr(speculation, "speculator_config", speculation).parallel_drafting)
 
 
+def verifies_drafts(config: Any) -> bool:
+    """Not on an instance that only prefills, nor if the method only extracts hidden states."""
+    method = getattr(config.speculative_config, "speculator_config", None)
+    proposes = getattr(method, "proposes_draft_tokens", True)
+    return bool(proposes and getattr(config, "num_scheduled_spec_tokens", 1))
+
+
 def lookahead(config: Any) -> int:
     """How many tokens beyond a prompt chunk the drafter reads: one for each module of MTP's."""
     return max(1, int(getattr(config, "num_prefill_lookahead_tokens", 1)))
@@ -102,7 +109,8 @@ def too_old_for(setup: Setup) -> str:
         return "a draft model has no graphs before vLLM 0.34"
     # Their Transformers backend changes the classes that the reference is then made of.
     shares_classes = setup.options.get("model_impl") == "transformers"
-    more = setup.speculation or setup.takes_pauses or setup.has_connector
+    speculates = setup.speculation or "speculative_config" in setup.options
+    more = speculates or setup.takes_pauses or setup.has_connector
     if more or setup.ranks.count > 1 or shares_classes:
         return "cgcheck drives this setup from vLLM 0.35 on"
     needs = (

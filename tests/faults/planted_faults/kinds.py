@@ -1,7 +1,9 @@
 """Faults in other kinds of model, and in other ways to serve."""
 
+import functools
+
 from .catalogue import fault
-from .tools import after, model_runner
+from .tools import after, capturing, model_runner
 
 
 def encoder_decoder_state():
@@ -150,3 +152,29 @@ def graphs_keep_the_places_of_experts_from_their_capture():
                 layer.router.eplb_state.logical_to_physical_map = own
 
     after(model_runner().GPUModelRunner, "capture_model", move)
+
+
+@fault("TRITON_ATTN", "stray-write", engine="hidden-states")
+def padding_rows_save_their_hidden_states_before_the_first_token():
+    from vllm.model_executor.models import extract_hidden_states as module
+
+    original = module.basic_cache
+    module.basic_cache = lambda rows, cache, slots: original(
+        rows, cache, slots.where(slots >= 0, slots[0] - 1)
+    )
+
+
+@fault("TRITON_ATTN", "output-mismatch", engine="transformers")
+def transformers_graphs_make_their_own_positions():
+    """As Transformers does if it is given none."""
+    import torch
+    from vllm.model_executor.models.transformers.base import Base
+
+    original = Base.forward
+
+    @functools.wraps(original)
+    def forward(model, input_ids, positions, *args, **kwargs):
+        own = torch.arange(len(positions), device=positions.device) if capturing() else positions
+        return original(model, input_ids, own, *args, **kwargs)
+
+    Base.forward = forward

@@ -66,6 +66,10 @@ def resolve(task: ResolveTask, emulated: bool, scratch: Path) -> Resolved:
     if compiler == "none" and not breakable:
         graphs = _WITHOUT_PIECES.get(graphs, graphs)
     speculation = config.speculative_config
+    if speculation and not older_vllm.verifies_drafts(config):
+        lost = f"the method {speculation.method}, which gives this line no draft tokens to verify"
+        gaps.append(Gap(lost, "--speculative-config"))
+        speculation = None
     has_a_model = speculation and not speculation.method.startswith(("ngram", "suffix"))
     return Resolved(
         environment(emulated),

@@ -30,7 +30,7 @@ def layer_backends(runner: Any, name: str, recurrent: bool) -> dict[str, str]:
         )
         backend = next(filter(None, bases), _path(group.backend))
         for layer in group.layer_names:
-            if backend == _backend_of_the_drafter(layer, runner) != name:
+            if backend == _backend_of_the_drafter(layer, runner, group) != name:
                 continue
             if backend != name and not recurrent and _has_no_choice(modules[layer], wanted, runner):
                 continue
@@ -99,11 +99,11 @@ def declared_support(backend: Any, config: Any) -> GraphSupport:
     return support
 
 
-def _backend_of_the_drafter(layer: str, runner: Any) -> str | None:
-    """The one that it was given, if the layer is the drafter's."""
+def _backend_of_the_drafter(layer: str, runner: Any, group: Any) -> str | None:
+    """Of a drafter's layer: the one that it was given, or else an unregistered one of its own."""
     if layer not in getattr(runner.speculator, "draft_attn_layer_names", ()):
         return None
-    return getattr(runner.speculative_config.attention_backend, "name", None)
+    return getattr(runner.speculative_config.attention_backend, "name", _path(group.backend))
 
 
 def _has_no_choice(layer: Any, wanted: Any, runner: Any) -> bool:
