@@ -87,7 +87,12 @@ UNSEEN = {
         "stale-scale-between-the-pieces",
         "stale-scale-outside-the-metadata",
     ),
+    "moves a drafter's own tensor": (
+        "dspark-s-graphs-put-their-drafts-into-an-old-buffer",
+        "mtp-graphs-save-their-last-inputs-in-an-old-buffer",
+    ),
     "changes only the drafts": (
+        "assistant-attends-to-the-keys-of-rejected-drafts",
         "drafter-goes-on-from-rejected-drafts",
         "skipped-drafts-skip-the-cache-too",
     ),
