@@ -15,8 +15,9 @@ from msgspec.structs import replace
 
 from cgcheck.bugs.filters import engine_traits, fits
 from cgcheck.bugs.records import built_in_bugs
+from cgcheck.core.errors import Misfit
 from cgcheck.core.evidence import Choices
-from cgcheck.core.features import FEATURES, Misfit, can_have, explored_features, with_features
+from cgcheck.core.features import FEATURES, can_have, explored_features, with_features
 from cgcheck.core.files import read_toml
 from cgcheck.core.finding import DEATHS
 from cgcheck.core.spec import EngineSpec

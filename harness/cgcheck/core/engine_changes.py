@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import force_setattr, replace
 
-from cgcheck.core.errors import BadInput, choose
-from cgcheck.core.features import FEATURES, Misfit, why_unchecked, with_features
+from cgcheck.core.errors import BadInput, Misfit, choose
+from cgcheck.core.features import FEATURES, why_unchecked, with_features
 from cgcheck.core.limits import Limits
 from cgcheck.core.ranks import ranks_of
 from cgcheck.core.secrets import hidden

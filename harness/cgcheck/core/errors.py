@@ -31,6 +31,10 @@ class BadInput(_Shown):
     """An option or a file cannot be used. The message names the cause."""
 
 
+class Misfit(ValueError):
+    """A setup cannot have a feature."""
+
+
 class BrokenRun(_Shown):
     """The machine or the installed vLLM keeps the run from starting."""
 

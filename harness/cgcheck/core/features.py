@@ -6,10 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from cgcheck.core.drafters import DRAFTS, assistant, own_mtp_layers, small_drafter
+from cgcheck.core.errors import Misfit
 from cgcheck.core.spec import ModelKind, Setup, merged
 from cgcheck.core.user_model import text_key, text_of
 
-_DRAFTS = 3
 _TOWER_GRAPHS = {
     "cudagraph_mm_encoder": True,
     "encoder_cudagraph_token_budgets": [8, 32, 256],
@@ -27,10 +28,6 @@ _TAKE_ANY_HEADS = ("llama", "mistral", "gemma2", "granite_swa", "qwen3_moe")
 """Model types in which no other value depends on `head_dim`."""
 _PLAIN_CACHE = re.compile(r"auto|b?float\d+|fp8(_e\dm\d)?")
 _Explored = Literal["everywhere", "on a GPU", "never"]
-
-
-class Misfit(ValueError):
-    """A setup cannot have a feature."""
 
 
 class Feature(NamedTuple):
@@ -77,73 +74,6 @@ def _one_kv_head(setup: Setup, name: str) -> Setup:
     return setup if latent else _with_model(setup, num_key_value_heads=1)
 
 
-def _mtp_values(model: dict[str, Any]) -> list[Any]:
-    return [n for key, n in text_of(model).items() if ("nextn" in key or "mtp" in key) and n]
-
-
-def bounds_its_drafts(drafter: dict[str, Any]) -> bool:
-    """It is made for a block of draft tokens, or has a layer for each. vLLM may refuse more."""
-    return "block_size" in drafter or any(type(n) is int and n > 1 for n in _mtp_values(drafter))
-
-
-def _own_mtp_layers(setup: Setup, name: str) -> Setup:
-    if not _mtp_values(setup.model):
-        raise Misfit("the model has no MTP layer")
-    return replace(setup, drafter=setup.model)
-
-
-def _small_drafter(setup: Setup, name: str) -> Setup:
-    """One layer of a Llama, with the sizes of its target."""
-    target = text_of(setup.model)
-    if "head_dim" not in target or setup.fixed_backends or setup.sparse:
-        raise Misfit(f"the attention of {name} could not run on this model's backend")
-    shared = ["hidden_size", "vocab_size", "max_position_embeddings", "head_dim"]
-    shared += ["num_attention_heads", "num_key_value_heads"]
-    config = {key: target[key] for key in shared if key in target}
-    config |= {"model_type": "llama", "num_hidden_layers": 1}
-    config["intermediate_size"] = target.get("intermediate_size", 64)
-    layers = target["num_hidden_layers"]
-    own: dict[str, dict[str, Any]] = {
-        "drafter": {},
-        "eagle": {"architectures": ["EagleLlamaForCausalLM"]},
-        "eagle3": {
-            "architectures": ["Eagle3LlamaForCausalLM"],
-            "draft_vocab_size": target["vocab_size"],
-            "eagle_aux_hidden_state_layer_ids": [0, layers // 2, layers],
-        },
-        "dflash": {
-            "architectures": ["DFlashDraftModel"],
-            "model_type": "qwen3",
-            "block_size": 1 + _DRAFTS,
-            "num_target_layers": layers,
-            "dflash_config": {"mask_token_id": 5, "target_layer_ids": [0, layers - 1]},
-        },
-        "dspark": {
-            "architectures": ["Qwen3DSparkModel"],
-            "model_type": "qwen3",
-            "block_size": _DRAFTS,
-            "num_target_layers": layers,
-            "target_layer_ids": [0, layers - 1],
-            "mask_token_id": 5,
-            "markov_rank": 16,
-        },
-    }
-    return replace(setup, drafter=config | own[name])
-
-
-def _assistant(setup: Setup, name: str) -> Setup:
-    """Gemma 4's drafter has a layer for each kind of attention, and reads the target's KV cache."""
-    if (target := text_of(setup.model)).get("model_type") != "gemma4_text":
-        raise Misfit(f"only Gemma 4 has an {name}")
-    kinds = list(dict.fromkeys(target["layer_types"]))
-    text = target | {"layer_types": kinds, "num_hidden_layers": len(kinds)}
-    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    text |= {"num_kv_shared_layers": len(kinds), "enable_moe_block": False}
-    own = {"model_type": "gemma4_assistant", "architectures": ["Gemma4AssistantForCausalLM"]}
-    sizes = {"text_config": text, "backbone_hidden_size": target["hidden_size"]}
-    return replace(setup, drafter=own | sizes)
-
-
 def _needs_a_drafter(setup: Setup, name: str) -> Setup:
     if not setup.drafter:
         raise Misfit(f"{name} needs a drafter with a model")
@@ -182,7 +112,7 @@ def _attention(kernel: str | None = None, **config: Any) -> Feature:
 
 
 def _drafting(method: str) -> dict[str, Any]:
-    return {"drafts": _DRAFTS, "speculation": {"method": method}}
+    return {"drafts": DRAFTS, "speculation": {"method": method}}
 
 
 FEATURES: dict[str, Feature] = {
@@ -220,14 +150,14 @@ FEATURES: dict[str, Feature] = {
         "never",
     ),
     "interleave4": Feature("interleave", _options(cp_kv_cache_interleave_size=4), explored="never"),
-    "drafts": Feature("drafter", {"drafts": _DRAFTS}),
-    "drafter": Feature("drafter", {"drafts": _DRAFTS}, _small_drafter),
-    "eagle": Feature("drafter", _drafting("eagle"), _small_drafter),
-    "eagle3": Feature("drafter", _drafting("eagle3"), _small_drafter),
-    "dflash": Feature("drafter", _drafting("dflash"), _small_drafter),
-    "dspark": Feature("drafter", _drafting("dspark"), _small_drafter, "never"),
-    "assistant": Feature("drafter", _drafting("mtp"), _assistant, "never"),
-    "mtp": Feature("drafter", _drafting("mtp"), _own_mtp_layers, "never"),
+    "drafts": Feature("drafter", {"drafts": DRAFTS}),
+    "drafter": Feature("drafter", {"drafts": DRAFTS}, small_drafter),
+    "eagle": Feature("drafter", _drafting("eagle"), small_drafter),
+    "eagle3": Feature("drafter", _drafting("eagle3"), small_drafter),
+    "dflash": Feature("drafter", _drafting("dflash"), small_drafter),
+    "dspark": Feature("drafter", _drafting("dspark"), small_drafter, "never"),
+    "assistant": Feature("drafter", _drafting("mtp"), assistant, "never"),
+    "mtp": Feature("drafter", _drafting("mtp"), own_mtp_layers, "never"),
     "adaptive": Feature(
         "verification", {"speculation": {"enable_adaptive_verification": True}}, explored="never"
     ),

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from cgcheck.core.deployment import Deployment, Gap, Resolved, ResolveTask
-from cgcheck.core.errors import BadInput
-from cgcheck.core.features import Misfit, why_unchecked, with_features
+from cgcheck.core.errors import BadInput, Misfit
+from cgcheck.core.features import why_unchecked, with_features
 from cgcheck.core.limits import Limits, thinned
 from cgcheck.core.ranks import Ranks
 from cgcheck.core.spec import DRAFT_MODEL, EngineSpec, Setup

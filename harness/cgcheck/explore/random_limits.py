@@ -5,8 +5,8 @@ from random import Random
 
 from msgspec.structs import asdict, replace
 
+from cgcheck.core.drafters import bounds_its_drafts
 from cgcheck.core.engine_changes import EngineChanges
-from cgcheck.core.features import bounds_its_drafts
 from cgcheck.core.limits import Limits
 from cgcheck.explore.variant import Variant
 from cgcheck.planning.matrix import ExploreLimits
