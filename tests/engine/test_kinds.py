@@ -3,7 +3,7 @@
 import pytest
 
 from cgcheck.core.deployment import ResolveTask
-from cgcheck.core.features import with_features
+from cgcheck.core.features import can_have, with_features
 from cgcheck.core.finding import CHECKS
 from cgcheck.core.spec import Setup
 from cgcheck.process.group import ask
@@ -88,6 +88,7 @@ def test_a_method_without_draft_tokens_is_a_gap_of_the_twin_and_no_drafter(launc
     resolved = ask(folder, ResolveTask(line, "", None, False), None)
     assert (resolved.drafts, resolved.method) == (0, "")
     assert "no draft tokens" in resolved.gaps[0].text
+    assert not can_have(setup, ["eagle"]) and can_have(setup, ["tp2"])
 
 
 def test_a_line_with_tower_graphs_is_not_refused_for_a_flag_that_cgcheck_adds(launcher):

@@ -232,6 +232,8 @@ def why_unchecked(setup: Setup) -> str:
         )
     if setup.embeds_prompts and ranks.count > ranks.tensor:
         return "prompt embeddings are checked with no other ranks than tensor-parallel ones"
+    if setup.drafts and "speculative_config" in setup.options:
+        return "vLLM takes one method of speculation, and this setup's makes no draft tokens"
     if setup.balances_experts and (setup.no_reference or setup.drafter or setup.takes_pauses):
         return (
             "expert load balancing is checked on a model that Transformers builds, without a "
