@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 LATEST = Path("results/latest")
-PATH_OPTIONS = ("--results", "--scenarios", "--known-failures", "--model", "--dump")
+PATH_OPTIONS = ("--results", "--scenarios", "--known-failures", "--model", "--dump", "--resume")
 DEBUG_IN_PYTEST = "--debug-engine"
 Add = Callable[..., object]
 """argparse's `add_argument`, or pytest's `addoption`."""
@@ -18,6 +18,7 @@ def add_run_options(add: Add, debug: str = "--debug") -> None:
     text = "only the engines that a vLLM checkout's diff against REF can affect (default: main)"
     add("--changed", nargs="?", const="", metavar="REF", help=text)
     add("--results", default=str(LATEST), metavar="DIR", help=f"default: {LATEST}")
+    add_repeated(add, "--resume", "DIR", "keep the engines that ran there without a failure")
     add("--shard-id", type=int, metavar="N", help="run this shard, counted from 0")
     add("--num-shards", type=int, metavar="N", help="split the engines into this many shards")
     text = "run one engine on this terminal, with no hang timeout, so that breakpoints work"

@@ -42,6 +42,8 @@ class RunOptions(Struct, frozen=True):
     built_in: bool = True
     """cgcheck's own records are among `known`."""
     no_mps: bool = False
+    resumed: tuple[str, ...] = ()
+    """The engines that `--resume` has verdicts for."""
 
 
 def read_options(options: argparse.Namespace, strict: bool) -> RunOptions:

@@ -40,6 +40,11 @@ class Plan(Struct, frozen=True, dict=True):
     """Why a part of the selection cannot be planned."""
 
     @property
+    def to_run(self) -> list[PlannedCase]:
+        resumed = set(self.options.resumed)
+        return [case for case in self.cases if case.engine.id not in resumed]
+
+    @property
     def workers(self) -> int:
         engines = self._engines.values()
         size = int(statistics.mean(map(self.rank_bytes, engines)))

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from cgcheck.core.errors import BadInput, BrokenRun, Status
 from cgcheck.core.secrets import adopt_secrets, message_of, secret_variables
@@ -23,14 +24,23 @@ from cgcheck.planning.options import RunOptions, read_options
 from cgcheck.planning.plan import Plan, make_plan, with_changes_weighed
 from cgcheck.plugin.collector import Collector
 from cgcheck.plugin.memory import Memory
-from cgcheck.plugin.options import add_options, is_strict, results_folder, shows_logs, why_no_option
+from cgcheck.plugin.options import (
+    add_options,
+    earlier_results,
+    is_strict,
+    results_folder,
+    shows_logs,
+    why_no_option,
+)
 from cgcheck.plugin.runner import Runner
 from cgcheck.process.launcher import interrupt_on_sigterm
 from cgcheck.report.terminal import render_summary
 from cgcheck.results.folder import ResultsFolder, claimed
 from cgcheck.results.known_files import with_known_bugs
 from cgcheck.results.planned_run import planned_run
+from cgcheck.results.resume import Resumed, resumed_from
 from cgcheck.results.stale import mark_stale
+from cgcheck.results.unchecked import why_unchecked
 from cgcheck.session.dealing import groups
 
 _T = TypeVar("_T")
@@ -39,6 +49,7 @@ _PLAN = pytest.StashKey[Plan]()
 _DURATIONS = pytest.StashKey[Costs]()
 _NUMBERS = pytest.StashKey[Iterator[int]]()
 _FOLDER = pytest.StashKey[ResultsFolder]()
+_RESUMED = pytest.StashKey[Resumed]()
 _OPTIONS = pytest.StashKey[RunOptions]()
 _WorkerInput = tuple[RunOptions, Costs, Host | None, dict[str, str]]
 """All that a worker needs, so that it reads no file of the controller's."""
@@ -74,9 +85,11 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
                     terminal = notices.fileno(), keyboard.fileno() if options.debug else None
                     host = _until_the_end(config, open_host(options, *terminal, narrow=True))
                 options = config.stash[_OPTIONS] = with_changes_weighed(options, host)
-                plan = config.stash[_PLAN] = make_plan(options, host)
-                if not running_engines(plan.cases):
+                plan = config.stash[_PLAN] = _less_resumed(config, make_plan(options, host))
+                if not (running_engines(plan.cases) and plan.to_run):
                     _end_with_nothing_to_run(config, plan)
+            elif config.option.resume:
+                raise BadInput("--resume needs this machine's plan, and so local workers")
             elif options.since is not None:
                 raise BadInput("--changed reads this machine's checkout, so it needs local workers")
     return (yield)
@@ -88,7 +101,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     if not plan or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
     seconds = read_costs("durations").get(plan.host.survey.environment.device, {})
-    running = [case for case in plan.cases if not case.unsupported]
+    running = [case for case in plan.to_run if not case.unsupported]
     dealt = groups(running, seconds, plan.workers if plan.selection.changed else 1)
     workers = min(plan.workers, len(set(dealt.values())))
     return workers if workers > 1 else 0
@@ -110,9 +123,10 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Runner(plan, {}, worker=None), "cgcheck-runner")
     if not _is_dry(config):
         memory = Memory(plan.host.survey.package if plan else "")
-        collector = Collector(config.stash[_FOLDER], shows_logs(config), memory)
+        resumed = config.stash.get(_RESUMED, Resumed({}))
+        collector = Collector(config.stash[_FOLDER], shows_logs(config), memory, resumed)
         if plan:
-            collector.introduce(planned_run(plan), len(plan.cases))
+            collector.introduce(planned_run(plan), len(plan.to_run))
         config.pluginmanager.register(collector, "cgcheck-collector")
 
 
@@ -132,18 +146,26 @@ def pytest_configure_node(node: Any) -> None:
 def pytest_report_header(config: pytest.Config) -> list[str] | None:
     if not (plan := config.stash.get(_PLAN, None)):
         return None
-    cases = counted(len(plan.cases), "case")
-    engines = counted(len(running_engines(plan.cases)), "engine")
+    cases = counted(len(plan.to_run), "case")
+    engines = counted(len(running_engines(plan.to_run)), "engine")
     why = plan.selection.changed.why if plan.selection.changed else ()
     header = f"cgcheck: {cases} on {engines}; {plan.host.survey.environment.text}"
     return [header, *(printable(f"--changed: {line}") for line in why)]
 
 
+def _less_resumed(config: pytest.Config, plan: Plan) -> Plan:
+    resumed = config.stash[_RESUMED] = resumed_from(earlier_results(config), plan)
+    options = config.stash[_OPTIONS] = replace(plan.options, resumed=resumed.engines)
+    return replace(plan, options=options)
+
+
 def _end_with_nothing_to_run(config: pytest.Config, plan: Plan) -> NoReturn:
-    """`--changed` has left every engine out, which pytest would take for a mistake."""
-    run = planned_run(plan)
+    """`--changed` or `--resume` has left every engine out, which pytest takes for a mistake."""
+    run = config.stash[_RESUMED].added_to(planned_run(plan))
+    run = replace(run, incomplete=run.incomplete or why_unchecked(run))
     if not _is_dry(config):
         config.stash[_FOLDER].replace_run(run)
+        config.stash[_RESUMED].copy_files_to(config.stash[_FOLDER])
     print(render_summary(run, colour=False), end="")
     raise SystemExit(int(Status.BROKEN if run.incomplete else Status.PASSED))
 
@@ -210,7 +232,8 @@ def _results_kept(config: pytest.Config) -> Iterator[None]:
     if _is_dry(config):
         yield
         return
-    config.stash[_FOLDER] = _until_the_end(config, claimed(folder := results_folder(config)))
+    folder, earlier = results_folder(config), earlier_results(config)
+    config.stash[_FOLDER] = _until_the_end(config, claimed(folder, inputs=earlier))
     mark_stale(folder)
     try:
         yield

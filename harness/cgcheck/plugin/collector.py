@@ -15,6 +15,7 @@ from cgcheck.plugin.memory import Memory
 from cgcheck.report.terminal import render_summary
 from cgcheck.results.engine_records import joined
 from cgcheck.results.folder import ResultsFolder
+from cgcheck.results.resume import Resumed
 from cgcheck.results.run import Case, EngineRecord, Run, write_run
 from cgcheck.results.stale import FILE_NAME
 from cgcheck.results.unchecked import why_unchecked
@@ -25,8 +26,11 @@ _UNFINISHED = "the run is still going, or was killed"
 
 
 class Collector:
-    def __init__(self, folder: ResultsFolder, shows_logs: bool, memory: Memory) -> None:
+    def __init__(
+        self, folder: ResultsFolder, shows_logs: bool, memory: Memory, resumed: Resumed
+    ) -> None:
         self._folder, self._shows_logs, self._memory = folder, shows_logs, memory
+        self._resumed = resumed
         self._blank: Run | None = None
         self._opened = False
         self._planned = self._collected = 0
@@ -38,7 +42,7 @@ class Collector:
 
     def introduce(self, blank: Run, planned: int) -> None:
         if self._blank is None:
-            self._blank, self._planned = blank, planned
+            self._blank, self._planned = self._resumed.added_to(blank), planned
             self._troubles += filter(None, [blank.incomplete])
         elif changes := self._blank.environment.changes_to(blank.environment):
             self._troubles.append(f"the workers differ in environment: {'; '.join(changes)}")
@@ -111,9 +115,10 @@ class Collector:
 
     def _open(self) -> ResultsFolder:
         if not self._opened:
-            self._folder.replace_run(self._run(_UNFINISHED))
+            self._folder.replace_run(run := self._run(_UNFINISHED))
             self._opened = True
-            self._folder.reserve(_BYTES_A_RUN + _BYTES_A_CASE * self._collected)
+            self._resumed.copy_files_to(self._folder)
+            self._folder.reserve(_BYTES_A_RUN + _BYTES_A_CASE * (len(run.cases) + self._collected))
         return self._folder
 
     def _add(self, message: CaseMessage) -> None:
@@ -143,8 +148,8 @@ class Collector:
             self._blank,
             incomplete=incomplete,
             selection=replace(self._blank.selection, picked=self._collected < self._planned),
-            engines=list(self._engines.values()),
-            cases=list(self._cases.values()),
+            engines=[*self._blank.engines, *self._engines.values()],
+            cases=[*self._blank.cases, *self._cases.values()],
         )
 
     @contextlib.contextmanager

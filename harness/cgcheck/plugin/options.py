@@ -8,6 +8,7 @@ import pytest
 
 from cgcheck.core.engine_changes import in_its_place
 from cgcheck.planning.arguments import DEBUG_IN_PYTEST, add_run_options
+from cgcheck.results.run import result_file
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -18,6 +19,11 @@ def add_options(parser: pytest.Parser) -> None:
 
 def results_folder(config: pytest.Config) -> Path:
     return config.invocation_params.dir / Path(config.option.results).expanduser()
+
+
+def earlier_results(config: pytest.Config) -> list[Path]:
+    here = config.invocation_params.dir
+    return [result_file(here / Path(given).expanduser()) for given in config.option.resume]
 
 
 def is_strict(config: pytest.Config) -> bool:

@@ -53,7 +53,7 @@ class Runner:
         if metafunc.function.__name__ != "test_case" or "result" not in metafunc.fixturenames:
             return
         grouped = metafunc.config.pluginmanager.hasplugin("xdist")
-        planned, workers = self._plan.cases, 1
+        planned, workers = self._plan.to_run, 1
         if workerinput := getattr(metafunc.config, "workerinput", None):
             planned = slowest_first(planned, self._seconds)
             workers = workerinput["workercount"] if self._plan.selection.changed else 1
@@ -101,7 +101,7 @@ class Runner:
             message = CaseMessage(case)
             self._session.close()
         if self._blank:
-            message.blank, message.planned, self._blank = self._blank, len(self._plan.cases), None
+            message.blank, message.planned, self._blank = self._blank, len(self._plan.to_run), None
         setattr(report, ATTRIBUTE, pack(message))
         return report
 

@@ -121,6 +121,8 @@ def notes(run: Run) -> list[str]:
         lines.append(EMULATION_NOTE)
     if part := run.selection.describe():
         lines.append(f"Selection: {part}.")
+    if run.resumed:
+        lines.append(f"--resume: an earlier run checked {counted(len(run.resumed), 'engine')}.")
     lines += [f"--changed: {why}." for why in (run.selection.changed or Changed("")).why]
     if run.selection.model:
         lines.append(f"The model has random weights. Shrunk: {'; '.join(run.shrunk) or 'nothing'}.")

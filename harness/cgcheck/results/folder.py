@@ -15,8 +15,9 @@ from cgcheck.core.errors import BadInput
 from cgcheck.core.files import check_writable
 from cgcheck.results import ownership
 from cgcheck.results.ownership import LOCK, LOGS, POINTERS, Kind
+from cgcheck.results.pointers import case_of
 from cgcheck.results.run import Run, write_run
-from cgcheck.results.stale import STALE, unwritable
+from cgcheck.results.stale import FILE_NAME, STALE, unwritable
 
 OF_A_BASELINE = (ownership.RESULTS, ownership.STALE_MARK)
 OF_A_RUN = (*OF_A_BASELINE, ownership.ADDRESSES, ownership.ENGINE_LOGS)
@@ -73,12 +74,16 @@ class ResultsFolder:
         with log_of(self.path, engine).open("a", encoding="utf-8") as file:
             file.write(text)
 
-    def add_files_of(self, other: Path) -> None:
-        """Takes over the addresses and logs of another run's folder, if it has them."""
+    def add_files_of(self, results: Path, run: Run) -> None:
+        """Takes over the addresses and logs of the run's cases from beside its result file."""
+        if results.name != FILE_NAME:
+            return
+        other, cases = results.parent, {case.id.encode() for case in run.cases}
         for pointers in ownership.ADDRESSES.ours(other):
             with pointers.open("rb") as source, (self.path / POINTERS).open("ab") as file:
-                shutil.copyfileobj(source, file)
-        for log in ownership.ENGINE_LOGS.ours(other):
+                file.writelines(line for line in source if case_of(line) in cases)
+        logs = {log_of(other, case.engine) for case in run.cases}
+        for log in logs.intersection(ownership.ENGINE_LOGS.ours(other)):
             shutil.copyfile(log, self.path / LOGS / log.name)
 
 

@@ -10,18 +10,17 @@ from cgcheck.core.errors import BadInput
 from cgcheck.core.spec import GraphSupport
 from cgcheck.results.folder import claimed
 from cgcheck.results.run import Run, read_run, result_file
-from cgcheck.results.stale import FILE_NAME
 from cgcheck.results.unchecked import why_unchecked
 
 
 def merge_folders(parts: Sequence[Path], target: Path) -> Run:
-    run = merge([(str(part), read_run(part)) for part in parts])
+    runs = [(str(part), read_run(part)) for part in parts]
+    run = merge(runs)
     files = list(map(result_file, parts))
     with claimed(target, inputs=files) as merged:
         merged.replace_run(run)
-        for file in files:
-            if file.name == FILE_NAME:
-                merged.add_files_of(file.parent)
+        for file, (_, part) in zip(files, runs, strict=True):
+            merged.add_files_of(file, part)
     return run
 
 
@@ -50,6 +49,7 @@ def merge(parts: Sequence[tuple[str, Run]]) -> Run:
         declared=declared,
         backends_not_run={n: why for n, why in first.backends_not_run.items() if n not in declared},
         architectures_not_run={k: v for _, r in parts for k, v in r.architectures_not_run.items()},
+        resumed=tuple(name for _, run in parts for name in run.resumed),
         engines=[engine for _, run in parts for engine in run.engines],
         cases=cases,
     )

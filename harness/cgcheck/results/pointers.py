@@ -19,5 +19,9 @@ def pointer_lines(case: str, evidence: Evidence) -> bytes:
     )
 
 
+def case_of(line: bytes) -> bytes:
+    return line.removeprefix(b'{"case":"').partition(b'"')[0]
+
+
 def _address(view: View | None) -> str | None:
     return f"{view.address:#x}" if view else None

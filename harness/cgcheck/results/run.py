@@ -144,6 +144,8 @@ class Run(Struct, kw_only=True, forbid_unknown_fields=True):
     unused_known_failures: tuple[str, ...] = ()
     new_in_vllm: tuple[str, ...] = ()
     """The builders and captures of its vLLM that no setup is known to reach."""
+    resumed: tuple[str, ...] = ()
+    """The engines whose verdicts `--resume` has taken from an earlier run."""
     engines: list[EngineRecord] = []
     cases: list[Case]
 
