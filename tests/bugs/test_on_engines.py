@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from cgcheck.bugs.records import BUGS, PATCH, built_in_bugs
+from cgcheck.report.coverage import checked_code
 from cgcheck.results.run import read_run
 from cgcheck.results.verdict import decide
 from tests.engines import PACKAGE, VLLM, kinds, with_known_failures
@@ -56,6 +57,16 @@ def test_a_model_that_raises_as_it_loads_is_an_error_until_a_record_quotes_it(st
     quoted = known(bug(*trigger.findings, backend="TRITON_ATTN"))
     case = decide(run.planned, run.evidence, quoted)
     assert (case.verdict, kinds(case)) == ("known", ["crash"])
+
+
+def test_an_engine_that_starts_only_with_a_patch_is_recorded_as_patched(tmp_path):
+    options = ["--only=heads of 96 are rotated", "--profile=nightly"]
+    status, output = call([*CGCHECK, "run", "-n0", *options], tmp_path)
+    assert status == 3 and "TURBOQUANT was not checked: it never ran a step" in output, output
+    run = read_run(tmp_path / "results/latest")
+    assert list(map(outcomes, run.cases)) == [("known", ("turboquant-head-size", "proved"))]
+    builder = "vllm.v1.attention.backends.turboquant_attn.TurboQuantMetadataBuilder"
+    assert list(checked_code([run])[builder]) == [f"{run.cases[0].engine} with a patch"]
 
 
 def copy_of_vllm(folder, version=VLLM):

@@ -93,9 +93,9 @@ def test_text_stays_text(show):
 
 
 @pytest.mark.parametrize("width", [1280, 390])
-def test_no_table_of_the_gate_is_clipped(show, width):
-    gate = read_run(CHECKOUT / "results/baselines/nvidia-h200")
-    page = show(gate, gate)
+def test_no_table_of_nightly_is_clipped(show, width):
+    nightly = read_run(CHECKOUT / "results/baselines/nvidia-h200/nightly")
+    page = show(nightly, nightly)
     page.set_viewport_size({"width": width, "height": 800})
     page.evaluate("document.querySelectorAll('#fields details').forEach(d => d.open = true)")
     edges = "[...document.querySelectorAll('td, th')].map(e => e.getBoundingClientRect().right)"

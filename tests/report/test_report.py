@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from cgcheck.core.errors import Status
 from cgcheck.core.finding import CHECKS, Finding
+from cgcheck.core.known import BugMet
 from cgcheck.core.survey import Environment
 from cgcheck.planning.selection import Selection, Shard
 from cgcheck.report.content import make_report
@@ -20,6 +21,7 @@ from cgcheck.results.run import EngineRecord
 from tests.samples import MOVED, case, run, saved
 
 HOSTILE = "<img src=x> `$(id)` ``` | **b** _i_ [l](http://x.y) www.x.y &lt; \x1b[2J\n# h"
+RACE = "multi-mtp-shift-race"
 HAZARD = Finding("padding-leak", "NaN in a padding row.", hazard=True)
 
 
@@ -194,6 +196,19 @@ def test_chance_excuses_a_lost_exact_check_only_on_an_engine_whose_bits_always_v
 
 
 @pytest.mark.parametrize(
+    ("met", "appears", "goes"),
+    [
+        ([(RACE, "proved")], "Other changes", "Other changes"),
+        ([(RACE, "signature")], "Regressions", "Fixes"),
+        ([(RACE, "proved"), ("flash-attn-window", "proved")], "Regressions", "Fixes"),
+    ],
+)
+def test_a_race_that_its_patch_proves_is_neither_a_regression_nor_a_fix(met, appears, goes):
+    shown = run(case(verdict="known", bugs=tuple(BugMet(*each, "") for each in met)))
+    assert (topics(run(case()), shown), topics(shown, run(case()))) == ({appears: 1}, {goes: 1})
+
+
+@pytest.mark.parametrize(
     ("was", "now"),
     [("known", "unsupported"), ("known", None), ("pass", None)],
 )
@@ -235,6 +250,7 @@ def test_the_grid_leads_with_passes_beside_known_cases_and_new_passes_come_last(
     old = run(case("a"), case("b"), case("c", "known"))
     new = run(case("a"), case("b", "fail"), case("c", "known"), case("d"))
     text = render(make_report(old, new)).replace("\\", "")
+    text = re.sub(r"</span> <span[^>]*>", " + ", text)
     places = [text.index(part) for part in ("2 + 1 known + 1 fail", "Regressions (", "New cases (")]
     assert places == sorted(places)
 

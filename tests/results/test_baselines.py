@@ -8,7 +8,7 @@ import pytest
 from cgcheck.bugs.records import built_in_bugs
 from cgcheck.core.finding import CHECKS
 from cgcheck.core.known import EXCUSED
-from cgcheck.core.survey import EMULATED, AcceptedSetup, Backend, Environment, Survey
+from cgcheck.core.survey import AcceptedSetup, Backend, Environment, Survey
 from cgcheck.planning.assignment import assign_scenarios
 from cgcheck.planning.cases import cross
 from cgcheck.planning.matrix import read_matrix
@@ -24,13 +24,9 @@ RUNS = {
     for file in sorted(BASELINES.rglob("results.json"))
 }
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
-# The baselines are older than these bugs and patches. Renewing them empties the sets.
-NEWER_BUGS = {"bert-token-types", "draft-model-padding", "fast-prefill-breakable", "lora-reload"}
-NEWER_BUGS |= {"dots3-start", "glm5-pool-across-chunks", "qwen3-vl-deepstack", "static-sink-blocks"}
-NEWER_PATCHES = {"gate": {"flash-attn-window", "linear-one-token-prompt"}}
-NEWER_PATCHES["gate"].add("recurrent-placeholder-drafts")
-NEWER_PATCHES["nightly"] = NEWER_PATCHES["gate"] | {"flash-attn-dcp-padding"}
-NEWER_PATCHES["nightly"] |= {"triton-attn-images", "turboquant-drafts"}
+# The gate's baseline is older than these patches. Renewing it empties the set.
+NEWER_PATCHES = {"flash-attn-dcp-schedule", "flash-attn-window", "flashmla-fp8-chunks"}
+NEWER_PATCHES |= {"linear-one-token-prompt", "recurrent-placeholder-drafts"}
 
 
 @pytest.fixture(params=OF_A_GPU)
@@ -73,14 +69,10 @@ def test_nothing_failed(name):
 @pytest.mark.parametrize("run", RUNS, indirect=True)
 def test_every_pass_lists_the_checks_of_its_mode(run):
     assert not run.unused_known_failures
-    matrix = read_matrix(run.environment.device == EMULATED, "nightly")
-    entries = assign_scenarios(matrix.entries, matrix.scenarios)
-    served = {entry.setup.name for entry in entries if entry.setup.vllm_scheduler}
     for case in run.cases:
         due = {"backend", "mode"} | (set() if case.mode == "eager" else {"eager"})
         due |= {"addresses"} if case.mode == "full" else set()
-        older = run.selection.profile == "nightly" and case.id.split("/")[1] in served
-        due |= set() if older else {"writes"}
+        due |= set() if case.waived.get("writes") == "the model has no KV cache" else {"writes"}
         judged = due <= set(case.checks) and {"reference", "solo"} & set(case.checks)
         assert case.verdict != "pass" or judged, case.id
         assert case.verdict == "unsupported" or {*case.checks, *case.waived} == set(CHECKS)
@@ -131,7 +123,7 @@ def test_every_known_case_has_a_record_and_a_proof_if_that_has_a_patch(run):
             assert met.outcome in EXCUSED and records[met.name].confirmed == VLLM, case.id
             if (met.outcome == "proved") != bool(records[met.name].patch):
                 unproved.add(met.name)
-    assert unproved == NEWER_PATCHES[run.selection.profile]
+    assert unproved == (NEWER_PATCHES if run.selection.profile == "gate" else set())
 
 
 def test_nightly_shows_each_open_bug_in_the_cases_that_its_record_names():
@@ -141,7 +133,7 @@ def test_nightly_shows_each_open_bug_in_the_cases_that_its_record_names():
         shown = [case.id for case in nightly.cases if any(m.name == bug.name for m in case.bugs)]
         for parts in (parts for trigger in bug.triggers for parts in trigger.must_fail or ()):
             missing |= set() if any(names_engine(parts, case) for case in shown) else {bug.name}
-    assert missing == NEWER_BUGS
+    assert not missing
 
 
 def test_each_known_bug_of_the_gate_has_a_second_fault_in_cases_that_it_spoils():
@@ -155,7 +147,15 @@ def test_each_known_bug_of_the_gate_has_a_second_fault_in_cases_that_it_spoils()
     assert planted <= spoiled and {bug for bug, _ in planted} == {bug for bug, _ in spoiled}
 
 
-def test_the_gate_s_baseline_lacks_no_case_of_the_matrix():
-    (gate,) = (RUNS[name] for name in OF_A_GPU if RUNS[name].selection.profile == "gate")
-    planned = {name for name, case in planned_cases(gate).items() if not case.unsupported}
-    assert planned <= {case.id for case in gate.cases}
+def test_the_baseline_lacks_no_case_of_the_matrix(run):
+    started = {
+        engine.id.rpartition("/")[0] for engine in run.engines
+    }  # Others' claims are guessed.
+    cases = (case for case in planned_cases(run).values() if not case.unsupported)
+    planned = {case.id for case in cases if case.engine.id.rpartition("/")[0] in started}
+    assert planned <= {case.id for case in run.cases}
+
+
+def test_nightly_has_each_case_of_the_gate_with_the_same_verdict():
+    gate, nightly = (RUNS[name].cases for name in ("nvidia-h200", "nvidia-h200/nightly"))
+    assert {(c.id, c.verdict) for c in gate} <= {(c.id, c.verdict) for c in nightly}

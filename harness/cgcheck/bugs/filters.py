@@ -91,6 +91,7 @@ def engine_traits(engine: EngineSpec, choices: Choices) -> Traits:
         "fast_prefill": setup.fast_prefill,
         "lora": bool(setup.adapters),
         "drafts": bool(setup.drafts),
+        "multi_module_mtp": choices.multi_module_mtp,
         "async_scheduling": overlaps,
         "dp": setup.ranks.data > 1,
         "dcp": setup.ranks.decode_context > 1,

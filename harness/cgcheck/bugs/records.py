@@ -35,6 +35,8 @@ class Record(Struct, frozen=True, forbid_unknown_fields=True):
     """Reports of it or of its like, in Markdown."""
     reached: str = ""
     """Whether vLLM's own scheduler gets there."""
+    intermittent: bool = False
+    """Chance decides which cases show it, as with a race."""
     workaround: dict[str, Any] = {}
     trigger: tuple[Trigger, ...] = ()
 
@@ -53,6 +55,10 @@ def _bug(folder: Path, record: Record) -> KnownBug:
     patch = read_text(folder / PATCH) if (folder / PATCH).exists() else ""
     keys = {key: getattr(record, key) for key in shared}
     return KnownBug(name=folder.name, triggers=record.trigger, patch=patch, **keys)
+
+
+def intermittent_bugs() -> set[str]:
+    return {folder.name for folder, record in read_records().items() if record.intermittent}
 
 
 def workarounds() -> dict[str, str]:

@@ -244,6 +244,7 @@ class Choices(Struct, frozen=True):
     compiler: Compiler | None = None
     builders: tuple[str, ...] = ()
     """The qualified names of its metadata builders' classes."""
+    multi_module_mtp: bool = False
 
 
 class EngineFacts(Struct, frozen=True):

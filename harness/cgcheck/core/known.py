@@ -41,6 +41,7 @@ class EngineFilter(_Table, frozen=True):
     fast_prefill: bool | None = None
     lora: bool | None = None
     drafts: bool | None = None
+    multi_module_mtp: bool | None = None
     async_scheduling: bool | None = None
     dp: bool | None = None
     dcp: bool | None = None

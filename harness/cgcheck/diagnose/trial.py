@@ -115,7 +115,7 @@ class Trial:
         return time.monotonic() > self._end
 
     def _keep(self, again: list[PlannedCase], played: Played) -> None:
-        planned, evidence, case, log = played
+        planned, evidence, case, log, _ = played
         if self._chunks and (reachable := self._chunks.in_its_place(played)):
             self.unreachable.append(planned.scenario.name)
             again.append(PlannedCase(planned.engine, reachable, None))

@@ -69,11 +69,12 @@ class Runner:
         """A case that cannot run fails here, in its set-up, which pytest calls an error."""
         planned: PlannedCase = request.param
         shares, dump = planned.engine.id in self._sharing, self._dump_file(planned)
-        _, evidence, case, log = self._session.play(planned, self._repeat(planned), shares, dump)
+        played = self._session.play(planned, self._repeat(planned), shares, dump)
+        _, evidence, case, log, patched = played
         self._dumps[planned.engine.id] += bool(case.dump)
         if log and case.verdict in ("fail", "error"):
             case = replace(case, log=str(log_of(Path(self._plan.options.results), case.engine)))
-        record = engine_record(planned.engine.id, evidence)
+        record = engine_record(planned.engine.id, patched or evidence, bool(patched))
         pointers = pointer_lines(case.id, evidence)
         request.node.stash[_MESSAGE] = CaseMessage(
             case, record, pointers, log, evidence.loaded, evidence.gpu_bytes

@@ -22,8 +22,9 @@ def checked_code(runs: Iterable[Run]) -> Checked:
             if case.verdict in ("pass", "known", "fail"):
                 modes[case.engine].add(case.mode)
         for engine in (each for each in run.engines if each.id in modes):
+            shown = f"{engine.id} with a patch" if engine.patched else engine.id
             for name in (*engine.builders, *engine.captures):
-                found[name].setdefault(engine.id, set()).update(modes[engine.id])
+                found[name].setdefault(shown, set()).update(modes[engine.id])
     return dict(found)
 
 

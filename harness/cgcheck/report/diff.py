@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cgcheck.bugs.records import intermittent_bugs
 from cgcheck.core.errors import BadInput
 from cgcheck.core.finding import Finding
 from cgcheck.planning.selection import Selection
@@ -49,12 +50,13 @@ def changes(old: Run | None, new: Run) -> list[Change]:
     before = {case.key: case for case in old.cases}
     noise = {engine.id: engine.noise for engine in new.engines}
     varying = {case.engine for case in old.cases if _is_unrepeatable(case)}
+    intermittent = intermittent_bugs()
     found: list[Change] = []
     # Another kind of GPU lacks some backends and setups, and has other kernels for the rest.
     alike = old.environment.has_the_kernels_of(new.environment)
     for case in new.cases:
         if earlier := before.pop(case.key, None):
-            found += _verdict_changes(earlier, case, alike)
+            found += _verdict_changes(earlier, case, alike, intermittent)
             found += _lost_checks(earlier, case, case.engine in varying) if alike else ()
             steady = alike and case.engine not in varying
             found += _growth(earlier, case, noise.get(case.engine, 0)) if steady else ()
@@ -84,7 +86,7 @@ def _standing(case: Case, text: str) -> Iterator[Change]:
         yield Change("Hazards", text, case)
 
 
-def _verdict_changes(old: Case, new: Case, alike: bool) -> Iterator[Change]:
+def _verdict_changes(old: Case, new: Case, alike: bool, intermittent: set[str]) -> Iterator[Change]:
     text = f"{old.verdict} -> {new.verdict}"
     match old.verdict, new.verdict:
         case "fail", "fail" if _fault_kinds(new) - _fault_kinds(old):
@@ -93,6 +95,8 @@ def _verdict_changes(old: Case, new: Case, alike: bool) -> Iterator[Change]:
             yield Change("Failures", f"{new.verdict}, as before", new)
         case was, now if was == now:
             pass
+        case ("pass", "known") | ("known", "pass") if _by_chance(intermittent, old, new):
+            yield Change("Other changes", f"{text}, by chance", new)
         case "pass" | "known", "known" | "unsupported" if not alike:
             yield Change("Other changes", text, new)
         case (_, "fail") | ("pass", "known" | "error") | ("pass" | "known", "unsupported"):
@@ -101,6 +105,12 @@ def _verdict_changes(old: Case, new: Case, alike: bool) -> Iterator[Change]:
             yield Change("Fixes", text, new)
         case _:
             yield Change("Other changes", text, new)
+
+
+def _by_chance(intermittent: set[str], *cases: Case) -> bool:
+    """A signature alone might hide a new fault, so the bug's patch must have proved it."""
+    met = [bug for case in cases for bug in case.bugs]
+    return bool(met) and all(bug.name in intermittent and bug.outcome == "proved" for bug in met)
 
 
 def _fault_kinds(case: Case) -> set[str]:

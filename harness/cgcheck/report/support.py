@@ -21,7 +21,8 @@ def support_table(run: Run) -> Table:
     for case in run.cases:
         by_backend[case.backend.strip().upper()].append(case)
     levels = {name.strip().upper(): " or ".join(each) for name, each in run.declared.items()}
-    supports, drafted = grids(run), {engine.backend for engine in run.engines if engine.drafter}
+    supports = grids(run)
+    drafted = {engine.backend for engine in run.engines if engine.drafter and not engine.patched}
     rows, notes = [], []
     for backend, cases in sorted(by_backend.items()):
         if not any(case.mode == "full" for case in cases):

@@ -13,7 +13,7 @@ def rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
+def engine_record(engine: str, evidence: Evidence, patched: bool = False) -> EngineRecord | None:
     """From one case."""
     if not (facts := evidence.facts):
         return None
@@ -48,6 +48,7 @@ def engine_record(engine: str, evidence: Evidence) -> EngineRecord | None:
         any(step.id.role != "target" and "full" in step.replayed for step in evidence.steps),
         evidence.choices.builders,
         tuple(sorted(set(evidence.captures))),
+        patched,
     )
 
 

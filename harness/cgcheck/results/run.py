@@ -116,6 +116,8 @@ class EngineRecord(Struct, frozen=True, forbid_unknown_fields=True):
     """The qualified names of the metadata builders that it made."""
     captures: tuple[str, ...] = ()
     """Those of the functions that captured the graphs which it replayed."""
+    patched: bool = False
+    """It starts only with a known bug's patch, so all of this was seen with the patch."""
 
     @property
     def backend(self) -> str:

@@ -33,6 +33,8 @@ class Played(NamedTuple):
     case: Case
     log: str
     """What the engine has printed meanwhile."""
+    patched: Evidence | None = None
+    """If only a known bug's patch lets the engine start, that of the case with the patch."""
 
 
 class Session:
@@ -62,19 +64,22 @@ class Session:
             evidence = Evidence(failure=None if planned.unsupported else gave_up)
             return Played(planned, evidence, decide(planned, evidence, repeat=repeat), "")
         self.history = (*(self.history if slot.holds(engine) else ()), planned.scenario)
-        run_patched = patched_runs(slot, planned)
+        run_patched, patched = patched_runs(slot, planned), None
         try:
             evidence = slot.run(engine, planned.scenario, shares_references)
             case = decide(planned, evidence, rules.known, rules.strict, repeat, run_patched)
             if rules.explains and (asked := what_to_explain(planned, evidence, case, dump)):
                 slot.explain(asked, evidence)
                 case = decide(planned, evidence, rules.known, rules.strict, repeat, run_patched)
+            if rules.known and case.verdict == "known" and not evidence.facts:
+                crashed = rules.known.with_known_crash(planned, evidence)
+                patched = rules.known.excuse(planned, crashed, rules.strict, run_patched).evidence
         except BaseException:  # The engine is amid a scenario, as after a test's timeout.
             self.close()
             raise
         if evidence.facts:  # An engine that hangs as it starts is not started again anyway.
             self._hangs.add(case)
-        return Played(planned, evidence, case, slot.new_log_text())
+        return Played(planned, evidence, case, slot.new_log_text(), patched)
 
     def excuse(self, played: Played, known: KnownBugs) -> Excuse:
         """What is left of a failure beside the known bugs, whose patches it may try."""

@@ -1,10 +1,15 @@
 """MTP with a module for each draft. It reads ahead in prompts, and rewrites cached tokens."""
 
 import pytest
+from msgspec.structs import replace
 
+from cgcheck.bugs.records import built_in_bugs
+from cgcheck.core.evidence import RowError
+from cgcheck.results.verdict import decide
 from cgcheck.scenarios.long_form import RequestTable, long_form
-from tests.engines import kinds
+from tests.engines import VLLM, kinds
 from tests.faults.planted_faults.catalogue import EXPECTED
+from tests.samples import known
 
 SMALL = {"sizes": (4, 8), "seats": 2, "length": 64}
 REJECTED = long_form("rejected", {"one": 5}, [{"one": "draft 3"}, {"one": "draft 3 accept 0"}])
@@ -46,3 +51,22 @@ def test_a_fault_in_its_graphs_is_found_in_the_drafter_s_rows(start, fault):
     case = start(fault, "FULL_AND_PIECEWISE", setup="multi-mtp", **SMALL)(REJECTED)
     assert case.verdict == "fail" and EXPECTED[fault].kind in kinds(case)
     assert {finding.at.role for finding in case.findings} == {"first draft"}
+
+
+@pytest.mark.parametrize("setup", ["multi-mtp", "multi-mtp-served"])
+def test_vllm_s_race_accounts_only_for_the_drafter_after_more_tokens_than_a_warp(start, setup):
+    run = start("", "FULL_AND_PIECEWISE", setup=setup, **SMALL)
+
+    def verdict_with_a_wrong_row(role):
+        *_, last = (each for each in run.evidence.steps if each.id.role == role)
+        wrong = replace(last, against_solo=(RowError(0, 8, 1.3),))
+        steps = [wrong if each is last else each for each in run.evidence.steps]
+        return decide(
+            run.planned, replace(run.evidence, steps=steps), known(*built_in_bugs(), vllm=VLLM)
+        ).verdict
+
+    run("q1s33")
+    assert verdict_with_a_wrong_row("first draft") == "fail"
+    run("q1s34")
+    assert verdict_with_a_wrong_row("first draft") == "known"
+    assert verdict_with_a_wrong_row("target") == "fail"

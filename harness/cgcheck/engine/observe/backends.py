@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
 from cgcheck.core.evidence import Choices
 from cgcheck.core.spec import GraphSupport
+from cgcheck.engine import older_vllm
 from cgcheck.engine.kernels import compiler_of, kernels_taken
 
 
@@ -52,6 +53,7 @@ def choices_of(runner: Any) -> Choices:
         window or 0,
         compiler_of(runner.vllm_config),
         _builders(runner),
+        older_vllm.lookahead(runner.vllm_config) > 1,
     )
 
 
