@@ -7,7 +7,7 @@ from cgcheck.bugs.records import built_in_bugs
 from cgcheck.core.evidence import RowError
 from cgcheck.results.verdict import decide
 from cgcheck.scenarios.long_form import RequestTable, long_form
-from tests.engines import VLLM, kinds
+from tests.engines import VLLM, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 from tests.samples import known
 
@@ -70,3 +70,11 @@ def test_vllm_s_race_accounts_only_for_the_drafter_after_more_tokens_than_a_warp
     run("q1s34")
     assert verdict_with_a_wrong_row("first draft") == "known"
     assert verdict_with_a_wrong_row("target") == "fail"
+
+
+def test_vllm_s_race_does_not_hide_a_fault_in_the_drafter(start):
+    fault = "piecewise-graphs-run-only-the-first-mtp-module"
+    run = start(fault, "FULL_AND_PIECEWISE", setup="multi-mtp", **SMALL)
+    run("q3s36")
+    case = with_known_failures(run)
+    assert case.verdict == "fail" and "still fails with the known one's patch" in case.reason
