@@ -67,14 +67,22 @@ def test_the_last_run_that_has_an_engine_decides(home):
     assert f"[{FULL}/" in output and f"[{EAGER}/" not in output
 
 
-def test_an_engine_runs_again_if_it_lacks_a_case_or_an_excuse(home, tmp_path):
+def test_an_engine_runs_again_if_it_lacks_a_case_or_a_user_s_entry_has_excused_one(home, tmp_path):
     second = read_run(home / "second")
     (full,) = (case for case in second.cases if case.engine == FULL)
     excused = replace(
-        full, verdict="known", bugs=(BugMet("of another file", "proved", "Planted."),)
+        full, verdict="known", bugs=(BugMet("entry 1 of known.toml", "signature", "Planted."),)
     )
     saved(tmp_path / "earlier", replace(second, cases=[excused]))
-    status, output = call([*RUN, "--resume=earlier", "--collect-only", "-q"], tmp_path)
+    (tmp_path / "known.toml").write_text("""[[known]]
+        backend = "TRITON_ATTN"
+        finding = ["crash"]
+        reason = "Another bug."
+        link = "https://example.org/1"
+        vllm = ">=0.1"
+    """)
+    options = ["--resume=earlier", "--known-failures=known.toml", "--collect-only", "-q"]
+    status, output = call([*RUN, *options], tmp_path)
     assert status == 0 and f"[{EAGER}/" in output and f"[{FULL}/" in output
 
 

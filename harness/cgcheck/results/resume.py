@@ -35,7 +35,8 @@ def resumed_from(files: Sequence[Path], plan: Plan) -> Resumed:
 
     An engine is kept whole or not at all, since a case can depend on those before it.
     """
-    known = {bug.name for bug in plan.options.known}
+    # A user's entry is named by its place in a file, which may hold another one by now.
+    known = {bug.name for bug in plan.options.known if bug.built_in}
     left, parts = plan.cases, {}
     for file in dict.fromkeys(reversed(files)):
         earlier = read_run(file)
