@@ -24,9 +24,6 @@ RUNS = {
     for file in sorted(BASELINES.rglob("results.json"))
 }
 OF_A_GPU = [name for name in RUNS if name.startswith("nvidia-")]
-# The gate's baseline is older than these patches. Renewing it empties the set.
-NEWER_PATCHES = {"flash-attn-dcp-schedule", "flash-attn-window", "flashmla-fp8-chunks"}
-NEWER_PATCHES |= {"linear-one-token-prompt", "recurrent-placeholder-drafts"}
 
 
 @pytest.fixture(params=OF_A_GPU)
@@ -116,14 +113,11 @@ def test_each_backend_has_passed_the_exact_checks(run):
 
 def test_every_known_case_has_a_record_and_a_proof_if_that_has_a_patch(run):
     records = {bug.name: bug for bug in built_in_bugs()}
-    unproved = set()
     for case in run.cases:
         assert bool(case.bugs) == (case.verdict == "known"), case.id
         for met in case.bugs:
             assert met.outcome in EXCUSED and records[met.name].confirmed == VLLM, case.id
-            if (met.outcome == "proved") != bool(records[met.name].patch):
-                unproved.add(met.name)
-    assert unproved == (NEWER_PATCHES if run.selection.profile == "gate" else set())
+            assert (met.outcome == "proved") == bool(records[met.name].patch), case.id
 
 
 def test_nightly_shows_each_open_bug_in_the_cases_that_its_record_names():
