@@ -46,6 +46,7 @@ HEALTHY = {
     "mtp": ("mtp", {}),
     "multi-mtp": ("multi-mtp", {}),
     "eagle3": ("eagle3", {}),
+    "dspark": ("dspark", {}),
     "lora": ("lora", {}),
     "images": ("llama", {}),
     "whisper": (WHISPER, NARROW),
@@ -86,10 +87,6 @@ UNSEEN = {
         "scale-frozen-within-the-tolerance",
         "stale-scale-between-the-pieces",
         "stale-scale-outside-the-metadata",
-    ),
-    "moves a drafter's own tensor": (
-        "dspark-s-graphs-put-their-drafts-into-an-old-buffer",
-        "mtp-graphs-save-their-last-inputs-in-an-old-buffer",
     ),
     "changes only the drafts": (
         "assistant-attends-to-the-keys-of-rejected-drafts",

@@ -82,11 +82,20 @@ def test_wrong_compiled_code_is_not_blamed_on_the_graph(tmp_path):
     assert "torch.compile is at fault, and not the graph" in output
 
 
-def test_a_drafter_s_wrong_graph_is_told_from_its_target_s(tmp_path):
+@pytest.mark.parametrize(
+    ("setup", "said"), [("eagle3-served", "its logit is lower"), ("dspark", "does not flip it")]
+)
+def test_a_drafter_s_wrong_graph_is_told_from_its_target_s(tmp_path, setup, said):
     fault = "drafter-s-graphs-attend-wrongly"
-    findings, _ = first_verdict(tmp_path, "eagle3-served", "FULL_DECODE_ONLY", fault)
-    assert {each.kind for each in findings} == {"output-mismatch"}
+    findings, output = first_verdict(tmp_path, setup, "FULL_DECODE_ONLY", fault)
+    assert {each.kind for each in findings} == {"output-mismatch"} and said in output
     assert "target" not in {each.at.role for each in findings}
+
+
+def test_a_drafter_s_own_tensor_that_has_moved_is_named(tmp_path):
+    fault = "mtp-graphs-save-their-last-inputs-in-an-old-buffer"
+    _, output = first_verdict(tmp_path, "multi-mtp", "FULL_DECODE_ONLY", fault)
+    assert "moved-pointer: cached_target_hidden_states of the drafter" in output
 
 
 def test_a_model_that_takes_images_gets_some(tmp_path):

@@ -17,6 +17,7 @@ _IN_EVERY_RELEASE = ReleaseRules(decodes_prompt_tokens=False)
 COMPILER = "torch.compile"
 _TRUTHS: dict[Truth, tuple[Kind, Check, str, str]] = {
     "graph": ("output-mismatch", "bits", "", "the same step without its graph"),
+    "draft tokens": ("output-mismatch", "bits", "", "the same step without its graph"),
     "compiler": ("output-mismatch", "eager", COMPILER, "the same step without torch.compile"),
     "solo": ("reference-mismatch", "solo", "", "its request alone"),
 }
@@ -69,6 +70,8 @@ def mismatches(facts: LiveFacts, batch: LiveBatch, seen: Comparison) -> Iterator
     if seen.role != "target":
         below = f"{row.error:.3g} standard deviations (allowed {seen.allowed:.3g})"
         what = f"draft {row.token + 1} is not the eager drafter's: its logit is lower by {below}"
+    if seen.truth == "draft tokens":
+        what = f"draft {row.token + 1} is not the eager drafter's, and rounding does not flip it"
     if row.error >= NOT_FINITE:
         what = f"{what.partition(' is ')[0]} is NaN or infinite here or in {truth}"
     message = f"request {row.request}, {what}. Wrong requests: {len(seen.wrong)}."

@@ -15,7 +15,8 @@ from cgcheck.core.survey import Environment
 
 SAMPLED = re.compile(r"cgcheck-(batched|alone)-(\d+)-")
 """In the id of a request that `diagnose --real` sends twice: among others, and then alone."""
-Truth = Literal["graph", "compiler", "solo"]
+Truth = Literal["graph", "draft tokens", "compiler", "solo"]
+"""The second is the first, for a drafter whose logits cannot be seen."""
 """What a step is compared with: itself without its graph, itself without torch.compile, or its
 requests alone."""
 

@@ -7,6 +7,7 @@ import torch
 
 from cgcheck.engine.inspect.live.noise import Noise, Nudge
 from cgcheck.engine.inspect.live.samples import Samples
+from cgcheck.engine.tensors import row_errors
 
 ALONE = SimpleNamespace(any=lambda *flags: list(map(bool, flags)))
 
@@ -61,6 +62,39 @@ def test_a_nudge_changes_the_step_s_embeddings_alone_and_is_undone_after_an_exce
         assert 0 < (given - 1).abs().max() <= 0.01
         raise KeyError
     assert torch.equal(model[0].weight, before) and (given == 1).all()
+
+
+class Sink(torch.nn.Module):
+    """Its first token takes on an activation that swallows the embedding, and loses it again."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.stream = torch.nn.Embedding(8, 64), torch.nn.Identity()
+        self.register_buffer("massive", torch.zeros(8, 64))
+        self.massive[0, :4] = 2048
+
+    def forward(self, tokens, fused=False):
+        rows = self.embedding(tokens)
+        if fused:
+            return rows.float()
+        return (self.stream(rows + self.massive) - self.massive).float()
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_rounding_that_no_change_of_the_embeddings_reaches_is_noise_too(inside):
+    torch.manual_seed(0)
+    model, tokens = Sink().bfloat16().requires_grad_(False), torch.arange(8)
+    truth, fused = model(tokens), model(tokens, fused=True)
+    fused[5] *= 1.2
+
+    def sample(nudge):
+        with nudge._replace(inside=nudge.inside and inside).applied(model, tokens, []):
+            return row_errors(model(tokens), truth)
+
+    errors = row_errors(fused, truth)
+    wrong = errors > Noise(ALONE, 2**-8, 2).allowed(errors, sample)
+    assert wrong.nonzero().flatten().tolist() == ([5] if inside else [0, 5])
+    assert torch.equal(model(tokens), truth)
 
 
 def follow(samples, name, start, tokens):

@@ -60,13 +60,15 @@ def compiled_code_is_off():
 @patch
 def drafter_s_graphs_attend_wrongly():
     from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+    from vllm.v1.worker.gpu.spec_decode.dflash.speculator import DFlashSpeculator
 
-    capture, drafter = AutoRegressiveSpeculator.capture, []
+    drafter = []
+    for kind in (AutoRegressiveSpeculator, DFlashSpeculator):
 
-    def capture_wrongly(speculator):
-        drafter.append(speculator)
-        capture(speculator)
-        drafter.clear()
+        def capture_wrongly(speculator, capture=kind.capture):
+            drafter.append(speculator)
+            capture(speculator)
+            drafter.clear()
 
-    AutoRegressiveSpeculator.capture = capture_wrongly
+        kind.capture = capture_wrongly
     change_triton_launch(lambda a: {"q": -a["q"]} if drafter and capturing() else {})

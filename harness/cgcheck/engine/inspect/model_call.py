@@ -30,6 +30,9 @@ class ModelCall:
         with self._context(mode, skip_compiled=plain):
             return self._runner.model(**self._inputs.arguments)
 
+    def uncompiled(self) -> Any:
+        return self.direct(compiled=False)
+
     def _context(self, mode: Any, descriptor: type = BatchDescriptor, **more: Any) -> Any:
         batch = self._state.input_batch
         tokens, adapters = batch.num_tokens_after_padding, {}

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from cgcheck.core.evidence import RUNNER
 from cgcheck.core.spec import Mode
 from cgcheck.core.step import Role
@@ -17,6 +19,14 @@ from cgcheck.graphs.memory import Allocator
 
 MODES: dict[str, Mode] = {"NONE": "eager", "PIECEWISE": "piecewise", "FULL": "full"}
 SLOTS = "forward_slot_mapping"
+
+
+def drafter_roots(drafter: Any) -> dict[str, object]:
+    """Its own tensors are no metadata, but its graphs also hold the head that picks the drafts."""
+    if not hasattr(drafter, "model"):
+        return {}
+    own = {name: each for name, each in vars(drafter).items() if torch.is_tensor(each)}
+    return {"the drafter": SimpleNamespace(**own)}
 
 
 @dataclasses.dataclass

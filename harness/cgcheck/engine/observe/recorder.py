@@ -3,23 +3,19 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
 from vllm.sequence import IntermediateTensors
 
 from cgcheck.core.errors import BrokenRun
 from cgcheck.core.evidence import FreedMemory, ScalarChange, StepEvidence, TensorField
 from cgcheck.core.spec import Mode
 from cgcheck.core.step import Query, Role, Step, StepId
-from cgcheck.engine.observe.observer import Observer, Pass
+from cgcheck.engine.observe.observer import Observer, Pass, drafter_roots
 from cgcheck.engine.observe.snapshot import Held, Key, Snapshot, compare, readers, take_snapshot
 from cgcheck.engine.observe.walk import reachable_scalars
 from cgcheck.graphs import Block, Reader
 from cgcheck.graphs.memory import Allocator, blocks_held
-
-_DRAFTER = "the drafter"
 
 
 class _Capture(NamedTuple):
@@ -209,11 +205,7 @@ class Recorder(Observer):
         return tuple(FreedMemory(b.address, b.size, *user) for b, user in held if b not in now)
 
     def _drafter_tensors(self) -> Snapshot:
-        """They are no metadata, but its graphs also hold the head that picks the draft tokens."""
-        drafter = self.runner and self.runner.speculator
-        named = vars(drafter) if hasattr(drafter, "model") else {}
-        own = {name: each for name, each in named.items() if torch.is_tensor(each)}
-        return take_snapshot({_DRAFTER: SimpleNamespace(**own)})
+        return take_snapshot(drafter_roots(self.runner and self.runner.speculator))
 
     def _drafter_fields(self, seen: Pass) -> list[TensorField]:
         live = self._drafter_tensors() if seen.replayed else {}

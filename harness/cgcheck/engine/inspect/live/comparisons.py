@@ -21,7 +21,7 @@ from cgcheck.engine.tensors import rounding_type
 
 TOO_NOISY = "the model's own noise cannot be measured, or would hide any fault"
 _FOUND = "a fault had been found in such steps"
-_NOT_SAMPLED = "the drafter does not take its tokens from `sample_draft`"
+_OF_A_DRAFTER: tuple[Truth, ...] = ("graph", "draft tokens")
 _QUANTIZED = 2**-4
 """One rounding step of fp8."""
 _GROWTH, _GROWTH_WITH_TIES = 2, 8
@@ -56,8 +56,7 @@ class Comparisons:
 
     def without_the_compiler(self, batch: LiveBatch, step: RepeatedStep, eager: Rows) -> None:
         if not self._has_failed(batch, noise := self._noise("compiler")):
-            plain = functools.partial(step.call.direct, compiled=False)
-            errors = errors_of(eager, truth := step.run(plain))
+            errors = errors_of(eager, truth := step.run(plain := step.call.uncompiled))
             allowed = noise.allowed(errors, lambda nudge: errors_of(step.run(plain, nudge), truth))
             self._tell(batch, noise, "compiler", errors, allowed, _locator(step))
 
@@ -84,27 +83,33 @@ class Comparisons:
         self, batch: LiveBatch, drafts: RepeatedDrafts, roles: list[Role]
     ) -> None:
         """`roles` has that of each draft's pass."""
-        if self._has_failed(batch, noise := self._noise("graph", role=roles[0])):
+        noises = {truth: self._noise(truth, role=roles[0]) for truth in _OF_A_DRAFTER}
+        if any(self._has_failed(batch, noise) for noise in noises.values()):
             return
         gaps = drafts.gaps()
+        (by_logits,) = self._peers.any(drafts.was_sampled)
+        truth: Truth = "graph" if by_logits else "draft tokens"
+        gaps = gaps if by_logits else drafts.other_tokens()
         judged = (~gaps.isnan()).nonzero().flatten()
         errors, rounding = gaps[judged], drafts.rounding[judged]
 
         def sample(nudge: Nudge) -> torch.Tensor:
-            return (drafts.gaps(nudge)[judged] - errors).abs().nan_to_num(0) + rounding
+            if by_logits:
+                return (drafts.gaps(nudge)[judged] - errors).abs().nan_to_num(0) + rounding
+            return drafts.tipped_over(nudge)[judged].clamp(min=self._step)
 
         def locate(row: int) -> tuple[int, int]:
             return divmod(int(judged[row]), len(roles))
 
-        allowed = noise.allowed(errors, sample)
+        allowed = noises[truth].allowed(errors, sample)
         if len(errors):
             _, draft = locate(_closest(errors, allowed))
-            self._tell(batch, noise, "graph", errors, allowed, locate, roles[draft])
-        elif drafts.are_unseen:
-            self._watcher.skipped(batch, _NOT_SAMPLED)
+            self._tell(batch, noises[truth], truth, errors, allowed, locate, roles[draft])
 
     def _new_noise(self, truth: Truth, mode: Mode = "eager", role: Role = "target") -> Noise:
         """Only a rerun is sure to quantize the same numbers at the same places."""
+        if truth == "draft tokens":  # A flip shows no size, so every near tie has to tip over.
+            return Noise(self._peers, 2 * self._step, _GROWTH_WITH_TIES)
         if self._quantized and truth != "graph":
             return Noise(self._peers, _QUANTIZED, _GROWTH)
         return Noise(self._peers, self._step, _GROWTH_WITH_TIES if self._chooses else _GROWTH)
@@ -158,7 +163,15 @@ class Comparisons:
 
 
 def _sampler(step: RepeatedStep, eager: Rows) -> Callable[[Nudge], torch.Tensor]:
-    return lambda nudge: errors_of(step.run(step.call.direct, nudge), eager)
+    """What the compiler itself changes is no noise, so an uncompiled forward has its own base."""
+    uncompiled = functools.cache(lambda: step.run(step.call.uncompiled))
+
+    def sample(nudge: Nudge) -> torch.Tensor:
+        if nudge.inside and step.may_run_uncompiled:
+            return errors_of(step.run(step.call.uncompiled, nudge), uncompiled())
+        return errors_of(step.run(step.call.direct, nudge._replace(inside=False)), eager)
+
+    return sample
 
 
 def _closest(errors: torch.Tensor, allowed: torch.Tensor) -> int:

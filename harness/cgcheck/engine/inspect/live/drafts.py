@@ -1,7 +1,8 @@
 """Has a live drafter propose again without its graphs.
 
 Its graphs show nothing but their draft tokens, and rounding may flip those. So the eager drafter is
-made to take the same tokens, and is asked how far each one lies below its own choice.
+made to take the same tokens, and is asked how far each one lies below its own choice. Where a
+drafter's head picks by itself, a token that differs must be one that rounding can flip.
 """
 
 import contextlib
@@ -27,12 +28,10 @@ class RepeatedDrafts:
         self._drafts, self._wanted = drafts.clone(), wanted
         self.rounding = torch.zeros(drafts.numel())
         """What one rounding step of its logits adds to each gap."""
-        self._was_sampled = False
-
-    @property
-    def are_unseen(self) -> bool:
-        """It has made drafts, and the hook has seen none of them."""
-        return not self._was_sampled and bool((self._drafts >= 0).any())
+        self.was_sampled = False
+        """If not, the drafter's own head has picked the tokens, as DSpark's does."""
+        self.eager = self._drafts
+        """The drafts of the latest `gaps`."""
 
     def gaps(self, nudge: Nudge | None = None) -> torch.Tensor:
         """For each draft, in standard deviations of its logits. NaN if it cannot be judged."""
@@ -44,22 +43,25 @@ class RepeatedDrafts:
             call.apply_defaults()
             return self._take_the_same(call.arguments, found)
 
-        def eagerly(dispatch: Any, *args: Any, **kwargs: Any) -> Any:
-            return dispatch(*args, **kwargs | {"need_eager": True})
-
-        self._start.restore()
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(hooks.SAMPLE_DRAFT.around(sample, on=speculator))
-            for module in drafter_modules(speculator):
-                undo.enter_context(hooks.DISPATCH.around(eagerly, on=module))
-            if nudge:
-                tokens = torch.cat([speculator.input_buffers.input_ids, drafts.flatten()])
-                states = self._proposal.hidden_states
-                undo.enter_context(nudge.applied(speculator.model, tokens, states))
-            self._proposal.again()
+        with hooks.SAMPLE_DRAFT.around(sample, on=speculator):
+            self.eager = self._eagerly(nudge)
         found = found.where(self._wanted[:, None], torch.nan).flatten(1).cpu()
         self.rounding = found[1]
         return found[0]
+
+    def other_tokens(self) -> torch.Tensor:
+        """For each draft, 1 if it is its request's first that differs from `eager`, and else 0.
+
+        NaN if it cannot be judged.
+        """
+        differs = self.eager != self._drafts
+        first = differs & (differs.cumsum(1) == 1)
+        judged = self._wanted[:, None] & (self._drafts >= 0)
+        return first.float().where(judged, torch.nan).flatten().cpu()
+
+    def tipped_over(self, nudge: Nudge) -> torch.Tensor:
+        """For each draft, 1 if the nudge changes that draft of `eager` or an earlier one."""
+        return ((self._eagerly(nudge) != self.eager).cumsum(1) > 0).float().flatten().cpu()
 
     def finish(self, drafts: torch.Tensor) -> None:
         """Leaves the drafter's cache and buffers as its graphs had."""
@@ -67,8 +69,24 @@ class RepeatedDrafts:
         self._proposal.again()
         drafts.copy_(self._drafts)
 
+    def _eagerly(self, nudge: Nudge | None) -> torch.Tensor:
+        def without_graphs(dispatch: Any, *args: Any, **kwargs: Any) -> Any:
+            return dispatch(*args, **kwargs | {"need_eager": True})
+
+        speculator = self._speculator
+        self._start.restore()
+        with contextlib.ExitStack() as undo:
+            for module in drafter_modules(speculator):
+                undo.enter_context(hooks.DISPATCH.around(without_graphs, on=module))
+            if nudge:
+                tokens = torch.cat([speculator.input_buffers.input_ids, self._drafts.flatten()])
+                inputs = speculator.model, tokens, self._proposal.hidden_states
+                undo.enter_context(nudge._replace(inside=False).applied(*inputs))
+            drafts: torch.Tensor = self._proposal.again()
+        return drafts.clone()
+
     def _take_the_same(self, given: dict[str, Any], found: torch.Tensor) -> torch.Tensor:
-        rows, self._was_sampled = given["hidden_states"], True
+        rows, self.was_sampled = given["hidden_states"], True
         numbers = torch.arange(len(rows), device=rows.device) // given.get("num_steps", 1)
         place = numbers.clamp(max=len(self._drafts) - 1), given["draft_step"].expand(len(rows))
         tokens = self._drafts[place]

@@ -109,16 +109,21 @@ class LiveInspector:
     def _rerun(self, batch: LiveBatch, inputs: ModelInputs, start: Start, sent: Any) -> None:
         step = RepeatedStep(self._runner, self._descriptor, inputs, start, sent, bool(batch.names))
         with self._unobserved(), step.leaving_no_trace(), self._minding_objections(batch):
-            graphed = batch.dispatched != "eager"
-            eager = self._compare.without_the_graph(batch, step) if graphed else step.first
-            if not self._outputs.thorough:
-                return
-            matches = self._samples.follow(batch, step)
-            alone, large = self._peers.any(matches, batch.padded_tokens > _MOST_UNCOMPILED_TOKENS)
-            if self._is_compiled and not large and self._steps % _STEPS_FOR_EACH_UNCOMPILED == 1:
-                self._compare.without_the_compiler(batch, step, eager)
-            if alone:
-                self._compare.with_requests_alone(batch, step, eager, matches)
+            if self._outputs.thorough:
+                self._compare_thoroughly(batch, step)
+            elif batch.dispatched != "eager":
+                self._compare.without_the_graph(batch, step)
+
+    def _compare_thoroughly(self, batch: LiveBatch, step: RepeatedStep) -> None:
+        matches = self._samples.follow(batch, step)
+        alone, large = self._peers.any(matches, batch.padded_tokens > _MOST_UNCOMPILED_TOKENS)
+        step.may_run_uncompiled = not (self._is_compiled and large)
+        graphed = batch.dispatched != "eager"
+        eager = self._compare.without_the_graph(batch, step) if graphed else step.first
+        if self._is_compiled and not large and self._steps % _STEPS_FOR_EACH_UNCOMPILED == 1:
+            self._compare.without_the_compiler(batch, step, eager)
+        if alone:
+            self._compare.with_requests_alone(batch, step, eager, matches)
 
     def _propose(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._drafts_due:

@@ -5,12 +5,14 @@ chosen. One tolerance that is wide enough for those would hide garbage in all ot
 """
 
 import contextlib
+import itertools
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -29,6 +31,12 @@ class Nudge(NamedTuple):
     size: float
     """The most by which an element changes, as a share of its value."""
     seed: int
+    inside: bool = False
+    """It also moves each module's output by one rounding step, which takes an uncompiled forward.
+
+    An activation far above the embeddings, as on an attention sink, rounds the same however the
+    embeddings change. A fused kernel skips that rounding, and another kernel may tip it over.
+    """
 
     @contextlib.contextmanager
     def applied(
@@ -38,25 +46,28 @@ class Nudge(NamedTuple):
         places: list[tuple[torch.Tensor, Any]] = [(each, ...) for each in activations]
         places += _embeddings(model, tokens)
         kept = [(t, rows, t[rows].clone()) for t, rows in places if _rounds_finely(t)]
-        try:
+        hook = _output_nudger(self.seed)
+        with contextlib.ExitStack() as undo:
             for tensor, rows, values in kept:
-                seeded = torch.Generator(values.device).manual_seed(self.seed)
-                factors = torch.empty_like(values, dtype=torch.float32)
-                factors.uniform_(1 - self.size, 1 + self.size, generator=seeded)
-                tensor[rows] = (values * factors).to(values.dtype)
+                undo.callback(tensor.__setitem__, rows, values)
+                tensor[rows] = _moved(values, self.size, self.seed)
+            for module in model.modules() if self.inside else ():
+                undo.enter_context(module.register_forward_hook(hook))
             yield
-        finally:
-            for tensor, rows, values in kept:
-                tensor[rows] = values
 
 
 class Noise:
     """That of one comparison in one mode."""
 
     def __init__(self, peers: Peers, size: float, growth: int) -> None:
-        """Nudges begin at `size`, and grow to `growth` times that, which tips near ties over."""
+        """Nudges begin at `size`, and grow to `growth` times that, which tips near ties over.
+
+        Only the grown ones go `inside`, so that a typical row's tolerance stays as narrow.
+        """
         doublings = (1 << number // _SAMPLES_A_SIZE for number in range(_SAMPLES))
-        self._nudges = [Nudge(size * min(d, growth), seed) for seed, d in enumerate(doublings)]
+        self._nudges = [
+            Nudge(size * min(d, growth), seed, inside=d > 1) for seed, d in enumerate(doublings)
+        ]
         self._peers, self._largest = peers, 0.0
         self._medians: deque[float] = deque(maxlen=_REMEMBERED)
         self.exceeded = False
@@ -98,6 +109,24 @@ class Noise:
                 self._medians.append(float(moved.median()))
                 self._largest = max(self._largest, float(moved.max()))
         return tolerances()
+
+
+def _moved(values: torch.Tensor, size: float, seed: int) -> torch.Tensor:
+    seeded = torch.Generator(values.device).manual_seed(seed)
+    factors = torch.empty_like(values, dtype=torch.float32)
+    return (values * factors.uniform_(1 - size, 1 + size, generator=seeded)).to(values.dtype)
+
+
+def _output_nudger(seed: int) -> Callable[[Any, Any, Any], Any]:
+    """A forward hook. Tensor-parallel ranks move what they all have in the same way."""
+    seeds = itertools.count(seed, _SAMPLES)
+
+    def move(values: torch.Tensor) -> torch.Tensor:
+        if values.dtype not in (torch.float16, torch.bfloat16):  # A scale may have to stay exact.
+            return values
+        return _moved(values, torch.finfo(values.dtype).eps / 2, next(seeds))
+
+    return lambda _module, _inputs, output: tree_map_only(torch.Tensor, move, output)
 
 
 def _embeddings(model: Any, tokens: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -16,7 +16,7 @@ from cgcheck.core.live import LiveBatch, LiveFacts, Watcher
 from cgcheck.core.step import Role
 from cgcheck.engine.observe.live.captures import Capture
 from cgcheck.engine.observe.live.rows import RowSums
-from cgcheck.engine.observe.observer import Observer, Pass
+from cgcheck.engine.observe.observer import Observer, Pass, drafter_roots
 from cgcheck.engine.observe.snapshot import Snapshot
 from cgcheck.engine.source_line import culprit
 from cgcheck.graphs import Block
@@ -30,6 +30,7 @@ class LiveRecorder(Observer):
         super().__init__(allocator)
         self._watcher, self._rows = watcher, RowSums(pinned)
         self.off = False
+        self.drafter: Any = None
         self.facts: LiveFacts | None = None
         """Once the graphs are captured."""
         self.serves = False
@@ -129,7 +130,7 @@ class LiveRecorder(Observer):
                 self._watcher.started(self.facts)
             return
         if not self._capturing:
-            snapshot = self.current.snapshot()
+            snapshot = self._with_the_drafter().snapshot()
             self._capturing = Capture(snapshot), snapshot, self.allocator.blocks()
         capture, snapshot, blocks = self._capturing
         capture.add(graph.launches(), snapshot, blocks)
@@ -142,7 +143,7 @@ class LiveRecorder(Observer):
         fields: tuple[TensorField, ...] = ()
         freed = capture.newly_freed()
         if (site := self._sites.get(graph)) is None:
-            self._checked, fields = capture, capture.changed_fields(self.current)
+            self._checked, fields = capture, capture.changed_fields(self._with_the_drafter())
             self.current.replayed = [graph]
         else:
             where = f"in the graph captured at {site or 'an unknown line'}"
@@ -181,6 +182,11 @@ class LiveRecorder(Observer):
             blocks = set(self.allocator.blocks())
             for capture in set(self._captures.values()):
                 capture.look_for_frees(blocks)
+
+    def _with_the_drafter(self) -> Pass:
+        if self.drafter and self.current.roots:
+            self.current.roots = {**self.current.roots, **drafter_roots(self.drafter)}
+        return self.current
 
     def _let_go(self) -> None:
         """Holding a tensor would keep its memory, and could hide a fault."""
