@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from cgcheck.core.errors import BadInput, choose
 from cgcheck.core.finding import KINDS
+from cgcheck.engine.config import takes_a_plain_cache
 from cgcheck.planning.gpus import visible_gpus
 from cgcheck.planning.matrix import read_matrix
 from cgcheck.process import mps
@@ -47,6 +48,8 @@ HEALTHY = {
     "multi-mtp": ("multi-mtp", {}),
     "eagle3": ("eagle3", {}),
     "dspark": ("dspark", {}),
+    "fp8": ("fp8", {}),
+    "invariant": ("invariant", {}),
     "lora": ("lora", {}),
     "images": ("llama", {}),
     "whisper": (WHISPER, NARROW),
@@ -66,6 +69,7 @@ FAULTS = [
 """The setups of other kinds of model have no tokenizer or processor, which their servers need."""
 UNSEEN = {
     "changes no real row": (
+        "backend-silently-swapped",
         "dflash-keeps-the-context-slots-of-padding",
         "dummy-run-keeps-slots",
         "eager-repeat-replays-a-graph",
@@ -78,16 +82,21 @@ UNSEEN = {
     ),
     "is as wrong in a plain prefill": (
         "attention-s-output-skips-its-adapter",
+        "chunks-twice-as-long",
         "scale-off-by-a-tenth",
     ),
     "stays within rounding": (
+        "cache-write-depends-on-padding",
         "drafter-scales-over-padding-rows",
         "masked-entries-not-quite-zero",
         "queries-scaled-per-tensor",
+        "scale-frozen-behind-other-splits",
         "scale-frozen-within-the-tolerance",
+        "stale-scale-behind-other-splits",
         "stale-scale-between-the-pieces",
         "stale-scale-outside-the-metadata",
     ),
+    "needs leftovers that the traffic does not leave": ("scale-taken-over-padding-rows",),
     "changes only the drafts": (
         "assistant-attends-to-the-keys-of-rejected-drafts",
         "drafter-goes-on-from-rejected-drafts",
@@ -118,10 +127,12 @@ def line_for(name, models):
     if name in FAULTS:
         expected, (setup, _, graphs) = EXPECTED[name], EXPECTED[name].engine.partition("/")
         setup = SETUPS[setup]
-        backend = None if setup.recurrent or setup.fixed_backends else expected.backend
+        named = not (setup.recurrent or setup.fixed_backends) and takes_a_plain_cache(
+            expected.backend
+        )
+        backend = expected.backend if named else None
         graphs = graphs or "FULL_AND_PIECEWISE"
         line = llava(name, graphs) if setup.images else line_of(setup, backend, graphs)
-        line.variables["VLLM_BATCH_INVARIANT"] = str(int(setup.batch_invariant))
         line.variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # It saves an import of vLLM.
         return line._replace(patches=(name, *line.patches))
     model, options = (HEALTHY | BUGS)[name]

@@ -60,7 +60,7 @@ def line_of(setup, backend=None, graphs=None, emulated=False):
         "load_format": DRAWN if setup.no_reference else None,
         "lora_modules": [f"a{n}={folder}" for n, folder in enumerate(checkpoints.adapters)],
     }
-    variables = dict(OFFLINE)
+    variables = OFFLINE | {"VLLM_BATCH_INVARIANT": str(int(setup.batch_invariant))}
     if graphs:
         compiled = (
             {"mode": 3, "backend": setup.compiler} if setup.compiler != "none" else {"mode": 0}
@@ -79,7 +79,8 @@ def line_of(setup, backend=None, graphs=None, emulated=False):
         options["speculative_config"] = speculation(setup, backend)
     folder = config_folder(setup.model) if setup.no_reference else checkpoints.models[0]
     draws = setup.no_reference or (setup.drafter and not setup.has_draft_model)
-    line = ServeLine(str(folder), options, variables, ("drawn-weights",) if draws else ())
+    patches = {"drawn-weights": draws, "calibrated-kv-scales": "kv_cache_dtype" in setup.options}
+    line = ServeLine(str(folder), options, variables, tuple(filter(patches.get, patches)))
     return line.changed(**setup.options)
 
 

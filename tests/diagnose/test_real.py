@@ -70,8 +70,16 @@ def test_a_wrong_graph_is_traced_to_its_layer_and_another_line_passes(tmp_path):
     assert call([*CGCHECK, "report", "out"], tmp_path)[0] == 1
 
 
-def test_what_is_wrong_without_a_graph_too_shows_against_the_request_alone(tmp_path):
-    findings, output = first_verdict(tmp_path, "llama", "FULL", "newest-key-dropped")
+@pytest.mark.parametrize(
+    ("setup", "fault"),
+    [
+        ("llama", "newest-key-dropped"),
+        ("drafts", "rejected-drafts-kept"),
+        ("llama", "cached-blocks-misplaced"),
+    ],
+)
+def test_what_is_wrong_without_a_graph_too_shows_against_the_request_alone(tmp_path, setup, fault):
+    findings, output = first_verdict(tmp_path, setup, "FULL", fault)
     assert [(each.kind, each.check) for each in findings] == [("reference-mismatch", "solo")]
     assert "Neither the graph nor torch.compile is at fault" in output
 

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from cgcheck.core.finding import Finding
-from cgcheck.core.live import Graph, Serving
+from cgcheck.core.live import GRAPH_IN_DOUBT, TOO_NOISY, Graph, Serving
 from cgcheck.diagnose.real.coverage import describe_coverage
 from cgcheck.diagnose.real.requests import Requests
 from cgcheck.diagnose.real.server import serving
@@ -89,6 +89,14 @@ def test_a_pass_needs_a_rerun_and_a_request_alone(mode, reruns, solo, why):
     run = Run(format=FORMAT, environment=FACTS.environment, cases=[case])
     said = Trial(run, [report(solo=solo)]).why_no_verdict
     assert why in said and bool(said) == bool(why)
+
+
+@pytest.mark.parametrize(("why", "said"), [(TOO_NOISY, ""), (GRAPH_IN_DOUBT, GRAPH_IN_DOUBT)])
+def test_a_graph_step_that_differed_and_was_not_judged_forbids_a_pass(why, said):
+    (seen := report(solo=1)).skipped[why] += 1
+    case = Case("a/b/c/d", "a", "full", "decode", False, "pass", (), steps=2, reruns=1)
+    run = Run(format=FORMAT, environment=FACTS.environment, cases=[case])
+    assert Trial(run, [seen]).why_no_verdict == said
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ def mismatches(facts: LiveFacts, batch: LiveBatch, seen: Comparison) -> Iterator
     if row.error >= NOT_FINITE:
         what = f"{what.partition(' is ')[0]} is NaN or infinite here or in {truth}"
     message = f"request {row.request}, {what}. Wrong requests: {len(seen.wrong)}."
+    message += "" if seen.allowed else " VLLM_BATCH_INVARIANT promises equal bits."
     message += f" First wrong layer: {seen.layer}." if seen.layer else ""
     more = {"field": field, "layer": seen.layer, "requests": seen.wrong, "check": check}
     yield finding_at(batch.evidence(seen.role, facts.rank), kind, message, **more)

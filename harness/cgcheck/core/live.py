@@ -15,6 +15,9 @@ from cgcheck.core.survey import Environment
 
 SAMPLED = re.compile(r"cgcheck-(batched|alone)-(\d+)-")
 """In the id of a request that `diagnose --real` sends twice: among others, and then alone."""
+TOO_NOISY = "the model's own noise cannot be measured, or would hide any fault"
+GRAPH_IN_DOUBT = f"the step differs without its graph, and {TOO_NOISY}"
+"""Why a rerun was skipped. After the second, `diagnose --real` gives no verdict."""
 Truth = Literal["graph", "draft tokens", "compiler", "solo"]
 """The second is the first, for a drafter whose logits cannot be seen."""
 """What a step is compared with: itself without its graph, itself without torch.compile, or its

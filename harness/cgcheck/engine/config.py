@@ -54,7 +54,7 @@ def engine_arguments(
     arguments: dict[str, Any] = {
         **model_arguments(folder, setup.images),
         "dtype": setup.dtype,
-        "attention_backend": backend if _takes_a_plain_cache(backend) else None,
+        "attention_backend": backend if takes_a_plain_cache(backend) else None,
         "max_model_len": limits.max_model_len,
         "max_num_seqs": limits.max_num_seqs,
         "max_num_batched_tokens": limits.max_num_batched_tokens + drafter_room,
@@ -133,7 +133,7 @@ def _set_batch_invariance(invariant: bool) -> None:
             vars(module)["is_batch_invariant"] = invariant
 
 
-def _takes_a_plain_cache(backend: str | None) -> bool:
+def takes_a_plain_cache(backend: str | None) -> bool:
     """One that does not cannot be named: vLLM leaves some layers unpacked, and picks for each."""
     return not backend or AttentionBackendEnum[backend].get_class().supports_kv_cache_dtype("auto")
 

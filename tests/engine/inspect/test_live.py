@@ -97,7 +97,7 @@ def test_rounding_that_no_change_of_the_embeddings_reaches_is_noise_too(inside):
     assert torch.equal(model(tokens), truth)
 
 
-def follow(samples, name, start, tokens):
+def follow(samples, name, start, tokens, prompting=True):
     """Beside a request that is not sampled. A row's value is its token."""
     ids = torch.tensor([9, *tokens])
     step = SimpleNamespace(
@@ -109,7 +109,8 @@ def follow(samples, name, start, tokens):
         first={"final": ids[:, None]},
         places=range(len(ids)),
     )
-    return [(m.batched.position, int(m.batched.values)) for m in samples.follow(None, step)]
+    matches = samples.follow(SimpleNamespace(prompting=[False, prompting]), step)
+    return [(match.batched.position, int(match.batched.values)) for match in matches]
 
 
 def test_rows_behind_a_rejected_draft_are_not_compared():
@@ -125,3 +126,13 @@ def test_rows_are_compared_from_a_cached_prefix_up_to_the_first_other_token():
     follow(samples, "batched", 2, [3, 4, 5, 6])
     assert follow(samples, "alone", 0, [1, 2, 3, 99, 5]) == [(2, 3)]
     assert follow(samples, "alone", 5, [6]) == []
+
+
+@pytest.mark.parametrize(
+    ("prompting", "rows"), [(True, [(0, 1), (1, 99), (2, 3)]), (False, [(0, 1)])]
+)
+def test_a_token_that_the_server_kept_and_did_not_answer_with_is_compared(prompting, rows):
+    samples = Samples()
+    follow(samples, "batched", 0, [1, 99])
+    follow(samples, "batched", 2, [3])
+    assert follow(samples, "alone", 0, [1, 2, 3], prompting) == rows

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 
 from .catalogue import patch
-from .tools import after_triton_build, capturing, change_triton_launch
+from .tools import after, after_triton_build, capturing, change_triton_launch, model_runner
 
 
 @patch
@@ -34,6 +34,14 @@ def segfault_after_some_steps():
 def drawn_weights():
     """Lets a server load a model that has no checkpoint, with `--load-format cgcheck`."""
     import cgcheck.engine.models.loading  # noqa: F401
+
+
+@patch
+def calibrated_kv_scales():
+    """As a checkpoint would bring for an fp8 cache."""
+    from cgcheck.engine.drive.kv_scales import set_kv_scales
+
+    after(model_runner().GPUModelRunner, "load_model", lambda runner, _: set_kv_scales(runner))
 
 
 @patch

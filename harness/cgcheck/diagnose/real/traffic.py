@@ -63,6 +63,8 @@ class Traffic:
             self.doing = "prefixes on idle ranks"
             for rank in self._ranks:
                 await self._prefix_on_an_idle_rank(Route(base, rank))
+        self.doing = "shared prefixes"
+        await self._shared_prefix(Route(base, self._ranks[0]))
         self.doing = "long contexts"
         await self._long_contexts()
         self.doing, deadline = "random traffic", time.monotonic() + self._amount.seconds
@@ -149,6 +151,16 @@ class Traffic:
                 task.cancel()
         exact = not self._facts.serving.approximates_prefixes
         await self._sampled([(self._requests.plain(prompt, 1), exact)], idle)
+
+    async def _shared_prefix(self, route: Route) -> None:
+        """One request has all of a cached prompt, and another parts from it inside a block."""
+        block, tokens = self._facts.setup.options["block_size"], min(4, self._room // 4)
+        prompt = self._requests.prompt(min(3 * block + 2, self._room - tokens))
+        await self._send_all([prompt], 1, route)
+        own = min(block // 2 + 2, len(prompt) // 2)
+        prompts = prompt, prompt[: len(prompt) - own] + self._requests.prompt(own)
+        exact = not self._facts.serving.approximates_prefixes
+        await self._sampled([(self._requests.plain(p, tokens), exact) for p in prompts], route)
 
     async def _long_contexts(self) -> None:
         tokens = min(8, self._room // 4)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import aiohttp
 
 from cgcheck.core.finding import Finding
-from cgcheck.core.live import LiveFacts
+from cgcheck.core.live import GRAPH_IN_DOUBT, LiveFacts
 from cgcheck.core.text import abridged, counted
 from cgcheck.diagnose.real.client import Client, Refused, connected
 from cgcheck.diagnose.real.server import Server
@@ -64,6 +64,8 @@ class Trial:
         """Of one without findings."""
         if problem := (self.run.incomplete if self.run else "") or self.problem:
             return problem
+        if any(report.skipped[GRAPH_IN_DOUBT] for report in self.reports):
+            return GRAPH_IN_DOUBT
         cases = self.run.cases if self.run else []
         for mode in {case.mode for case in cases} - {"eager"}:
             if not any(case.reruns for case in cases if case.mode == mode):

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy
 import torch
+from vllm import envs
 
 from cgcheck.core.evidence import RowError
-from cgcheck.core.live import Comparison, LiveBatch, Truth, Watcher
+from cgcheck.core.live import GRAPH_IN_DOUBT, TOO_NOISY, Comparison, LiveBatch, Truth, Watcher
 from cgcheck.core.spec import Mode
 from cgcheck.core.step import Role
 from cgcheck.engine.inspect.live.caches import Caches
 from cgcheck.engine.inspect.live.drafts import RepeatedDrafts
 from cgcheck.engine.inspect.live.noise import MOST_NOISE, Noise, Nudge
+from cgcheck.engine.inspect.live.noise_sampler import NoiseSampler
 from cgcheck.engine.inspect.live.peers import Peers
 from cgcheck.engine.inspect.live.samples import Match
 from cgcheck.engine.inspect.live.step import RepeatedStep, Rows, errors_of
 from cgcheck.engine.tensors import rounding_type
 
-TOO_NOISY = "the model's own noise cannot be measured, or would hide any fault"
 _FOUND = "a fault had been found in such steps"
 _OF_A_DRAFTER: tuple[Truth, ...] = ("graph", "draft tokens")
 _QUANTIZED = 2**-4
@@ -40,6 +41,7 @@ class Comparisons:
         # Experts and sparse attention choose, and rounding can tip a near tie either way.
         self._chooses = model.is_moe or hasattr(model.hf_text_config, "index_topk")
         self._noise = functools.cache(self._new_noise)
+        self._invariant = envs.VLLM_BATCH_INVARIANT and runner.device.type != "cpu"
         self.reruns_diverge = False
         """A forward may advance some state that is not saved, and reruns would then do harm."""
 
@@ -48,7 +50,8 @@ class Comparisons:
         eager, noise = step.run(step.call.direct), self._noise("graph", batch.dispatched)
         if not self._has_failed(batch, noise):
             errors = errors_of(step.first, eager)
-            allowed = noise.allowed(errors, _sampler(step, eager))
+            allowed = noise.allowed(errors, NoiseSampler(step, eager, self._peers))
+            allowed = torch.zeros_like(allowed) if self._invariant else allowed
             layer = self._first_wrong_layer(step, errors, allowed) if noise.exceeded else ""
             self._tell(batch, noise, "graph", errors, allowed, _locator(step), layer=layer)
             self.reruns_diverge |= noise.typical > MOST_NOISE
@@ -70,8 +73,10 @@ class Comparisons:
         if matches:
             kept = torch.stack([match.batched.values for match in matches])
             errors = errors_of({"final": kept}, {"final": eager["final"][rows].cpu()})
-        sample, on_context = _sampler(step, eager), [match.on_context for match in matches]
+        sample, on_context = NoiseSampler(step, eager, self._peers), [m.on_context for m in matches]
         allowed = noise.allowed(errors, lambda nudge: sample(nudge)[rows], on_context)
+        if self._invariant:  # A decode may take other kernels than a prefill.
+            allowed[[n for n, match in enumerate(matches) if match.in_first_chunks]] = 0
         if matches:
             wrong = (errors > allowed).nonzero().flatten().tolist() or [_closest(errors, allowed)]
             earliest = matches[wrong[0]].batched.batch
@@ -151,7 +156,8 @@ class Comparisons:
         if not len(errors):  # A dummy run.
             return
         if noise.is_useless and errors.any():
-            self._watcher.skipped(batch, TOO_NOISY)
+            of_the_graph = (truth, role) == ("graph", "target")
+            self._watcher.skipped(batch, GRAPH_IN_DOUBT if of_the_graph else TOO_NOISY)
             return
         worst, wrong = RowError(0, 0, 0), (errors > allowed).nonzero().flatten().tolist()
         if errors[row := _closest(errors, allowed)]:
@@ -160,18 +166,6 @@ class Comparisons:
         self._watcher.rerun(
             batch, Comparison(truth, role, worst, float(allowed[row]), requests, layer)
         )
-
-
-def _sampler(step: RepeatedStep, eager: Rows) -> Callable[[Nudge], torch.Tensor]:
-    """What the compiler itself changes is no noise, so an uncompiled forward has its own base."""
-    uncompiled = functools.cache(lambda: step.run(step.call.uncompiled))
-
-    def sample(nudge: Nudge) -> torch.Tensor:
-        if nudge.inside and step.may_run_uncompiled:
-            return errors_of(step.run(step.call.uncompiled, nudge), uncompiled())
-        return errors_of(step.run(step.call.direct, nudge._replace(inside=False)), eager)
-
-    return sample
 
 
 def _closest(errors: torch.Tensor, allowed: torch.Tensor) -> int:

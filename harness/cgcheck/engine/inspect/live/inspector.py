@@ -12,12 +12,12 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu import model_runner
 
-from cgcheck.core.live import LiveBatch, Outputs, Watcher
+from cgcheck.core.live import TOO_NOISY, LiveBatch, Outputs, Watcher
 from cgcheck.core.step import Role
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.inspect import patches
 from cgcheck.engine.inspect.live.caches import Caches
-from cgcheck.engine.inspect.live.comparisons import TOO_NOISY, Comparisons
+from cgcheck.engine.inspect.live.comparisons import Comparisons
 from cgcheck.engine.inspect.live.drafts import RepeatedDrafts
 from cgcheck.engine.inspect.live.peers import Peers
 from cgcheck.engine.inspect.live.safety import why_not_this_server, why_not_this_step

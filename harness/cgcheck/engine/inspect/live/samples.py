@@ -28,14 +28,22 @@ class Match(NamedTuple):
     batched: KeptRow
     on_context: bool
 
+    @property
+    def in_first_chunks(self) -> bool:
+        """Neither of the two rows has read the KV cache of an earlier step."""
+        return not (self.on_context or self.batched.batch.starts[self.batched.request])
+
 
 class _History:
     def __init__(self) -> None:
         self.tokens: dict[int, int] = {}
         self.rows: dict[int, KeptRow] = {}
+        self.context = 0
+        """The tokens that its latest step has read from the KV cache."""
 
     def forget_from(self, start: int) -> None:
         """A step that goes back follows rejected drafts, or a preemption."""
+        self.context = start
         while self.tokens and (last := next(reversed(self.tokens))) >= start:
             del self.tokens[last]
             self.rows.pop(last, None)
@@ -63,7 +71,8 @@ class Samples:
             history.tokens |= {start + n: tokens[row] for n, row in enumerate(span)}
             rows = {start + n: among[row] for n, row in enumerate(span) if row in among}
             if tag[1] == "alone":
-                matches += _matches(self._histories["batched", tag[2]], history, rows, start > 0)
+                batched = self._histories["batched", tag[2]]
+                matches += _matches(batched, history, rows, bool(batch.prompting[place]))
                 continue
             last = dict(list(rows.items())[-_ROWS_A_STEP:])
             for position, values in zip(
@@ -76,11 +85,15 @@ class Samples:
 
 
 def _matches(
-    batched: _History, alone: _History, rows: dict[int, int], on_context: bool
+    batched: _History, alone: _History, rows: dict[int, int], is_prompt: bool
 ) -> Iterator[Match]:
-    """Up to the first token that differs, as rounding may change what a request generates."""
+    """Up to the first token that differs, as rounding may change what a request generates.
+
+    A prompt holds the tokens that the server has answered with. If the server went on from any
+    others, such as rejected drafts, that is a fault, and their rows show it.
+    """
     others = (at for at, token in alone.tokens.items() if batched.tokens.get(at, token) != token)
-    end = next(others, None)
+    end = next((at for at in others if not is_prompt or at >= batched.context), None)
     for position, row in rows.items():
         if position in batched.rows and (end is None or position < end):
-            yield Match(row, batched.rows[position], on_context)
+            yield Match(row, batched.rows[position], alone.context > 0)
