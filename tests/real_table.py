@@ -41,7 +41,6 @@ HEALTHY = {
     "connector": ("llama", {"kv_offloading_size": 1, "kv_cache_memory_bytes": 1 << 26}),
     "mla": ("mla", {"attention_backend": "TRITON_MLA"}),
     "hybrid": ("mamba-defaults", {}),
-    "hybrid-mtp": ("qwen-mtp", {"gdn_prefill_backend": "triton"}),
     "dp2": ("dp2", {}),
     "experts": ("experts", {}),
     "mtp": ("mtp", {}),
@@ -60,6 +59,7 @@ HEALTHY = {
 BUGS = {
     "flash-attn-heads-of-64": (SMOLLM2, {"compilation_config": {"cudagraph_mode": "FULL"}}),
     "bert-token-types": (RERANKER, {}),
+    "recurrent-placeholder-drafts": ("qwen-mtp", {"gdn_prefill_backend": "triton"}),
 }
 FAULTS = [
     name

@@ -106,6 +106,12 @@ def test_a_drafter_s_own_tensor_that_has_moved_is_named(tmp_path):
     assert "moved-pointer: cached_target_hidden_states of the drafter" in output
 
 
+def test_a_backend_that_cannot_be_emulated_is_not_called_faulty(tmp_path):
+    words, variables = command("llama", "FULL", attention_backend="FLEX_ATTENTION")
+    status, output = call(words, tmp_path, variables)
+    assert status == 3 and "FLEX_ATTENTION cannot be emulated" in output, output
+
+
 def test_a_model_that_takes_images_gets_some(tmp_path):
     setup = replace(SETUPS["llama"], limits=LIMITS)
     words, variables = command_of(line_with_images(setup, tmp_path / "llava", "FULL", True))

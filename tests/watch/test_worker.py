@@ -4,9 +4,9 @@ import pytest
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from cgcheck.core.evidence import FreedMemory
+from cgcheck.core.evidence import FreedMemory, RowError
 from cgcheck.core.limits import Limits
-from cgcheck.core.live import LiveBatch, LiveFacts, Outputs
+from cgcheck.core.live import Comparison, LiveBatch, LiveFacts, Outputs
 from cgcheck.core.spec import EngineSpec, Setup
 from cgcheck.core.survey import Environment
 from cgcheck.results.run import read_run
@@ -115,3 +115,14 @@ def test_any_steps_become_a_file_that_fits_its_own_engine(tmp_path_factory, step
     (read,) = read_scenarios(file)
     assert beyond_limits(read, read.engine) is None
     assert [query.count for query in read.steps[-1].queries] == [count for *_, count in steps[-1]]
+
+
+@pytest.mark.parametrize(("spoiled", "named"), [("new", True), ("old", False)])
+def test_a_bug_is_named_from_the_wrong_request_s_previous_step(tmp_path, spoiled, named):
+    padded = batch(("old", 9, 4, False), ("new", 0, 4, True))._replace(prompt_lengths=(5, 1))
+    later = batch(("new", 4, 4, False), ("old", 13, 4, False), number=2)._replace(before=padded)
+    place, environment = later.names.index(spoiled), Environment("GPU", vllm="0.36.0")
+    watched = worker(tmp_path, backend="MAMBA2", environment=environment)
+    watched.rerun(later, Comparison("solo", "target", RowError(place, 1, 1.1), 0.01, (place,)))
+    bugs = [bug.name for case in read_run(tmp_path).cases for bug in case.bugs]
+    assert bugs == ["recurrent-placeholder-drafts"] * named

@@ -110,6 +110,9 @@ class LiveBatch(NamedTuple):
     dispatched: Mode
     padded_requests: int
     padded_tokens: int
+    prompt_lengths: Sequence[int] = ()
+    before: "LiveBatch | None" = None
+    """The previous step of this one's wrong request, which may have spoiled its cache."""
 
     def step(self) -> Step:
         shapes = enumerate(zip(self.starts, self.counts, self.prompting, strict=True))

@@ -141,6 +141,7 @@ def test_a_builder_that_takes_the_host_s_even_lengths_for_true_is_found(start):
         ("dflash-captures-with-a-copy-of-seq-lens", "drafts 3", 12),
         ("dflash-keeps-the-context-slots-of-padding", "the last of four with drafts leaves", 16),
         ("dspark-s-graphs-put-their-drafts-into-an-old-buffer", "drafts 3", 12),
+        ("lilicorr-s-graphs-score-their-candidates-by-old-anchors", "drafts 3", 12),
         ("assistant-attends-to-the-keys-of-rejected-drafts", "drafts 3", 12),
     ],
 )

@@ -265,6 +265,17 @@ def dspark_s_graphs_put_their_drafts_into_an_old_buffer():
     after(DSparkSpeculator, "capture", move)
 
 
+@fault("TRITON_ATTN", "moved-pointer", engine="lilicorr")
+def lilicorr_s_graphs_score_their_candidates_by_old_anchors():
+    from vllm.v1.worker.gpu.spec_decode.lilicorr.speculator import LiLiCorrSpeculator
+
+    def move(speculator, _):
+        speculator.old_buffers = [speculator.anchor_hidden]
+        speculator.anchor_hidden = speculator.anchor_hidden.clone()
+
+    after(LiLiCorrSpeculator, "capture", move)
+
+
 @fault("TRITON_ATTN", "reference-mismatch", engine="assistant")
 def assistant_attends_to_the_keys_of_rejected_drafts():
     drafter_goes_on_from_rejected_drafts()

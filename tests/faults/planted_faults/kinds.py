@@ -1,6 +1,8 @@
 """Faults in other kinds of model, and in other ways to serve."""
 
+import contextlib
 import functools
+from unittest import mock
 
 from .catalogue import fault
 from .tools import after, capturing, model_runner
@@ -178,3 +180,39 @@ def transformers_graphs_make_their_own_positions():
         return original(model, input_ids, own, *args, **kwargs)
 
     Base.forward = forward
+
+
+@fault("FLASH_ATTN", "output-mismatch", engine="offload")
+def offloaded_weights_are_pinned_again_after_the_capture():
+    from vllm.platforms import current_platform
+
+    def pin_again(runner, _):
+        weights = runner.model.parameters()
+        runner.old_weights = []
+        for weight in (each for each in weights if hasattr(each, "_vllm_is_uva_offloaded")):
+            old, pinned = weight.data, weight.data.cpu().pin_memory()
+            weight.data = current_platform.get_accelerator_view_from_cpu_tensor(pinned)
+            runner.old_weights += [old.zero_(), pinned]
+
+    after(model_runner().GPUModelRunner, "capture_model", pin_again)
+
+
+@fault("FLASH_ATTN", "output-mismatch", engine="prefetch")
+def graphs_prefetch_no_weights():
+    """Each layer then runs on the weights that were last copied into the shared buffer."""
+    from vllm.model_executor.offloader.prefetch import _ModuleOffloader
+
+    original = _ModuleOffloader.start_onload_to_static
+
+    def start(offloader):
+        with mock.patch.dict(offloader._param_offloaders, clear=capturing()):
+            original(offloader)
+
+    _ModuleOffloader.start_onload_to_static = start
+
+
+@fault("FLASH_ATTN", "output-mismatch", engine="partition")
+def inductor_s_partitions_take_in_the_attention():
+    from vllm.compilation import backends
+
+    backends.inductor_partition_rule_context = lambda _: contextlib.nullcontext()

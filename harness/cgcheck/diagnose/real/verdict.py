@@ -21,7 +21,9 @@ from cgcheck.session.live.tally import describe_skips
 
 _NEVER = ("what is wrong in a plain eager prefill too", "sampling")
 _FINDINGS_SHOWN, _CASES_SHOWN, _LOG_LINES = 4, 3, 8
-_EXCEPTION = re.compile(r"(?:^|\] |\) )([\w.]*(?:Error|Exception): .*)", re.MULTILINE)
+_EXCEPTION = re.compile(
+    r"(?:^|\] |\) )((?:[\w.]*(?:Error|Exception)|(?:\w+\.)+[A-Z]\w+): .*)", re.MULTILINE
+)
 _GRAPH = "The CUDA graph is at fault"
 _COMPILER = "torch.compile is at fault, and not the graph"
 _NEITHER = "Neither the graph nor torch.compile is at fault"

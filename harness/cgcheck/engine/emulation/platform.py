@@ -67,6 +67,8 @@ class EmulatedPlatform(Platform):  # type: ignore[misc]
         cache = attn_selector_config.kv_cache_dtype
         takers = (b for b in _BACKENDS if b.get_class().supports_kv_cache_dtype(cache))
         backend, asked = selected or next(takers, _BACKENDS[0]), attn_selector_config._asdict()
+        if backend not in cls.dictatable and backend.get_path().startswith("vllm."):
+            raise BrokenRun(f"{backend.name} cannot be emulated")
         reasons = backend.get_class().validate_configuration(device_capability=CAPABILITY, **asked)
         if reasons and selected:  # As on a GPU, which may have other backends if none is named.
             raise ValueError(f"{backend.name} is not valid for this configuration: {reasons}")

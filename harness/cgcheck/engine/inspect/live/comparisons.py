@@ -79,8 +79,9 @@ class Comparisons:
             allowed[[n for n, match in enumerate(matches) if match.in_first_chunks]] = 0
         if matches:
             wrong = (errors > allowed).nonzero().flatten().tolist() or [_closest(errors, allowed)]
-            earliest = matches[wrong[0]].batched.batch
-            own = torch.tensor([match.batched.batch is earliest for match in matches])
+            first = matches[wrong[0]].batched
+            earliest = first.batch._replace(before=first.before)
+            own = torch.tensor([match.batched.batch is first.batch for match in matches])
             places = [(match.batched.request, match.batched.position) for match in matches]
             self._tell(earliest, noise, "solo", errors * own, allowed, places.__getitem__)
 

@@ -19,6 +19,8 @@ class KeptRow(NamedTuple):
     """Its place in that batch."""
     position: int
     values: torch.Tensor
+    before: LiveBatch | None = None
+    """Its request's previous step."""
 
 
 class Match(NamedTuple):
@@ -38,6 +40,7 @@ class _History:
     def __init__(self) -> None:
         self.tokens: dict[int, int] = {}
         self.rows: dict[int, KeptRow] = {}
+        self.latest: LiveBatch | None = None
         self.context = 0
         """The tokens that its latest step has read from the KV cache."""
 
@@ -78,7 +81,8 @@ class Samples:
             for position, values in zip(
                 last, step.first["final"][[*last.values()]].cpu(), strict=True
             ):
-                history.rows[position] = KeptRow(batch, place, position, values)
+                history.rows[position] = KeptRow(batch, place, position, values, history.latest)
+            history.latest = batch
         while len(self._histories) > _REQUESTS:
             del self._histories[next(iter(self._histories))]
         return matches

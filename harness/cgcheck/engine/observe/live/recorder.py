@@ -99,7 +99,7 @@ class LiveRecorder(Observer):
         real = batch.req_ids[0] in states.req_id_to_index
         slots = batch.idx_mapping_np[: None if real else 0]
         starts = states.num_computed_tokens_np[slots]
-        prompting = starts < states.prefill_len.np[slots]
+        prompting = starts < (prompt_lengths := states.prefill_len.np[slots])
         self._untold = real and self.serves
         self.steps += self._untold
         self.batch = LiveBatch(
@@ -113,6 +113,7 @@ class LiveRecorder(Observer):
             self.current.mode,
             descriptor.num_reqs or len(slots),
             descriptor.num_tokens,
+            prompt_lengths,
         )
 
     def metadata_built(self, inputs: object, groups: Any, by_layer: dict[str, Any]) -> None:
