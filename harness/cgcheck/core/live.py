@@ -17,11 +17,10 @@ SAMPLED = re.compile(r"cgcheck-(batched|alone)-(\d+)-")
 """In the id of a request that `diagnose --real` sends twice: among others, and then alone."""
 TOO_NOISY = "the model's own noise cannot be measured, or would hide any fault"
 GRAPH_IN_DOUBT = f"the step differs without its graph, and {TOO_NOISY}"
-"""Why a rerun was skipped. After the second, `diagnose --real` gives no verdict."""
+"""After a rerun that was skipped for this reason, `diagnose --real` gives no verdict."""
 Truth = Literal["graph", "draft tokens", "compiler", "solo"]
-"""The second is the first, for a drafter whose logits cannot be seen."""
 """What a step is compared with: itself without its graph, itself without torch.compile, or its
-requests alone."""
+requests alone. `draft tokens` stands for `graph` where a drafter's logits cannot be seen."""
 
 
 class Outputs(NamedTuple):
@@ -112,7 +111,7 @@ class LiveBatch(NamedTuple):
     padded_tokens: int
     prompt_lengths: Sequence[int] = ()
     before: "LiveBatch | None" = None
-    """The previous step of this one's wrong request, which may have spoiled its cache."""
+    """With a mismatch: the wrong request's previous step, which may have corrupted its cache."""
 
     def step(self) -> Step:
         shapes = enumerate(zip(self.starts, self.counts, self.prompting, strict=True))

@@ -62,7 +62,7 @@ class Noise:
     def __init__(self, peers: Peers, size: float, growth: int) -> None:
         """Nudges begin at `size`, and grow to `growth` times that, which tips near ties over.
 
-        Only the grown ones go `inside`, so that a typical row's tolerance stays as narrow.
+        The grown ones also go `inside`. That widens every row's tolerance, so they come last.
         """
         doublings = (1 << number // _SAMPLES_A_SIZE for number in range(_SAMPLES))
         self._nudges = [

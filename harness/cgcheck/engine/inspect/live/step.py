@@ -48,7 +48,9 @@ class RepeatedStep:
         if real and runner.cache_config.kv_sharing_fast_prefill:
             self.places = self._index = self.batch.logits_indices.tolist()
         self.first = self._rows(self._values, self.batch.num_tokens)
-        self.may_run_uncompiled = self._has_run = False
+        self.may_run_uncompiled = False
+        """Only in the server of `diagnose --real`, and if all peers have the memory for it."""
+        self._has_run = False
 
     def run(self, forward: Callable[[], Any], nudge: Nudge | None = None) -> Rows:
         self._has_run = True
