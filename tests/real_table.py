@@ -24,21 +24,24 @@ from cgcheck.process import mps
 from cgcheck.process.mps_keeper import PIPES
 from cgcheck.results.run import read_run
 from tests.fault_table import planted
-from tests.faults.planted_faults.catalogue import EXPECTED, PATCHES
-from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of, line_with_images
+from tests.faults.planted_faults.catalogue import EXPECTED
+from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of, line_with_images, pooling_line
 
 FOLDER = Path("results/real")
 SETUPS = {entry.setup.name: entry.setup for entry in read_matrix(False, "nightly").entries}
 SMOLLM2, WHISPER = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 NARROW = {"max_num_seqs": 32}
+EVICTING = {"kv_cache_memory_bytes": 1 << 25}
+"""Less than a connector has on the CPU."""
+IMAGES = replace(SETUPS["tower-compiled"], compilation={})
 BREAKABLE = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
 HEALTHY = {
     "defaults": (SMOLLM2, {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}),
     "dense": (SMOLLM2, NARROW),
     "tp2": ("llama", {"tensor_parallel_size": 2}),
     "pp2": ("llama", {"pipeline_parallel_size": 2}),
-    "connector": ("llama", {"kv_offloading_size": 1, "kv_cache_memory_bytes": 1 << 26}),
+    "connector": ("llama", {"kv_offloading_size": 1, **EVICTING}),
     "mla": ("mla", {"attention_backend": "TRITON_MLA"}),
     "hybrid": ("mamba-defaults", {}),
     "dp2": ("dp2", {}),
@@ -50,7 +53,7 @@ HEALTHY = {
     "fp8": ("fp8", {}),
     "invariant": ("invariant", {}),
     "lora": ("lora", {}),
-    "images": ("llama", {}),
+    "images": ("tower-compiled", {}),
     "whisper": (WHISPER, NARROW),
     "embedding": (EMBEDDER, {}),
     "reranker": (RERANKER, {}),
@@ -61,12 +64,7 @@ BUGS = {
     "bert-token-types": (RERANKER, {}),
     "recurrent-placeholder-drafts": ("qwen-mtp", {"gdn_prefill_backend": "triton"}),
 }
-FAULTS = [
-    name
-    for name, expected in EXPECTED.items()
-    if not (expected.bug or PATCHES[name].__module__.endswith(".kinds"))
-]
-"""The setups of other kinds of model have no tokenizer or processor, which their servers need."""
+FAULTS = [name for name, expected in EXPECTED.items() if not expected.bug]
 UNSEEN = {
     "changes no real row": (
         "backend-silently-swapped",
@@ -77,14 +75,21 @@ UNSEEN = {
         "longest-drafts-hide-the-other-graphs",
         "padding-marker-used-as-slot",
         "padding-requests-keep-their-lengths",
+        "padding-rows-save-their-hidden-states-before-the-first-token",
         "placeholder-drafts-count-as-a-prompt",
         "prefill-taken-for-decode",
     ),
     "is as wrong in a plain prefill": (
         "attention-s-output-skips-its-adapter",
         "chunks-twice-as-long",
+        "embedded-prompts-end-one-token-early",
         "scale-off-by-a-tenth",
     ),
+    "is as wrong when a request with an image or audio comes alone": (
+        "decodes-forget-their-images",
+        "decodes-write-the-cached-audio",
+    ),
+    "is in an encoder's own graph": ("tower-graphs-keep-the-image-bounds-of-their-capture",),
     "stays within rounding": (
         "cache-write-depends-on-padding",
         "drafter-scales-over-padding-rows",
@@ -116,33 +121,41 @@ UNSEEN = {
 """By a row of the manual's table, the faults that `--real` cannot see."""
 
 
-def llava(name, graphs=None):
-    """The matrix's own models with images have no processor, which a server needs."""
-    return line_with_images(SETUPS["llama"], FOLDER / name / "model", graphs)
+def published(model, models, options, variables=OFFLINE):
+    model = str(models / model.partition("/")[2]) if models else model
+    return ServeLine(model, SMALL | {"kv_cache_memory_bytes": 1 << 32} | options, variables)
+
+
+def line_with_fault(name, models):
+    expected, (setup, _, graphs) = EXPECTED[name], EXPECTED[name].engine.partition("/")
+    setup, graphs = SETUPS[setup], graphs or "FULL_AND_PIECEWISE"
+    named = not (setup.recurrent or setup.fixed_backends) and takes_a_plain_cache(expected.backend)
+    backend = expected.backend if named else None
+    if setup.name == "whisper":  # The setup has no processor for audio.
+        line = published(WHISPER, models, NARROW | {"attention_backend": backend})
+    elif setup.kind.pooling:
+        line = pooling_line(setup, FOLDER / name / "model", graphs)
+    elif setup.images:
+        line = line_with_images(setup if setup.tower else IMAGES, FOLDER / name / "model", graphs)
+    else:
+        line = line_of(setup, backend, graphs)
+    if "kv_transfer_config" in setup.options:
+        line = line.changed(**EVICTING)
+    variables = line.variables | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # It saves an import.
+    return line._replace(variables=variables, patches=(name, *line.patches))
 
 
 def line_for(name, models):
-    if name == "images":
-        return llava(name).changed(**NARROW)
     if name in FAULTS:
-        expected, (setup, _, graphs) = EXPECTED[name], EXPECTED[name].engine.partition("/")
-        setup = SETUPS[setup]
-        named = not (setup.recurrent or setup.fixed_backends) and takes_a_plain_cache(
-            expected.backend
-        )
-        backend = expected.backend if named else None
-        graphs = graphs or "FULL_AND_PIECEWISE"
-        line = llava(name, graphs) if setup.images else line_of(setup, backend, graphs)
-        line.variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # It saves an import of vLLM.
-        return line._replace(patches=(name, *line.patches))
+        return line_with_fault(name, models)
     model, options = (HEALTHY | BUGS)[name]
     if "/" in model:
-        model = str(models / model.partition("/")[2]) if models else model
         variables = OFFLINE | (BREAKABLE if name == "bert-token-types" else {})
-        return ServeLine(model, SMALL | {"kv_cache_memory_bytes": 1 << 32} | options, variables)
+        return published(model, models, options, variables)
     setup = SETUPS[model]
     setup = replace(setup, limits=replace(setup.limits, max_model_len=4096, **NARROW))
-    return line_of(setup).changed(**options)
+    line = line_with_images(setup, FOLDER / name / "model") if setup.images else line_of(setup)
+    return line.changed(**options)
 
 
 def diagnose(name, line, options):
@@ -167,18 +180,22 @@ def diagnose(name, line, options):
     return read_run(folder), (folder / "output.log").read_text()
 
 
-def sharing_the_gpu(line, scratch):
-    """Without MPS, servers take turns on a GPU. With it, one server's ranks can deadlock."""
-    if "ranks-share-a-gpu" in line.patches or not mps.is_available():
+def sharing_the_gpu(name, line, scratch):
+    """Without MPS, processes take turns on a GPU, and a rank spends its turn waiting for its peer.
+
+    Ranks get an MPS server of their own, since they can deadlock beside others' kernels. Other
+    faulty servers get none, since a crash stops all clients of one.
+    """
+    private = "ranks-share-a-gpu" in line.patches
+    if not (mps.is_available() and (private or name in HEALTHY)):
         return line
-    server = mps.server_for(Path(scratch), visible_gpus()[0].uuid)
+    server = mps.server_for(Path(scratch), visible_gpus()[0].uuid, private)
     own = {PIPES: str(server.folder)} if server else {}
     return line._replace(variables=line.variables | own)
 
 
 def try_server(name, line, steps, scratch):
-    if name in HEALTHY:  # A crash would stop all clients of an MPS server.
-        line = sharing_the_gpu(line, scratch)
+    line = sharing_the_gpu(name, line, scratch)
     began, steps = time.monotonic(), steps if name in HEALTHY and name != "defaults" else 0
     run, output = diagnose(name, line, [f"--steps={steps}", "--seed=0"])
     kinds = sorted({f.kind for case in run.cases for f in case.findings}, key=KINDS.index)
@@ -194,7 +211,7 @@ def try_server(name, line, steps, scratch):
     else:
         why = next((why for why, names in UNSEEN.items() if name in names), "")
         outcome = "caught" if kinds else f"not seen: {why}" if why else "MISSED"
-    weights = "real" if "/" in (HEALTHY | BUGS).get(name, [""])[0] else "drawn"
+    weights = "drawn" if "max_model_len" in line.options else "real"
     return name, weights, outcome, f"{seen:,}", ", ".join(kinds), f"{time.monotonic() - began:.0f}"
 
 

@@ -1,11 +1,10 @@
 """The matrix's setups as lines of `vllm serve`, with drawn weights."""
 
+import math
 import re
 from typing import NamedTuple
 
-import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
@@ -13,7 +12,7 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from cgcheck.core.spec import DRAFT_MODEL, merged
 from cgcheck.diagnose.line import changed
-from cgcheck.engine.models.folders import checkpoints_of, config_folder, model_folder
+from cgcheck.engine.models.folders import checkpoints_of, config_folder, model_folder, write_config
 from cgcheck.engine.models.loading import DRAWN
 
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -96,29 +95,38 @@ def speculation(setup, backend):
     return method | setup.speculation | {"num_speculative_tokens": setup.drafts}
 
 
-def line_with_images(setup, folder, graphs=None, emulated=False):
-    """A LLaVA around the setup's model. A server needs a tokenizer and a processor for images."""
-    words = ["<unk>", "<image>", *(f"w{n}" for n in range(setup.model["vocab_size"] - 2))]
+def tokenizer_of(count, marks=()):
+    words = ["<unk>", *(f"w{n}" for n in range(1, count)), *marks]
     inner = Tokenizer(WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
     inner.pre_tokenizer = WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, extra_special_tokens={"image_token": "<image>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, extra_special_tokens=list(marks)
     )
-    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
-    template = "{{ messages[0].content }}"
-    transformers.LlavaProcessor(images, tokenizer, 14, "default", template).save_pretrained(folder)
-    tower = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
-    tower |= {"num_hidden_layers": 2, "image_size": 28, "patch_size": 14}
-    text = transformers.AutoModel.from_pretrained(model_folder(setup.model))
-    vision = transformers.CLIPVisionConfig(**tower)
-    torch.manual_seed(0)
-    model = transformers.LlavaForConditionalGeneration(
-        transformers.LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=1)
-    )
-    model.model.language_model.load_state_dict(text.state_dict())
-    model.save_pretrained(folder)
-    # vLLM reads the names that published checkpoints have.
-    weights, old = load_file(file := folder / "model.safetensors"), "vision_tower.vision_model."
-    save_file({name.replace("vision_tower.", old): each for name, each in weights.items()}, file)
-    line = line_of(setup, None, graphs, emulated)
-    return line._replace(model=str(folder)).changed(skip_tokenizer_init=None)
+
+
+def pooling_line(setup, folder, graphs=None, emulated=False):
+    """A pooling server does not start without a tokenizer."""
+    tokenizer_of(setup.model["vocab_size"]).save_pretrained(folder)
+    line = line_of(setup, "TRITON_ATTN", graphs, emulated)
+    return line.changed(runner="pooling", skip_tokenizer_init=None, tokenizer=str(folder))
+
+
+def line_with_images(setup, folder, graphs=None, emulated=False):
+    """For a setup with Qwen3-VL. A server needs a tokenizer and a processor for images."""
+    marks = ["<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|image_pad|>"]
+    first = setup.model["image_token_id"] - len(marks) + 1
+    tower = setup.model["vision_config"]
+    sizes = {"patch_size": tower["patch_size"], "merge_size": tower["spatial_merge_size"]}
+    token = math.prod(sizes.values()) ** 2
+    sizes["size"] = {"shortest_edge": 4 * token, "longest_edge": 12 * token}
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**sizes),
+        tokenizer_of(first, marks),
+        transformers.Qwen3VLVideoProcessor(**sizes),
+        chat_template="{{ messages[0].content }}",
+    ).save_pretrained(folder)
+    ids = ("vision_start_token_id", "vision_end_token_id", "video_token_id")
+    write_config(setup.model | dict(zip(ids, range(first, first + 3), strict=True)), folder)
+    line = line_of(setup, None, graphs, emulated)._replace(model=str(folder))
+    encoder = {"mm_encoder_attn_backend": "TRITON_ATTN"} if emulated else {}
+    return line.changed(skip_tokenizer_init=None, limit_mm_per_prompt={"video": 0}, **encoder)

@@ -12,7 +12,7 @@ from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import read_scenarios
 from tests.engines import SETUPS
 from tests.processes import CGCHECK, call, environment, finish, marked, start, until
-from tests.serve_lines import line_of, line_with_images
+from tests.serve_lines import line_of, line_with_images, pooling_line
 
 REAL = [*CGCHECK, "diagnose", "--real", "--results=out", "--minutes=0", "--seed=1"]
 LIMITS = Limits(4, 48, 24, capture_sizes=(4,))
@@ -30,9 +30,12 @@ def command_of(line, fault=""):
     return [*REAL, "--emulate", "--", *line.words], patched
 
 
-def first_verdict(folder, setup, graphs, fault):
+def first_verdict(folder, setup, graphs, fault, **options):
+    return first_verdict_of(folder, *command(setup, graphs, fault, **options))
+
+
+def first_verdict_of(folder, words, variables):
     """The fault would fail every other line too, so the search is interrupted."""
-    words, variables = command(setup, graphs, fault)
     process = start(words, folder, variables)
     for line in process.stdout:
         if "Your deployment is affected" in line:
@@ -84,6 +87,19 @@ def test_what_is_wrong_without_a_graph_too_shows_against_the_request_alone(tmp_p
     assert "Neither the graph nor torch.compile is at fault" in output
 
 
+def test_a_connector_is_made_to_load_a_prefix(tmp_path):
+    fault, small = "connector-loads-all-blocks-into-the-first", {"kv_cache_memory_bytes": 1 << 19}
+    findings, _ = first_verdict(tmp_path, "connector", "FULL", fault, max_model_len=48, **small)
+    assert [each.check for each in findings] == ["solo"]
+
+
+def test_a_pooled_prompt_is_made_to_come_in_chunks(tmp_path):
+    setup = replace(SETUPS["pooling"], limits=replace(LIMITS, max_num_batched_tokens=24))
+    line = pooling_line(setup, tmp_path / "tokenizer", "PIECEWISE", emulated=True)
+    findings, _ = first_verdict_of(tmp_path, *command_of(line, "pooled-chunks-start-over"))
+    assert [each.check for each in findings] == ["solo"]
+
+
 def test_wrong_compiled_code_is_not_blamed_on_the_graph(tmp_path):
     findings, output = first_verdict(tmp_path, "compiled", "FULL", "compiled-code-is-off")
     assert {each.field for each in findings} == {"torch.compile"}
@@ -113,8 +129,8 @@ def test_a_backend_that_cannot_be_emulated_is_not_called_faulty(tmp_path):
 
 
 def test_a_model_that_takes_images_gets_some(tmp_path):
-    setup = replace(SETUPS["llama"], limits=LIMITS)
-    words, variables = command_of(line_with_images(setup, tmp_path / "llava", "FULL", True))
+    setup = replace(SETUPS["tower-compiled"], limits=LIMITS, compiler="none", compilation={})
+    words, variables = command_of(line_with_images(setup, tmp_path / "model", "FULL", True))
     status, output = call(words, tmp_path, variables)
     assert status == 0 and "image requests" not in " ".join(output.split()), output
     (log,) = (tmp_path / "out/engine-logs").iterdir()

@@ -58,6 +58,8 @@ class Serving(Struct, frozen=True):
     """After a prefix-cache hit, vLLM rebuilds some layers from the last window alone."""
     graphs: tuple[Graph, ...] = ()
     other_backends: tuple[str, ...] = ()
+    tokens_to_evict: int = 0
+    """With a KV connector, the GPU's KV cache size: so many new tokens evict every prefix."""
 
 
 class LiveFacts(Struct, frozen=True):

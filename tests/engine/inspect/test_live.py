@@ -97,19 +97,21 @@ def test_rounding_that_no_change_of_the_embeddings_reaches_is_noise_too(inside):
     assert torch.equal(model(tokens), truth)
 
 
-def follow(samples, name, start, tokens, prompting=True):
+def follow(samples, name, start, tokens, prompting=True, prompt=0, misplaced=0):
     """Beside a request that is not sampled. A row's value is its token."""
-    ids = torch.tensor([9, *tokens])
+    ids, positions = torch.tensor([9, *tokens]), torch.arange(start - 1, start + len(tokens))
     step = SimpleNamespace(
         batch=SimpleNamespace(
             req_ids=["other", f"cmpl-cgcheck-{name}-7-0"],
             query_start_loc=torch.tensor([0, 1, len(ids)]),
+            num_computed_tokens_np=[0, start],
         ),
-        inputs=SimpleNamespace(kept=(ids, torch.arange(start - 1, start + len(tokens)))),
+        inputs=SimpleNamespace(kept=(ids, positions + misplaced)),
         first={"final": ids[:, None]},
         places=range(len(ids)),
     )
-    matches = samples.follow(SimpleNamespace(prompting=[False, prompting]), step)
+    batch = SimpleNamespace(prompting=[False, prompting], prompt_lengths=[0, prompt])
+    matches = samples.follow(batch, step)
     return [(match.batched.position, int(match.batched.values)) for match in matches]
 
 
@@ -119,6 +121,13 @@ def test_rows_behind_a_rejected_draft_are_not_compared():
     follow(samples, "batched", 2, [3, 99, 5, 6])
     follow(samples, "batched", 3, [4])
     assert follow(samples, "alone", 0, [1, 2, 3, 4, 5, 6]) == [(0, 1), (1, 2), (2, 3), (3, 4)]
+
+
+def test_a_chunk_that_the_gpu_takes_from_the_wrong_place_is_compared_where_it_belongs():
+    samples = Samples()
+    follow(samples, "batched", 0, [1, 2], prompt=4)
+    follow(samples, "batched", 2, [1, 2], prompt=4, misplaced=-2)
+    assert follow(samples, "alone", 0, [1, 2, 3, 4], prompt=4)[2:] == [(2, 1), (3, 2)]
 
 
 def test_rows_are_compared_from_a_cached_prefix_up_to_the_first_other_token():

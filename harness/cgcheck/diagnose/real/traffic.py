@@ -65,6 +65,11 @@ class Traffic:
                 await self._prefix_on_an_idle_rank(Route(base, rank))
         self.doing = "shared prefixes"
         await self._shared_prefix(Route(base, self._ranks[0]))
+        if self._facts.serving.tokens_to_evict:
+            self.doing = "filling the KV cache, so that the connector has to load a prefix"
+            await self._evicted_prefix(Route(base, self._ranks[0]))
+        self.doing = "chunked prefills"
+        await self._chunked_prompts(Route(base, self._ranks[0]))
         self.doing = "long contexts"
         await self._long_contexts()
         self.doing, deadline = "random traffic", time.monotonic() + self._amount.seconds
@@ -162,6 +167,31 @@ class Traffic:
         exact = not self._facts.serving.approximates_prefixes
         await self._sampled([(self._requests.plain(p, tokens), exact) for p in prompts], route)
 
+    async def _evicted_prefix(self, route: Route) -> None:
+        """A cached prompt comes again after the GPU has lost it, beside another request."""
+        block, tokens = self._facts.setup.options["block_size"], min(4, self._room // 4)
+        prompt = self._requests.prompt(min(3 * block + 2, self._room - tokens))
+        await self._send_all([prompt], 1, route)
+        # Only full blocks stay cached, and so push others out.
+        length = min(self._room, max(block, _TOKENS_A_WAVE)) // block * block or self._room
+        for _ in range(math.ceil(self._facts.serving.tokens_to_evict / length)):
+            await self._send_all([self._requests.prompt(length)], 1, route)
+        prompts = self._requests.prompt(len(prompt)), prompt
+        exact = not self._facts.serving.approximates_prefixes
+        await self._sampled([(self._requests.plain(p, tokens), exact) for p in prompts], route)
+
+    async def _chunked_prompts(self, route: Route) -> None:
+        """Each prompt fits into a step alone. They come at once, so the scheduler splits some."""
+        budget, tokens = self._limits.max_num_batched_tokens, min(2, self._room // 4)
+        length = min(self._room - tokens, 2 * budget // 3)
+        if self._requests.transcribes or length * _SAMPLES_A_WAVE < budget:
+            return
+        count = min(math.ceil(2 * budget / length) + 1, _SAMPLES_A_WAVE)
+        requests = (
+            self._requests.plain(self._requests.prompt(length), tokens) for _ in range(count)
+        )
+        await self._sampled([(request, True) for request in requests], route, most_steps_late=0)
+
     async def _long_contexts(self) -> None:
         tokens = min(8, self._room // 4)
         longest = min(self._room, LONGEST_CONTEXT) - tokens
@@ -186,7 +216,10 @@ class Traffic:
         await self._sampled(requests)
 
     async def _sampled(
-        self, requests: list[tuple[Request, bool]], only: Route | None = None
+        self,
+        requests: list[tuple[Request, bool]],
+        only: Route | None = None,
+        most_steps_late: int = _MOST_STEPS_LATE,
     ) -> None:
         """Sends all, and then some of the flagged ones again, each alone."""
         flagged = [number for number, (_, may) in enumerate(requests) if may]
@@ -197,7 +230,7 @@ class Traffic:
             only or Route(self._rng.choice(models), self._rng.choice(self._ranks)) for _ in requests
         ]
         first, running = self._pulse().number, list[asyncio.Task[Any]]()
-        delays = sorted(self._some(1 + _MOST_STEPS_LATE) - 1 for _ in requests)
+        delays = sorted(self._some(1 + most_steps_late) - 1 for _ in requests)
         async with asyncio.TaskGroup() as tasks:
             for place, ((request, _), delay) in enumerate(zip(requests, delays, strict=True)):
                 while self._pulse().number < first + delay and not all(t.done() for t in running):

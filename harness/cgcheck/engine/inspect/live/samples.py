@@ -43,6 +43,8 @@ class _History:
         self.latest: LiveBatch | None = None
         self.context = 0
         """The tokens that its latest step has read from the KV cache."""
+        self.settled = 0
+        """The tokens before this position cannot be drafts that await their verdict."""
 
     def forget_from(self, start: int) -> None:
         """A step that goes back follows rejected drafts, or a preemption."""
@@ -63,14 +65,18 @@ class Samples:
             return []
         # With adaptive verification, only the GPU knows where each request's rows begin.
         numbers = (*step.inputs.kept, step.batch.query_start_loc)
-        on_the_host = torch.cat(numbers).cpu().split([len(each) for each in numbers])
-        tokens, positions, starts = (each.tolist() for each in on_the_host)
+        copies = torch.cat(numbers).cpu().split([len(each) for each in numbers])
+        tokens, positions, starts = (each.tolist() for each in copies)
         among, matches = {row: number for number, row in enumerate(step.places)}, list[Match]()
         for place, tag in tags.items():
             if not (tag and (span := range(*starts[place : place + 2]))):
                 continue
-            history, start = self._histories[tag[1], tag[2]], positions[span[0]]
+            # The host knows where a prompt's chunk belongs, but not how many drafts were accepted.
+            on_the_host = int(step.batch.num_computed_tokens_np[place])
+            start = on_the_host if batch.prompting[place] else positions[span[0]]
+            history = self._histories[tag[1], tag[2]]
             history.forget_from(start)
+            history.settled = max(start, batch.prompt_lengths[place])
             history.tokens |= {start + n: tokens[row] for n, row in enumerate(span)}
             rows = {start + n: among[row] for n, row in enumerate(span) if row in among}
             if tag[1] == "alone":
@@ -97,7 +103,7 @@ def _matches(
     others, such as rejected drafts, that is a fault, and their rows show it.
     """
     others = (at for at, token in alone.tokens.items() if batched.tokens.get(at, token) != token)
-    end = next((at for at in others if not is_prompt or at >= batched.context), None)
+    end = next((at for at in others if not is_prompt or at >= batched.settled), None)
     for position, row in rows.items():
         if position in batched.rows and (end is None or position < end):
             yield Match(row, batched.rows[position], alone.context > 0)

@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
+from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
 from cgcheck.core.live import Graph, Serving, Watcher
 from cgcheck.engine.hooks import table as hooks
@@ -37,6 +38,7 @@ class ServingObserver:
             any(getattr(group, "prefix_replay_tokens", 0) for group in groups),
             tuple(sorted(set(graphs))),
             self._valid_backends(),
+            _cache_tokens(runner) if runner.vllm_config.kv_transfer_config else 0,
         )
 
     def _selecting(self, select: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,10 +73,18 @@ class ServingObserver:
 
 
 def _media(runner: Any) -> tuple[str, ...]:
-    if not runner.supports_mm_inputs:
-        return ()
-    limits = runner.mm_registry.get_processing_info(runner.model_config).allowed_mm_limits
+    limits = {"prompt_embeds": runner.model_config.enable_prompt_embeds}
+    if runner.supports_mm_inputs:
+        limits |= runner.mm_registry.get_processing_info(runner.model_config).allowed_mm_limits
     return tuple(name for name, most in limits.items() if most)
+
+
+def _cache_tokens(runner: Any) -> int:
+    """What vLLM logs as the GPU KV cache size."""
+    if not runner.kv_cache_config.kv_cache_groups:
+        return 0
+    requests = get_max_concurrency_for_kv_cache_config(runner.vllm_config, runner.kv_cache_config)
+    return int(requests * runner.model_config.max_model_len)
 
 
 def _graphs_of(manager: Any, of_drafter: bool) -> list[Graph]:
