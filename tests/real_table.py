@@ -72,6 +72,7 @@ UNSEEN = {
         "dummy-run-keeps-slots",
         "eager-repeat-replays-a-graph",
         "idle-drafter-keeps-its-slots",
+        "local-lengths-keep-their-padding-rows",
         "longest-drafts-hide-the-other-graphs",
         "padding-marker-used-as-slot",
         "padding-requests-keep-their-lengths",
@@ -129,7 +130,7 @@ def published(model, models, options, variables=OFFLINE):
 def line_with_fault(name, models):
     expected, (setup, _, graphs) = EXPECTED[name], EXPECTED[name].engine.partition("/")
     setup, graphs = SETUPS[setup], graphs or "FULL_AND_PIECEWISE"
-    named = not (setup.recurrent or setup.fixed_backends) and takes_a_plain_cache(expected.backend)
+    named = not setup.recurrent and takes_a_plain_cache(expected.backend)
     backend = expected.backend if named else None
     if setup.name == "whisper":  # The setup has no processor for audio.
         line = published(WHISPER, models, NARROW | {"attention_backend": backend})
@@ -139,6 +140,8 @@ def line_with_fault(name, models):
         line = line_with_images(setup if setup.tower else IMAGES, FOLDER / name / "model", graphs)
     else:
         line = line_of(setup, backend, graphs)
+    if setup.recurrent and not setup.vllm_scheduler:  # A prefix cache changes the builder's path.
+        line = line.changed(enable_prefix_caching=bool(setup.options.get("enable_prefix_caching")))
     if "kv_transfer_config" in setup.options:
         line = line.changed(**EVICTING)
     variables = line.variables | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}  # It saves an import.
@@ -183,11 +186,11 @@ def diagnose(name, line, options):
 def sharing_the_gpu(name, line, scratch):
     """Without MPS, processes take turns on a GPU, and a rank spends its turn waiting for its peer.
 
-    Ranks get an MPS server of their own, since they can deadlock beside others' kernels. Other
-    faulty servers get none, since a crash stops all clients of one.
+    Ranks get an MPS server of their own, since they can deadlock beside others' kernels. Pipeline
+    stages deadlock even there. Other faulty servers get none, since a crash stops all clients.
     """
-    private = "ranks-share-a-gpu" in line.patches
-    if not (mps.is_available() and (private or name in HEALTHY)):
+    private, stages = "ranks-share-a-gpu" in line.patches, "pipeline_parallel_size" in line.options
+    if stages or not (mps.is_available() and (private or name in HEALTHY)):
         return line
     server = mps.server_for(Path(scratch), visible_gpus()[0].uuid, private)
     own = {PIPES: str(server.folder)} if server else {}

@@ -116,10 +116,21 @@ def test_a_drafter_s_wrong_graph_is_told_from_its_target_s(tmp_path, setup, said
     assert "target" not in {each.at.role for each in findings}
 
 
-def test_a_drafter_s_own_tensor_that_has_moved_is_named(tmp_path):
-    fault = "mtp-graphs-save-their-last-inputs-in-an-old-buffer"
-    _, output = first_verdict(tmp_path, "multi-mtp", "FULL_DECODE_ONLY", fault)
-    assert "moved-pointer: cached_target_hidden_states of the drafter" in output
+@pytest.mark.parametrize(
+    ("setup", "fault", "name"),
+    [
+        (
+            "multi-mtp",
+            "mtp-graphs-save-their-last-inputs-in-an-old-buffer",
+            "cached_target_hidden_states",
+        ),
+        ("lilicorr", "lilicorr-s-graphs-score-their-candidates-by-old-anchors", "anchor_hidden"),
+    ],
+)
+def test_a_drafter_s_own_tensor_that_has_moved_is_named(tmp_path, setup, fault, name):
+    """LiLiCorr's replays come without metadata, since its graph builds that itself."""
+    _, output = first_verdict(tmp_path, setup, "FULL_DECODE_ONLY", fault)
+    assert f"moved-pointer: {name} of the drafter" in output
 
 
 def test_a_backend_that_cannot_be_emulated_is_not_called_faulty(tmp_path):

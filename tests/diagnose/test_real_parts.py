@@ -1,10 +1,12 @@
 """The requests, the coverage and the blame of `diagnose --real`."""
 
+import contextlib
 import io
 import wave
 from collections import Counter
 from random import Random
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -12,7 +14,7 @@ from cgcheck.core.finding import Finding
 from cgcheck.core.live import GRAPH_IN_DOUBT, TOO_NOISY, Graph, Serving
 from cgcheck.diagnose.real.coverage import describe_coverage
 from cgcheck.diagnose.real.requests import Requests
-from cgcheck.diagnose.real.server import serving
+from cgcheck.diagnose.real.server import on_standby
 from cgcheck.diagnose.real.trial import Trial
 from cgcheck.diagnose.real.verdict import culprit
 from cgcheck.diagnose.verdict import Attempt
@@ -113,7 +115,15 @@ def test_a_crash_is_blamed_only_by_what_other_lines_have_shown(attempts, said):
     assert culprit([Finding("crash", "it died")], attempts).startswith(said)
 
 
-def test_the_server_s_key_is_not_on_its_command_line():
-    with serving(["."], emulated=True) as server:
-        shown = server.process.args
-    assert "--port" in shown and server.key not in " ".join(shown)
+def test_no_key_is_on_the_server_s_command_line():
+    with on_standby(emulated=True) as server:
+        server.start([".", "--hf-token", "hunter2"])
+        shown = " ".join(psutil.Process(server.process.pid).cmdline())
+    assert "vllm" in shown and server.key not in shown and "hunter2" not in shown
+
+
+def test_a_server_ends_while_the_next_one_is_on_standby():
+    with contextlib.ExitStack() as later:
+        with on_standby(emulated=True) as first:
+            second = later.enter_context(on_standby(emulated=True))
+        assert first.process.poll() is not None and second.process.poll() is None

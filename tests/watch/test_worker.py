@@ -126,3 +126,17 @@ def test_a_bug_is_named_from_the_wrong_request_s_previous_step(tmp_path, spoiled
     watched.rerun(later, Comparison("solo", "target", RowError(place, 1, 1.1), 0.01, (place,)))
     bugs = [bug.name for case in read_run(tmp_path).cases for bug in case.bugs]
     assert bugs == ["recurrent-placeholder-drafts"] * named
+
+
+def test_a_finding_s_scenario_has_the_wrong_request_s_previous_step_however_long_ago(tmp_path):
+    first = batch(("a", 0, 5, True))._replace(prompt_lengths=(5,))
+    wrong = batch(("a", 5, 1, False), number=2)._replace(before=first)
+    watched = worker(tmp_path)
+    for number in range(1, 100):
+        watched.stepped(decodes(1)._replace(number=number), True)
+    watched.rerun(wrong, Comparison("solo", "target", RowError(0, 5, 1.1), 0.01, (0,)))
+    scenario, _ = read_scenarios(tmp_path / "steps.toml")
+    assert [(step.queries[0].request, step.text) for step in scenario.steps] == [
+        (0, "q5"),
+        (0, "q1s6"),
+    ]

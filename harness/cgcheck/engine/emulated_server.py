@@ -9,7 +9,12 @@ _of_the_line = {name: os.environ[name] for name in VARIABLES if name in os.envir
 emulate_plain_vllm()
 os.environ.update(_of_the_line)
 
-if __name__ == "__main__":
-    from vllm.entrypoints.cli.main import main
 
+def main() -> None:
+    from vllm.entrypoints.cli import main as cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
     main()

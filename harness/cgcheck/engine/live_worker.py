@@ -61,7 +61,7 @@ class LiveWorker:
 
     def _loaded(self, *_: Any) -> None:
         recorder, runner = self._recorder, self._runner
-        recorder.drafter = runner.speculator
+        recorder.runner = runner
         patches.watch_runner(recorder, runner, self._emulated)
         prepared = recorder.guarded(lambda b, *_: recorder.batch_prepared(runner.req_states, b))
         hooks.PREPARE_ATTN.before(prepared, on=runner.model_state)

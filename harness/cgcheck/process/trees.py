@@ -38,7 +38,9 @@ def guarded(
     if not (guard := os.fork()):
         try:
             os.setsid()
-            os.close(held)
+            # Holding another guard's pipe would keep that guard waiting.
+            os.closerange(3, closed)
+            os.closerange(closed + 1, os.sysconf("SC_OPEN_MAX"))
             root = psutil.Process(int(os.read(closed, 32)))
             os.read(closed, 1)
             end_tree(root)

@@ -22,7 +22,7 @@ from cgcheck.results.stale import FILE_NAME
 def conclude(diagnosis: RealDiagnosis, folder: ResultsFolder, say: Callable[[str], None]) -> Status:
     """An interruption loses neither the findings so far, nor what has been tried."""
     trial, attempts, stopped = diagnosis.trial, list[Attempt](), True
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(diagnosis):
         diagnosis.check()
         if trial.findings:
             _report(diagnosis, folder, attempts, stopped=False)

@@ -1,7 +1,9 @@
 """Checks the deployment as it is, and after a failure starts it again with other lines."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from cgcheck.bugs.records import built_in_bugs
@@ -12,7 +14,7 @@ from cgcheck.core.known import KnownBug
 from cgcheck.core.live import LiveFacts
 from cgcheck.core.secrets import hidden
 from cgcheck.diagnose.line import Line
-from cgcheck.diagnose.real.server import serving
+from cgcheck.diagnose.real.server import Server, on_standby
 from cgcheck.diagnose.real.traffic import Amount
 from cgcheck.diagnose.real.trial import Supervisor, Trial
 from cgcheck.diagnose.real.verdict import describe_checks
@@ -41,24 +43,51 @@ class RealDiagnosis:
         self._line, self._amount, self._patience = line, amount, patience
         self._gpus, self._say = gpus, say
         self.trial, self.gaps = Trial(), [*line.gaps, *([_OFFLINE] if line.offline else [])]
+        self._helpers, self._standby = contextlib.ExitStack(), contextlib.ExitStack()
+        self._launcher: Path | None = None
+        self._next: Server | None = None
+
+    def close(self) -> None:
+        with self._helpers:
+            self._standby.close()
 
     def check(self) -> None:
         arguments = self._line.local_arguments({})
         if unreachable := _WITHOUT_HTTP.intersection(arguments):
             raise BadInput(f"--real cannot send requests to a server with {min(unreachable)}")
         self._say("starting the server")
-        with serving(arguments, emulated=not self._gpus) as server:
-            Supervisor(server, self.trial, self._patience, self._say).run(
-                self._amount, lambda _: ""
-            )
+        with self._serving({}) as server:
+            supervisor = Supervisor(server, self.trial, self._patience, self._say)
+            supervisor.run(self._amount, self._prepare_for_a_failure)
         if server.process.returncode == _BAD_FLAGS:
             self._given()  # vLLM's parser says what is wrong with them.
 
     def _given(self) -> dict[str, Any]:
-        with launch_vllm(not self._gpus) as launcher:
-            line = ServeLine(self._line.local_arguments({}))
-            deployment: Deployment = ask(launcher, line, first_gpu(self._gpus))
+        line = ServeLine(self._line.local_arguments({}))
+        deployment: Deployment = ask(self._parser(), line, first_gpu(self._gpus))
         return hidden(deployment.given)
+
+    def _prepare_for_a_failure(self, _: LiveFacts) -> str:
+        """Imports vLLM for the next try beside the traffic, unless emulation needs the CPU."""
+        if self._gpus:
+            self._parser()
+            self._next_server()
+        return ""
+
+    def _parser(self) -> Path:
+        self._launcher = self._launcher or self._helpers.enter_context(launch_vllm(not self._gpus))
+        return self._launcher
+
+    def _next_server(self) -> Server:
+        self._next = self._next or self._standby.enter_context(on_standby(not self._gpus))
+        return self._next
+
+    @contextlib.contextmanager
+    def _serving(self, remedy: Remedy) -> Iterator[Server]:
+        server, self._next = self._next_server(), None
+        with self._standby.pop_all():
+            server.start(self._line.local_arguments(remedy))
+            yield server
 
     @property
     def bugs(self) -> list[KnownBug]:
@@ -69,6 +98,7 @@ class RealDiagnosis:
         """Ends with the first that passes. Each needs the GPUs to itself."""
         if not (facts := self.trial.facts):
             return
+        self._next_server()  # Its import runs beside the parser's.
         findings = self.trial.findings
         # A rerun has the metadata that vLLM pads for a graph, so it never clears the graphs.
         compiler = any(finding.field == COMPILER for finding in findings)
@@ -81,7 +111,7 @@ class RealDiagnosis:
 
     def _attempt(self, remedy: Remedy, failed: LiveFacts) -> Attempt:
         trial, is_the_same = Trial(), functools.partial(_is_the_same, failed)
-        with serving(self._line.local_arguments(remedy), emulated=not self._gpus) as server:
+        with self._serving(remedy) as server:
             Supervisor(server, trial, self._patience, self._say).run(self._amount, is_the_same)
         if trial.findings:
             return Attempt(remedy, f"still {trial.findings[0].kind}", failed=True)

@@ -34,9 +34,12 @@ class Request(NamedTuple):
         """The same tokens on an empty cache, in one prefill if the API allows."""
         body = self.body if self.audio else self.body | {"cache_salt": salt}
         if self.path == _COMPLETIONS:
-            prompt = [*body["prompt"], *answer["choices"][0]["token_ids"][:-1]]
-            body |= {"prompt": prompt, "max_tokens": 1}
+            body |= {"prompt": self.with_answer(answer), "max_tokens": 1}
         return self._replace(body=body)
+
+    def with_answer(self, answer: Any) -> list[int]:
+        """Of a completion, all tokens that the server has computed."""
+        return [*self.body["prompt"], *answer["choices"][0]["token_ids"][:-1]]
 
 
 class Requests:

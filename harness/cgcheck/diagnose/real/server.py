@@ -1,6 +1,7 @@
 """The user's `vllm serve`, on loopback and a free port, with the plugin in each worker."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -23,21 +24,34 @@ LOOPBACK = "127.0.0.1"
 _PLAIN_TCP = ("--uds", "", "--ssl-keyfile", "", "--ssl-certfile", "")
 """The last value of a flag wins, also over a file of `--config`."""
 _VLLM, _EMULATED = "vllm.entrypoints.cli.main", "cgcheck.engine.emulated_server"
-_KEY = "CGCHECK_API_KEY"
-_WITH_THE_KEY = (
-    f"import os, runpy, sys; sys.argv += '--api-key', os.environ.pop({_KEY!r}); "
-    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
-)
-"""`ps` shows a flag to every user, and `VLLM_API_KEY` would lose to the line's own flag."""
+_ON_STANDBY = """
+import importlib, json, sys
+program = sys.modules["__main__"] = importlib.import_module(sys.argv[1])
+import vllm.entrypoints.cli.serve
+sys.argv = [program.__file__, *json.load(sys.stdin)]
+program.main()
+"""
+"""The flags come through a pipe, which also keeps their secrets out of `ps`."""
 _RESULTS, _LOG = "results", "log"
 _TAIL_BYTES, _LOG_BYTES = 1 << 12, 1 << 22
 _PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(\w+ [\d-]+ [\d:]+ \[\S+\] )?")
 
 
 class Server:
-    def __init__(self, process: "subprocess.Popen[bytes]", port: int, key: str, own: Path) -> None:
-        self.process, self.address, self.key = process, f"http://{LOOPBACK}:{port}", key
+    def __init__(self, process: "subprocess.Popen[bytes]", own: Path) -> None:
+        self.process, self.address, self.key = process, "", secrets.token_hex(16)
         self.folder, self._log = own / _RESULTS, own / _LOG
+
+    def start(self, arguments: Sequence[str]) -> None:
+        """Only where it listens is changed. Its own key guards what the line's key would."""
+        with socket.create_server((LOOPBACK, 0)) as free:
+            port = free.getsockname()[1]
+        self.address = f"http://{LOOPBACK}:{port}"
+        own = "--host", LOOPBACK, "--port", str(port), *_PLAIN_TCP, "--api-key", self.key
+        assert self.process.stdin
+        # A process that has died is reported with its log, like any server that does not start.
+        with contextlib.suppress(BrokenPipeError), self.process.stdin as pipe:
+            pipe.write(json.dumps(["serve", *revealed(arguments), *own]).encode())
 
     @property
     def log(self) -> str:
@@ -61,14 +75,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(arguments: Sequence[str], emulated: bool) -> Iterator[Server]:
-    """Only where it listens is changed. Its own key guards what the line's key would."""
-    key = secrets.token_hex(16)
-    with socket.create_server((LOOPBACK, 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-P", "-c", _WITH_THE_KEY, _EMULATED if emulated else _VLLM, "serve"]
-    command += revealed(arguments)
-    command += ["--host", LOOPBACK, "--port", str(port), *_PLAIN_TCP]
+def on_standby(emulated: bool) -> Iterator[Server]:
+    """A process that imports vLLM, and leaves the GPUs alone until `start`."""
+    command = [sys.executable, "-P", "-c", _ON_STANDBY, _EMULATED if emulated else _VLLM]
     with tempfile.TemporaryDirectory(prefix="cgcheck-", ignore_cleanup_errors=True) as name:
         own = Path(name)
         variables = watching(own / _RESULTS, Outputs(1, thorough=True))
@@ -76,15 +85,15 @@ def serving(arguments: Sequence[str], emulated: bool) -> Iterator[Server]:
             (own / _LOG).open("wb") as log,
             guarded(
                 command,
-                env=variables | {"PYTHONUNBUFFERED": "1", _KEY: key},
-                stdin=subprocess.DEVNULL,
+                env=variables | {"PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             ) as process,
         ):
             try:
-                yield Server(process, port, key, own)
+                yield Server(process, own)
             finally:
                 if process.poll() is not None:  # The guard cannot find a dead server's workers.
                     with contextlib.suppress(ProcessLookupError):

@@ -21,6 +21,8 @@ _SECONDS_BETWEEN_LOOKS = 0.005
 _STEPS_TO_SETTLE, _STEPS_AT_A_WIDTH, _SECONDS_TO_SETTLE = 16, 2, 10
 _LONGEST_ANSWER, _TOKENS_A_WAVE, _SAMPLES_A_WAVE = 2048, 4096, 8
 _WIDEST_WAVE, _MOST_NEW_TOKENS, _MOST_STEPS_LATE = 256, 48, 12
+_PADDED_WIDTH = 3
+"""vLLM's default sizes pad this many requests to one more."""
 
 
 class Amount(NamedTuple):
@@ -51,6 +53,7 @@ class Traffic:
     async def send(self) -> None:
         self.models = base, *adapters = await self._client.models()
         await self._find_other_kinds(Route(base))
+        await self._short_requests(Route(base, self._ranks[0]))
         await self._wave(min(3, self._limits.max_num_seqs))
         graphs = [graph for graph in self._facts.serving.graphs if not graph.of_drafter]
         for count in sorted({min(graph.adapters, len(adapters)) for graph in graphs}):
@@ -65,6 +68,7 @@ class Traffic:
                 await self._prefix_on_an_idle_rank(Route(base, rank))
         self.doing = "shared prefixes"
         await self._shared_prefix(Route(base, self._ranks[0]))
+        await self._prefix_left_beside_padding(Route(base, self._ranks[0]))
         if self._facts.serving.tokens_to_evict:
             self.doing = "filling the KV cache, so that the connector has to load a prefix"
             await self._evicted_prefix(Route(base, self._ranks[0]))
@@ -87,6 +91,12 @@ class Traffic:
             except Refused as refusal:
                 if refusal.status != HTTPStatus.NOT_FOUND:
                     self.unchecked[name] = f"{name} requests ({refusal})"
+
+    async def _short_requests(self, route: Route) -> None:
+        """These are compared within a few steps, before a fault can wreck or stall the server."""
+        prompts = (self._requests.prompt(min(n, self._room // 2)) for n in (2, 3, 5))
+        requests = [(self._requests.plain(p, min(3, self._room // 2)), True) for p in prompts]
+        await self._sampled(requests, route, most_steps_late=0)
 
     async def _each_prompt_size(self, graphs: list[Graph], models: list[str]) -> None:
         """One size at a time, so that it is a step's whole batch, with a part for each adapter."""
@@ -166,6 +176,26 @@ class Traffic:
         prompts = prompt, prompt[: len(prompt) - own] + self._requests.prompt(own)
         exact = not self._facts.serving.approximates_prefixes
         await self._sampled([(self._requests.plain(p, tokens), exact) for p in prompts], route)
+
+    async def _prefix_left_beside_padding(self, route: Route) -> None:
+        """A request fills a block and leaves, and its row in the graph becomes padding.
+
+        If that row goes on writing the block, a later prefix-cache hit shows it.
+        """
+        block = self._facts.setup.options["block_size"]
+        fits = self._limits.max_num_seqs > _PADDED_WIDTH and block + 4 < self._room
+        if not (self._requests.generates and fits and block > 2):
+            return
+        request = self._requests.plain(self._requests.prompt(block - 2), 3)
+        async with asyncio.TaskGroup() as tasks:
+            busy = tasks.create_task(self._keep_decoding(_PADDED_WIDTH, route))
+            await self._settle(_PADDED_WIDTH)
+            answer = await self._client.send(request, route)
+            await self._settle(_PADDED_WIDTH)
+            busy.cancel()
+        prompt = request.with_answer(answer) + self._requests.prompt(2)
+        exact = not self._facts.serving.approximates_prefixes
+        await self._sampled([(self._requests.plain(prompt, 1), exact)], route)
 
     async def _evicted_prefix(self, route: Route) -> None:
         """A cached prompt comes again after the GPU has lost it, beside another request."""

@@ -21,6 +21,14 @@ MODES: dict[str, Mode] = {"NONE": "eager", "PIECEWISE": "piecewise", "FULL": "fu
 SLOTS = "forward_slot_mapping"
 
 
+def drafter_inputs(runner: Any) -> object:
+    return SimpleNamespace(
+        drafter=runner.speculator.input_buffers,
+        drafter_block_tables=runner.block_tables.input_block_tables,
+        drafter_slot_mappings=runner.block_tables.slot_mappings,
+    )
+
+
 def drafter_roots(drafter: Any) -> dict[str, object]:
     """Its own tensors are no metadata, but its graphs also hold the head that picks the drafts."""
     if not hasattr(drafter, "model"):

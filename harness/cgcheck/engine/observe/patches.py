@@ -16,7 +16,7 @@ from cgcheck.engine import older_vllm
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.hooks.hook import Hook
 from cgcheck.engine.observe.backends import encoder_groups
-from cgcheck.engine.observe.observer import Observer
+from cgcheck.engine.observe.observer import Observer, drafter_inputs
 from cgcheck.engine.observe.recorder import Recorder
 from cgcheck.engine.source_line import calling_function, culprit
 from cgcheck.graphs.memory import Allocator, cuda_allocator
@@ -105,7 +105,7 @@ def _watch_metadata(recorder: Observer, runner: Any, emulated: bool) -> None:
             block_tables=tables,
         )
         if groups is getattr(runner.speculator, "attn_groups", None):
-            inputs = _drafter_inputs(runner)
+            inputs = drafter_inputs(runner)
         elif runner.lora_config:
             vars(inputs)["lora"] = runner.lora_manager._adapter_manager.punica_wrapper_mapping
         recorder.metadata_built(inputs, [*groups, encoder_groups(runner)], by_layer)
@@ -134,7 +134,7 @@ def _watch_drafter(recorder: Observer, runner: Any) -> None:
         _watch_dispatch(recorder, module, role)
 
     def built(by_layer: Any, *_: Any) -> None:
-        recorder.metadata_built(_drafter_inputs(runner), speculator.attn_groups, by_layer)
+        recorder.metadata_built(drafter_inputs(runner), speculator.attn_groups, by_layer)
 
     hooks.DRAFTER_METADATA.after(recorder.guarded(built), on=speculator)
     for name, module in list(sys.modules.items()):
@@ -153,14 +153,6 @@ def drafter_modules(speculator: Any) -> dict[Any, Role]:
     parallel = older_vllm.drafts_in_parallel(speculator.speculative_config)
     first: Role = "parallel drafts" if parallel else "first draft"
     return {m: "later drafts" if ".autoregressive." in m.__name__ else first for m in dispatching}
-
-
-def _drafter_inputs(runner: Any) -> object:
-    return SimpleNamespace(
-        drafter=runner.speculator.input_buffers,
-        drafter_block_tables=runner.block_tables.input_block_tables,
-        drafter_slot_mappings=runner.block_tables.slot_mappings,
-    )
 
 
 def _note_how_builders_are_made(recorder: Recorder) -> None:

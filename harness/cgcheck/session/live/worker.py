@@ -150,7 +150,9 @@ class WatchedWorker:
                 self._findings[key] = finding
                 self._add(batch, finding)
         if len(self._findings) > known:
-            earlier = [each for each in self._latest.copy() if each.number < batch.number]
+            # A request is compared with itself alone long after its steps have left `_latest`.
+            steps = {each.number: each for each in (batch.before, *self._latest.copy()) if each}
+            earlier = [steps[number] for number in sorted(steps) if number < batch.number]
             with_it = [*earlier, batch] if batch.names else earlier
             self._before_a_finding = self._before_a_finding or with_it
             self.save(now=True)  # The step may be the server's last.

@@ -48,7 +48,8 @@ class Capture:
         if not built.roots or (self._probes and self._probes.hold(built)):
             return ()
         live = built.snapshot()
-        fields = [field for field in compare(self._views, self._read_by, live) if field.read_by]
+        views = {key: held for key, held in self._views.items() if key[0] in built.roots}
+        fields = [field for field in compare(views, self._read_by, live) if field.read_by]
         self._probes = Probes(built, live, dict.fromkeys(self._holders(live)))
         # Whether the runner keeps the same values at the old address, only the GPU knows.
         return tuple(field for field in fields if not field.still_passed)

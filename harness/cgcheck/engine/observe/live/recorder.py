@@ -11,12 +11,12 @@ import numpy
 from msgspec.structs import replace
 
 from cgcheck.core.errors import BrokenRun
-from cgcheck.core.evidence import TensorField
+from cgcheck.core.evidence import RUNNER, TensorField
 from cgcheck.core.live import LiveBatch, LiveFacts, Watcher
 from cgcheck.core.step import Role
 from cgcheck.engine.observe.live.captures import Capture
 from cgcheck.engine.observe.live.rows import RowSums
-from cgcheck.engine.observe.observer import Observer, Pass, drafter_roots
+from cgcheck.engine.observe.observer import Observer, Pass, drafter_inputs, drafter_roots
 from cgcheck.engine.observe.snapshot import Snapshot
 from cgcheck.engine.source_line import culprit
 from cgcheck.graphs import Block
@@ -30,7 +30,7 @@ class LiveRecorder(Observer):
         super().__init__(allocator)
         self._watcher, self._rows = watcher, RowSums(pinned)
         self.off = False
-        self.drafter: Any = None
+        self.runner: Any = None
         self.facts: LiveFacts | None = None
         """Once the graphs are captured."""
         self.serves = False
@@ -185,8 +185,11 @@ class LiveRecorder(Observer):
                 capture.look_for_frees(blocks)
 
     def _with_the_drafter(self) -> Pass:
-        if self.drafter and self.current.roots:
-            self.current.roots = {**self.current.roots, **drafter_roots(self.drafter)}
+        """A drafter whose graph builds its own metadata has only its inputs and its own tensors."""
+        if self.role != "target" and not self.current.roots:
+            self.current.roots = {RUNNER: drafter_inputs(self.runner)}
+        if self.runner and self.runner.speculator and self.current.roots:
+            self.current.roots = {**self.current.roots, **drafter_roots(self.runner.speculator)}
         return self.current
 
     def _let_go(self) -> None:
