@@ -1,12 +1,13 @@
 import os
 import signal
+import sys
 
 import psutil
 import pytest
 
 from cgcheck.core.errors import BadInput
 from cgcheck.results.run import read_run
-from tests.processes import CGCHECK, environment, finish, marked, start, until
+from tests.processes import CGCHECK, call, environment, finish, marked, start, until
 
 # The second case never ends, so the run is certain to be in the middle of it.
 RUN = [*CGCHECK, "run", "-n", "1", "--mode", "eager", "--batch", "q1s4", "--batch", "q1s13"]
@@ -51,3 +52,16 @@ def test_a_stopped_run_keeps_its_cases_leaves_no_engine_and_fails_the_gate(
     run = read_run(results)
     assert run.incomplete and [case.verdict for case in run.cases] == ["pass"]
     assert cgcheck("report", results, results)[0] == 3
+
+
+def test_a_ctrl_c_during_the_fork_of_a_child_is_not_lost_and_ends_the_child(tmp_path):
+    script = """
+import os, signal
+from cgcheck.process.trees import guarded
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+with guarded(["sleep", "600"]):
+    pass
+"""
+    variables = environment(cold=True)
+    status, output = call([sys.executable, "-c", script], tmp_path, variables)
+    assert status == -signal.SIGINT and not marked(variables), output

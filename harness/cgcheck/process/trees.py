@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,6 +35,21 @@ def guarded(
     A killed process can do nothing, so a guard waits for its end of a pipe to close. The guard is
     there before the child, which reports to it, and then calls `prepare`, before its `exec`.
     """
+    with contextlib.ExitStack() as child, contextlib.ExitStack() as guard:
+        with _interrupts_deferred():
+            held = guard.enter_context(_guard())
+
+            def report() -> None:
+                os.write(held, b"%d" % os.getpid())
+                prepare()
+
+            process = child.enter_context(subprocess.Popen(command, preexec_fn=report, **options))
+        yield process
+
+
+@contextlib.contextmanager
+def _guard() -> Iterator[int]:
+    """Gives a pipe. Once that closes, the process whose id was written to it is ended."""
     closed, held = os.pipe()
     if not (guard := os.fork()):
         try:
@@ -47,14 +63,21 @@ def guarded(
         finally:
             os._exit(0)
     os.close(closed)
+    try:
+        yield held
+    finally:
+        os.close(held)
+        os.waitpid(guard, 0)
 
-    def report() -> None:
-        os.write(held, b"%d" % os.getpid())
-        prepare()
 
-    with contextlib.ExitStack() as child:
-        try:
-            yield child.enter_context(subprocess.Popen(command, preexec_fn=report, **options))
-        finally:
-            os.close(held)
-            os.waitpid(guard, 0)
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Python ignores an exception in the hooks of a fork, so a Ctrl-C there would be lost."""
+    caught: list[int] = []
+    with contextlib.ExitStack() as undo:
+        undo.callback(lambda: list(map(signal.raise_signal, caught)))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(handler := signal.getsignal(number)):
+                signal.signal(number, lambda arrived, _: caught.append(arrived))
+                undo.callback(signal.signal, number, handler)
+        yield
