@@ -144,7 +144,7 @@ def test_a_bad_file_is_refused_with_the_place_and_the_cause(load, read, text, ca
 def test_a_file_beyond_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "results.json").open("wb") as file:
         file.truncate(MAX_JSON_BYTES + 1)
-    with pytest.raises(BadInput, match="limit of 128 MiB"):
+    with pytest.raises(BadInput, match="limit of 256 MiB"):
         read_run(tmp_path)
 
 

@@ -21,7 +21,7 @@ from cgcheck.core.syntax import parse_toml, where_wrong
 T = TypeVar("T")
 MIB = 1 << 20
 MAX_TOML_BYTES = 4 * MIB
-MAX_JSON_BYTES = 128 * MIB
+MAX_JSON_BYTES = 256 * MIB
 _NO_BREAK_SPACE = "\xa0"
 """Text that was copied from a web page has these between its words. Strings keep theirs."""
 _STRING_OR_SPACE = re.compile(rf"""("(?:\\.|[^"\\\n])*+"?|'[^'\n]*+'?)|{_NO_BREAK_SPACE}""")
@@ -32,7 +32,9 @@ def read_toml(path: Path, schema: type[T], newest_format: int) -> T:
 
 
 def read_json(path: Path, schema: type[T], newest_format: int) -> T:
-    parse = functools.partial(json.loads, object_pairs_hook=_without_repeats)
+    def parse(text: str) -> Any:
+        return _as_written(text, schema) or json.loads(text, object_pairs_hook=_without_repeats)
+
     return _read(path, schema, newest_format, MAX_JSON_BYTES, parse)
 
 
@@ -121,6 +123,18 @@ def _parsed(text: str, parse: Callable[[str], Any]) -> Any:
     return data
 
 
+def _as_written(text: str, schema: type[T]) -> T | None:
+    """Decodes a file that cgcheck wrote, which takes less time and memory than for others.
+
+    Such a file is just what its value encodes to, so it cannot have a key twice.
+    """
+    with contextlib.suppress(msgspec.DecodeError):
+        value = msgspec.json.decode(text, type=schema)
+        if msgspec.json.format(text, indent=-1).encode() == msgspec.json.encode(value):
+            return value
+    return None
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """JSON readers keep the last of two values, which a bad merge can make the wrong one."""
     if len(table := dict(pairs)) < len(pairs):
@@ -132,9 +146,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_format(data: Any, newest: int) -> None:
     """Comes before all other checks: a newer format may hold keys that are unknown here."""
-    if not isinstance(data, dict):
-        return
-    for key, value in data.items():
+    table = msgspec.structs.asdict(data) if isinstance(data, msgspec.Struct) else data
+    for key, value in table.items() if isinstance(table, dict) else ():
         if _key(key) == "format" and isinstance(value, int) and not 1 <= value <= newest:
             advice = "; upgrade cgcheck" if value > newest else ""
             raise BadInput(f"`format` is {value}, and this cgcheck reads up to {newest}{advice}")

@@ -49,21 +49,28 @@ def changes(old: Run | None, new: Run) -> list[Change]:
         )
     before = {case.key: case for case in old.cases}
     noise = {engine.id: engine.noise for engine in new.engines}
-    varying = {case.engine for case in old.cases if _is_unrepeatable(case)}
+    varying = {case.engine for case in old.cases if case.findings and _is_unrepeatable(case)}
     intermittent = intermittent_bugs()
     found: list[Change] = []
+    ratios: defaultdict[str, list[float]] = defaultdict(list)
     # Another kind of GPU lacks some backends and setups, and has other kernels for the rest.
     alike = old.environment.has_the_kernels_of(new.environment)
     for case in new.cases:
         if earlier := before.pop(case.key, None):
-            found += _verdict_changes(earlier, case, alike, intermittent)
-            found += _lost_checks(earlier, case, case.engine in varying) if alike else ()
-            steady = alike and case.engine not in varying
-            found += _growth(earlier, case, noise.get(case.engine, 0)) if steady else ()
+            engine, both_pass = case.engine, earlier.verdict == case.verdict == "pass"
+            found += () if both_pass else _verdict_changes(earlier, case, alike, intermittent)
+            if alike and earlier.checks != case.checks:
+                found += _lost_checks(earlier, case, engine in varying)
+            if alike and both_pass and earlier.error is not None and case.error:
+                if engine not in varying and _grew(earlier.error, case.error, noise.get(engine, 0)):
+                    text = f"{earlier.error:.3g} -> {case.error:.3g}"
+                    found.append(Change("Errors that grew", text, case))
+                if earlier.error:
+                    ratios[engine].append(case.error / earlier.error)
         else:
             topic: Topic = "Regressions" if case.verdict == "fail" else "New cases"
             found.append(Change(topic, f"new, {case.verdict}", case))
-        found += _hazards(earlier, case)
+        found += _hazards(earlier, case) if case.findings else ()
     selected = _selected(old.selection, new.selection)
     for case in filter(selected, before.values()):
         gone = replace(case, findings=(), reason="", repeat=())
@@ -73,7 +80,7 @@ def changes(old: Run | None, new: Run) -> list[Change]:
             found.append(Change("Regressions", f"{case.verdict} -> vanished", gone))
         else:
             found.append(Change("Other changes", "not on this GPU", gone))
-    found += _growth_of_engines(old, new) if alike else ()
+    found += _growth_of_engines(ratios)
     found += _stability(old, new)
     found += [Change("Environment", text) for text in old.environment.changes_to(new.environment)]
     return found
@@ -143,20 +150,13 @@ def _is_unrepeatable(case: Case) -> bool:
     return any(finding.kind == "unrepeatable" for finding in case.findings)
 
 
-def _growth(old: Case, new: Case, noise: float) -> Iterator[Change]:
+def _grew(old: float, new: float, noise: float) -> bool:
     """Below the noise, other kernels alone can double an error."""
-    if not old.verdict == new.verdict == "pass" or old.error is None or new.error is None:
-        return
-    if new.error > old.error * (_GROWTH if new.error > noise else _GROWTH_BELOW_NOISE):
-        yield Change("Errors that grew", f"{old.error:.3g} -> {new.error:.3g}", new)
+    return new > old * (_GROWTH if new > noise else _GROWTH_BELOW_NOISE)
 
 
-def _growth_of_engines(old: Run, new: Run) -> Iterator[Change]:
-    before = {case.key: case.error for case in old.cases if case.verdict == "pass"}
-    ratios: defaultdict[str, list[float]] = defaultdict(list)
-    for case in new.cases:
-        if case.verdict == "pass" and case.error and (earlier := before.get(case.key)):
-            ratios[case.engine].append(case.error / earlier)
+def _growth_of_engines(ratios: dict[str, list[float]]) -> Iterator[Change]:
+    """`ratios` has, by engine, each passing case's new error over its old one."""
     for engine, own in ratios.items():
         if len(own) >= _FEWEST_CASES and (ratio := statistics.median(own)) > _GROWTH_OF_AN_ENGINE:
             yield Change("Errors that grew", f"{engine}: {ratio:.2f} times, in its median case")

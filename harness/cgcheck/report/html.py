@@ -1,22 +1,23 @@
 """The report as one page that needs no other file. Its script draws the list of cases."""
 
+import operator
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import msgspec
+from msgspec.structs import replace
 
 from cgcheck.core.errors import Status
 from cgcheck.core.text import command
 from cgcheck.report import summary
 from cgcheck.report.content import Report
-from cgcheck.results.run import VERDICTS, Case
+from cgcheck.report.diff import Change
+from cgcheck.results.run import VERDICTS, Run
 
 _GROUPS_OPEN = 10
-_SHOWN = (
-    *("id", "mode", "batch", "padded", "verdict"),
-    *("reason", "findings", "error", "errors", "checks"),
-)
+_SHOWN = ("id", "mode", "batch", "padded", "verdict", "reason", "findings", "error", "errors")
+_COLUMNS = (*_SHOWN, "backend", "checks", "repeat", "change", "tolerance")
 _LOADER = jinja2.FileSystemLoader(Path(__file__).parent / "page")
 _PAGES = jinja2.Environment(
     loader=_LOADER, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
@@ -24,36 +25,47 @@ _PAGES = jinja2.Environment(
 
 
 def render_html(report: Report) -> str:
-    run = report.run
-    tolerances = {engine.id: engine.tolerance for engine in run.engines}
-    changes: dict[str, str] = {}
-    cases = {case.key: case for case in run.cases}
-    absent = []
-    for section in report.sections:
-        for change in (change for group in section.groups for change in group.changes):
+    changed: dict[str, Change] = {}
+    for group in (group for section in report.sections for group in section.groups):
+        for change in group.changes:
             if change.case:
-                changes.setdefault(change.case.key, f"{section.topic}: {change.text}")
-                if change.case.key not in cases:
-                    absent.append(change.case)
-    rows = [_row(case, changes, tolerances) for case in run.cases]
-    rows += [_row(case, changes, tolerances) | {"verdict": "missing"} for case in absent]
+                changed.setdefault(change.case.key, change)
+    cases = report.run.cases
+    present = {case.key for case in cases} if changed else set()
+    absent = [change.case for key, change in changed.items() if change.case and key not in present]
+    listed = replace(report.run, cases=[*cases, *absent])
+    data = msgspec.json.encode(_data(listed, changed, len(cases)))
     return _PAGES.get_template("page.html").render(
         report=report,
         passed=report.status == Status.PASSED,
         summary=summary,
         tables=report.tables,
-        values={key: sorted({row[key] for row in rows}) for key in ("backend", "mode", "batch")},
+        values={
+            "backend": sorted({name.strip().upper() for name in listed.tally("backend")}),
+            **{name: sorted(listed.tally(name)) for name in ("mode", "batch")},
+        },
         verdicts=[*VERDICTS, *(["missing"] if absent else [])],
         groups_open=_GROUPS_OPEN,
         # Without a `<`, no text can end the script element that holds this.
-        data=msgspec.json.encode(rows).decode().replace("<", "\\u003c"),
+        data=data.decode().replace("<", "\\u003c"),
     )
 
 
-def _row(case: Case, changes: dict[str, str], tolerances: dict[str, float]) -> dict[str, Any]:
-    return {key: getattr(case, key) for key in _SHOWN} | {
-        "backend": case.backend.strip().upper(),
-        "repeat": command(case.repeat) if case.repeat else "",
-        "change": changes.get(case.key, ""),
-        "tolerance": case.tolerance or tolerances.get(case.engine),
-    }
+def _data(run: Run, changed: dict[str, Change], present: int) -> dict[str, Any]:
+    """The cases after the first `present` are missing. A row names its checks by their number."""
+    tolerances = {engine.id: engine.tolerance for engine in run.engines}
+    texts = {key: f"{change.topic}: {change.text}" for key, change in changed.items()}
+    checks = {each: number for number, each in enumerate(run.tally("checks"))}
+    shown = operator.attrgetter(*_SHOWN)
+    rows = [
+        (
+            *shown(case),
+            case.backend.strip().upper(),
+            checks[case.checks],
+            command(case.repeat) if case.repeat else "",
+            texts.get(case.key, ""),
+            case.tolerance or tolerances.get(case.engine),
+        )
+        for case in run.cases
+    ]
+    return {"columns": _COLUMNS, "checks": list(checks), "rows": rows, "present": present}

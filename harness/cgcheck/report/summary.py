@@ -46,9 +46,9 @@ def report_tables(run: Run, old: Run | None) -> dict[str, Table]:
 
 def _checks(run: Run) -> Table:
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for case in run.cases:
-        if case.checks and case.verdict != "unsupported":
-            counts[case.backend.strip().upper()].update(["cases", *case.checks])
+    for (backend, verdict, checks), count in run.tally("backend", "verdict", "checks").items():
+        if checks and verdict != "unsupported":
+            counts[backend.strip().upper()].update(dict.fromkeys(["cases", *checks], count))
     names = "cases", *CHECKS
     return Table(
         [Column("checks that ran"), *(Column(name, numeric=True) for name in names)],
@@ -135,7 +135,8 @@ def notes(run: Run) -> list[str]:
     if changed := {name for engine in run.engines for name in engine.overrides}:
         settings = counted(len(changed), "setting")
         lines.append(f"cgcheck has changed {settings} of vLLM's; `cgcheck report` lists them.")
-    hazards = sum(any(finding.hazard for finding in case.findings) for case in run.cases)
+    found = (case.findings for case in run.cases if case.findings)
+    hazards = sum(any(finding.hazard for finding in findings) for findings in found)
     if hazards:
         effect = "" if run.strict else "; --strict fails them"
         lines.append(f"Hazards in {counted(hazards, 'case')}{effect}.")

@@ -1,12 +1,11 @@
 """The grid of a backend: each mode, over each kind of batch, padded and unpadded."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from cgcheck.core.spec import MODES, GraphSupport, Mode, most_support
 from cgcheck.core.step import BatchKind
-from cgcheck.results.run import Case, Run, Verdict
+from cgcheck.results.run import Run, Verdict
 
 _DUE: tuple[BatchKind, ...] = ("decode", "mixed")
 _LEAST_SUPPORT: dict[BatchKind, GraphSupport] = {
@@ -47,10 +46,11 @@ class Grid(NamedTuple):
 def grids(run: Run) -> dict[str, Grid]:
     """By backend. Its started engines have the last word on the graph support that it claims."""
     verdicts: dict[str, defaultdict[Place, Counter[Verdict]]] = {}
-    for case in run.cases:
-        own = verdicts.setdefault(case.backend.strip().upper(), defaultdict(Counter))
-        for place in _places(case):
-            own[place][case.verdict] += 1
+    alike = run.tally("backend", "verdict", "mode", "batch", "padded")
+    for (backend, verdict, *last_step), count in alike.items():
+        own = verdicts.setdefault(backend.strip().upper(), defaultdict(Counter))
+        for place in _places(*last_step) if verdict != "unsupported" else ():
+            own[place][verdict] += count
     claims: defaultdict[str, list[GraphSupport]] = defaultdict(list)
     for engine in run.engines:
         claims[engine.backend].append(engine.graph_support)
@@ -61,12 +61,7 @@ def grids(run: Run) -> dict[str, Grid]:
     }
 
 
-def _places(case: Case) -> Iterator[Place]:
+def _places(mode: Mode, batch: BatchKind, padded: bool | None) -> list[Place]:
     """A pass has run in its mode. A case that has stopped early counts for either padding."""
-    if case.verdict == "unsupported":
-        return
-    if case.padded is not None:
-        yield Place(case.mode, case.batch, case.padded)
-    else:
-        yield Place(case.mode, case.batch, False)
-        yield from [Place(case.mode, case.batch, True)] if case.mode != "eager" else []
+    either = [False] if mode == "eager" else [False, True]
+    return [Place(mode, batch, each) for each in (either if padded is None else [padded])]

@@ -3,7 +3,14 @@
 const ORDER = ["fail", "error", "missing", "known", "pass", "unsupported"];
 const PAGE = 100;
 const NOT_FINITE = 1e9;
-const cases = JSON.parse(document.getElementById("data").textContent);
+const data = JSON.parse(document.getElementById("data").textContent);
+const cases = data.rows.map((row, number) => {
+  const item = {};
+  data.columns.forEach((name, index) => (item[name] = row[index]));
+  item.checks = data.checks[item.checks];
+  if (number >= data.present) item.verdict = "missing";
+  return item;
+});
 cases.sort((a, b) => ORDER.indexOf(a.verdict) - ORDER.indexOf(b.verdict));
 const form = document.getElementById("filters");
 const list = document.getElementById("list");
