@@ -1,20 +1,18 @@
-import os
+import shutil
 import sys
-import tempfile
 import zipfile
 
 import pytest
 
+from cgcheck.process.kept_import import templates_folder
 from tests.engines import launcher, start  # noqa: F401
-from tests.processes import CHECKOUT, WARM_IMPORT
+from tests.processes import CHECKOUT
 from tests.processes import call as call_process
 
 
-def pytest_configure(config):
-    if WARM_IMPORT not in os.environ:  # Workers share the controller's.
-        folder = tempfile.TemporaryDirectory(suffix=f".{os.getpid()}", dir="/tmp")
-        os.environ[WARM_IMPORT] = folder.name
-        config.add_cleanup(folder.cleanup)
+def pytest_unconfigure(config):
+    if not hasattr(config, "workerinput"):
+        shutil.rmtree(templates_folder(), ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

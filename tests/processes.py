@@ -16,10 +16,6 @@ CGCHECK = [sys.executable, "-m", "cgcheck"]
 PYTEST = [sys.executable, "-m", "pytest"]
 
 
-WARM_IMPORT = "WARM_IMPORT"
-"""Names the folder of this session's templates; see warm_import/."""
-
-
 def environment(fault="", cold=False, **more):
     """Hides any GPU, and marks every process that the run starts.
 
@@ -27,12 +23,13 @@ def environment(fault="", cold=False, **more):
     """
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     paths = [SOURCE, CHECKOUT, CHECKOUT / "tests/faults"]
-    if not cold and set(more) <= {"TOLD"} and WARM_IMPORT in os.environ:
+    if not cold and set(more) <= {"TOLD"}:
         paths.append(CHECKOUT / "tests/warm_import")
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     return inherited | {
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "CGCHECK_KEEP_IMPORT": "0",
         "PLANTED_FAULT": fault,
         "RUN_MARK": uuid.uuid4().hex,
         **more,

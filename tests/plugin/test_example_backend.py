@@ -2,12 +2,13 @@
 
 import shutil
 import sys
+import time
 import zipfile
 
 import pytest
 
 from cgcheck.results.run import read_run
-from tests.processes import CGCHECK, CHECKOUT, PYTEST, SOURCE, call, environment
+from tests.processes import CGCHECK, CHECKOUT, PYTEST, SOURCE, call, environment, marked
 
 SMALL = ["--engine-arg=capture_sizes=[8]", "--engine-arg=max_num_batched_tokens=64"]
 RUN = [*CGCHECK, "run", "-n", "0", "--backend", "example_attn", *SMALL]
@@ -46,9 +47,20 @@ def test_its_own_suite_runs_under_xdist_with_the_fixture_of_the_wheel(installed,
     assert status == 0 and "3 passed" in output, output
 
 
-def test_it_fails_once_it_claims_more(installed, tmp_path):
-    env = edited(installed, tmp_path, "backend.py", ".UNIFORM_SINGLE_TOKEN_DECODE", ".ALWAYS")
-    status, output = call([*RUN, *BATCHES, "--engine", "llama", "--mode", "full"], tmp_path, env)
+def test_it_fails_once_it_claims_more_also_on_the_import_of_the_run_before(installed, tmp_path):
+    source = shutil.copytree(installed, tmp_path / "site") / "example_attention/backend.py"
+    kept = {"CGCHECK_KEEP_IMPORT": "1", "CGCHECK_CACHE": str(tmp_path / "cache")}
+    env = environment(PYTHONPATH=f"{SOURCE}:{tmp_path / 'site'}", **kept)
+    command = [*RUN, *BATCHES, "--engine", "llama", "--mode", "full"]
+    time.sleep(1)  # An import is not kept if a file is any younger.
+    assert call(command, tmp_path, env)[0] == 0
+    (socket,) = tmp_path.glob("cache/cgcheck/kept-imports-*/*")
+    (template,) = marked(env)
+    source.write_text(source.read_text().replace(".UNIFORM_SINGLE_TOKEN_DECODE", ".ALWAYS"))
+    last_used = socket.stat().st_mtime
+    status, output = call(command, tmp_path, env)
+    assert socket.stat().st_mtime > last_used and template in marked(env)
+    socket.unlink()
     assert status == 1 and "frozen-launch" in output
     assert "EXAMPLE_ATTN  ALWAYS                  UNIFORM_SINGLE_TOKEN_DECODE, REFUTED" in output
 

@@ -1,8 +1,4 @@
-"""Hands a process that would import emulated vLLM to a template that has already done so.
-
-Most of a command's test would go to that import. The template is forked, and the fork takes this
-process's descriptors, folder and code. This process stands in for it: each ends with the other.
-"""
+"""Lets the tests' commands share an import of emulated vLLM, though each has its own variables."""
 
 import os
 import re
@@ -10,7 +6,9 @@ import sys
 
 _IMPORTS_VLLM = r"; (run_emulated\(|main\(\*\('cgcheck\.engine\.entry', True)"
 
-if "WARM_IMPORT" in os.environ and re.search(_IMPORTS_VLLM, " ".join(sys.orig_argv)):
-    from template import run_in_a_fork
+if re.search(_IMPORTS_VLLM, " ".join(sys.orig_argv)):
+    from cgcheck.process.import_state import READ_LATER
+    from cgcheck.process.kept_import import KEEP
 
-    run_in_a_fork()
+    os.environ[KEEP] = "1"
+    READ_LATER |= {"PLANTED_FAULT", "RUN_MARK", "TOLD"}

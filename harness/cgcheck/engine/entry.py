@@ -13,6 +13,7 @@ from cgcheck.core.overrides import VARIABLES
 from cgcheck.engine.hooks import table as hooks
 from cgcheck.engine.hooks.startup import missing_internals
 from cgcheck.process.channel import Channel
+from cgcheck.process.kept_import import KeptImport
 from cgcheck.process.messages import Job
 
 _ENVIRONMENT = {
@@ -48,9 +49,14 @@ def preload(emulated: bool) -> None:
     importlib.import_module("cgcheck.engine.tasks")
     # Whether NVIDIA's server answers picks kernels. vLLM keeps the answer, so all engines agree.
     importlib.import_module("vllm.utils.flashinfer").has_nvidia_artifactory()
-    # Most models bring this in. Their own modules are left to the engines: some start CUDA.
-    with contextlib.suppress(ImportError):
-        importlib.import_module("openai")
+    # Most models bring these in. Their own modules are left to the engines: some start CUDA.
+    for package in ("openai", "compressed_tensors"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(package)
+    # Transformers compiles a table of patterns for all its models as it loads the first.
+    with contextlib.suppress(ImportError, AttributeError):
+        renames = importlib.import_module("transformers.conversion_mapping")
+        renames.get_checkpoint_conversion_mapping("llama")
     # A child that collects garbage would walk all that is imported each time.
     gc.freeze()
     gc.enable()
@@ -71,8 +77,7 @@ def emulate_plain_vllm() -> None:
 
 def run_emulated() -> None:
     """Runs the script that is the first argument on the emulated platform."""
-    emulate_plain_vllm()
-    del sys.argv[0]
+    sys.argv, _ = KeptImport("a script").run(emulate_plain_vllm, sys.argv[1:])
     with hooks.GC_UNFREEZE.returns(None):
         runpy.run_path(sys.argv[0], run_name="__main__")
 

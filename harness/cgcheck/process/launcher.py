@@ -30,6 +30,7 @@ def launch(
     `entry` names their module. They write their progress to the file descriptor `notices`, and one
     that is being debugged reads from `keyboard`.
     """
+    variables = engine_variables() | {"PYTHONUNBUFFERED": "1"}
     too_long = len(tempfile.gettempdir().encode()) > _LONGEST_SOCKET_FOLDER
     folder = Path(tempfile.mkdtemp(prefix="cgcheck-", dir="/tmp" if too_long else None))
     with (
@@ -51,7 +52,7 @@ def launch(
             stdout=log,
             stderr=log,
             pass_fds=descriptors,
-            env=engine_variables() | {"PYTHONUNBUFFERED": "1"},
+            env=variables,
             start_new_session=True,
         )
     try:

@@ -21,6 +21,7 @@ from types import ModuleType
 from cgcheck.core.secrets import adopt_secrets, masked, secret_variables
 from cgcheck.core.survey import SurveyTask
 from cgcheck.process.channel import Channel
+from cgcheck.process.kept_import import KeptImport
 from cgcheck.process.launcher import READY
 from cgcheck.process.messages import STACK_SIGNAL, EngineTask, Exited, Job, Scrutiny, Started
 from cgcheck.process.mps_keeper import PIPES
@@ -34,7 +35,11 @@ def main(
     entry: str, emulated: bool, folder: str, listener_fd: int, notices: int, keyboard: int
 ) -> None:
     """The module `entry` has `preload(emulated)`, `prepare_forks()` and `serve(job, channel)`."""
-    program = _preloaded(entry, emulated)
+    kept, preload = KeptImport((entry, emulated)), functools.partial(_preloaded, entry, emulated)
+    folder, (listener_fd, notices, keyboard) = kept.run(
+        preload, folder, (listener_fd, notices, keyboard)
+    )
+    program = sys.modules[entry]
     listener = socket.socket(fileno=listener_fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     Path(folder, READY).touch()
@@ -43,6 +48,8 @@ def main(
     def forks(gpu: str | None) -> bool:
         """One trial holds for all GPUs."""
         verdicts[:] = verdicts or [_cuda_survives_a_fork(gpu or "")]
+        if not verdicts[0]:  # The import has started CUDA, and a template would hold the GPU.
+            kept.discard()
         return verdicts[0]
 
     # Standard input closes when the run ends, however it ends.

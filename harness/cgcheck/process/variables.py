@@ -5,6 +5,8 @@ import re
 import sysconfig
 
 from cgcheck.core.caches import compiler_caches
+from cgcheck.core.errors import choose
+from cgcheck.process.kept_import import KEEP
 from cgcheck.process.mps_keeper import PIPES
 from cgcheck.process.resources import GIB, free_host_bytes, usable_cores
 
@@ -28,6 +30,8 @@ def engine_variables() -> dict[str, str]:
     variables.setdefault("MAX_JOBS", str(max(1, min(jobs, usable_cores()))))
     # FlashAttention 4 would compile its kernels anew for every engine.
     variables.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    # Someone at a terminal is likely to edit a file and run again.
+    variables[KEEP] = choose(KEEP, variables.get(KEEP) or str(int(os.isatty(2))), "01")
     # That allocator cannot list its blocks, which the checks of addresses and of the pool read.
     for name in filter(variables.__contains__, ALLOCATOR):
         variables[name] = ASYNC_ALLOCATOR.sub("backend:native", variables[name])
