@@ -16,7 +16,7 @@ python_for = $(if $(call has,$(1)),$(PYTHON),.venv/bin/python)
 setup_for = $(if $(call has,$(1)),,.venv/ready)
 
 .PHONY: check test report baseline pairs faults rare-faults watch-faults real releases bench \
-	bench-report bench-versus bench-watch
+	bench-report bench-watch
 
 check: $(call setup_for,$(RUN_NEEDS))
 	$(call python_for,$(RUN_NEEDS)) -m pytest -n auto cases $(ARGS)
@@ -59,11 +59,8 @@ bench-watch: $(call setup_for,$(RUN_NEEDS))
 bench: $(call setup_for,$(RUN_NEEDS))
 	@$(call python_for,$(RUN_NEEDS)) -m benchmarks.gate $(ARGS)
 
-bench-versus: $(call setup_for,$(RUN_NEEDS))
-	@$(call python_for,$(RUN_NEEDS)) -m benchmarks.versus $(ARGS)
-
 bench-report: $(call setup_for,$(REPORT_NEEDS))
-	@$(call python_for,$(REPORT_NEEDS)) -m benchmarks.report
+	@$(call python_for,$(REPORT_NEEDS)) -m benchmarks.report $(ARGS)
 
 # Without bytecode, a Python that may not write it would compile vLLM and PyTorch at every run.
 .venv/ready: requirements-dev.txt pyproject.toml

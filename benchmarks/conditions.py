@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from msgspec.structs import replace
 from cgcheck.core.caches import VARIABLES
 from cgcheck.planning.assignment import fits
 from cgcheck.planning.gpus import visible_gpus
+from cgcheck.planning.inventory import installed_vllm
 from cgcheck.planning.matrix import Matrix
 from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import scenario_file
@@ -38,6 +40,22 @@ def cold_caches() -> Iterator[None]:
         empty = {name: str(Path(folder, name)) for name in VARIABLES}
         with mock.patch.dict("os.environ", empty):
             yield
+
+
+@contextlib.contextmanager
+def vllm_checkout() -> Iterator[Path]:
+    """A folder with a git checkout of the installed vLLM, whose Python files may be edited."""
+
+    def copy(source: str, target: str) -> None:
+        (shutil.copy2 if source.endswith((".py", ".pyc")) else os.symlink)(source, target)
+
+    with tempfile.TemporaryDirectory() as name:
+        shutil.copytree(installed_vllm(), (folder := Path(name)) / "vllm", copy_function=copy)
+        (folder / ".gitignore").write_text("__pycache__\n")
+        git = "git", "-c", "user.name=cgcheck", "-c", "user.email=", "-c", "gc.auto=0"
+        for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "All"]):
+            subprocess.run([*git, *command], cwd=folder, check=True, capture_output=True)
+        yield folder
 
 
 @contextlib.contextmanager

@@ -13,17 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import psutil
-
-from benchmarks import conditions, stopwatch
+from benchmarks import conditions, stopwatch, versus
+from benchmarks.memory import peak_until_the_end
 from benchmarks.stopwatch import IMPORT, SURVEY, Lap
-from cgcheck.planning.gpus import visible_gpus
 from cgcheck.planning.matrix import read_matrix
+from cgcheck.process.kept_import import KEEP
 from cgcheck.report.summary import headline
 from cgcheck.results.run import Run, read_run
 
 FOLDER = Path("results/bench")
-_SECONDS_BETWEEN_LOOKS = 0.5
 _SLOWEST_SHOWN = 3
 
 
@@ -45,38 +43,21 @@ class Timed(NamedTuple):
 
 
 def timed_run(name: str, options: list[str]) -> Timed:
-    """Memory is what the machine has less of while the run lasts, so it should be idle."""
     results = FOLDER / name
     results.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "cgcheck", "run", "-q", "-p", stopwatch.__name__, *options]
-    free = least = _free_bytes()
     shutil.rmtree(laps := results / "laps", ignore_errors=True)
     laps.mkdir()
     with (results / "output.log").open("w") as log:
-        env = os.environ | {stopwatch.FOLDER: str(laps.resolve())}
+        env = os.environ | {stopwatch.FOLDER: str(laps.resolve()), KEEP: "0"}
         start = time.time()
         process = subprocess.Popen(
             [*command, f"--results={results}"], env=env, stdout=log, stderr=log
         )
-        while (status := _ended(process)) is None:
-            host, gpu = _free_bytes()
-            least = min(least[0], host), min(least[1], gpu)
-        seconds = time.time() - start
-        if status not in (0, 1):
-            sys.exit(f"the run ended with status {status}; see {log.name}")
-        used = free[0] - least[0], free[1] - least[1]
+        used, seconds = peak_until_the_end(process), time.time() - start
+        if process.returncode not in (0, 1):
+            sys.exit(f"the run ended with status {process.returncode}; see {log.name}")
         return Timed(read_run(results), start, seconds, [*stopwatch.read_laps(laps)], *used)
-
-
-def _ended(process: "subprocess.Popen[bytes]") -> int | None:
-    try:
-        return process.wait(_SECONDS_BETWEEN_LOOKS)
-    except subprocess.TimeoutExpired:
-        return None
-
-
-def _free_bytes() -> tuple[int, int]:
-    return psutil.virtual_memory().available, sum(gpu.free_bytes for gpu in visible_gpus())
 
 
 def describe(gate: Timed) -> str:
@@ -148,7 +129,11 @@ def main() -> None:
     parser.add_argument("--free-gpu", type=float, metavar="GB", help="leave only this much free")
     parser.add_argument("--times", type=int, metavar="N", help="then run N times the scenarios")
     parser.add_argument("--cases", type=Path, metavar="DIR", help="only those of these results")
+    versus.add_arguments(parser)
     own, options = parser.parse_known_args()
+    if own.versus:
+        versus.compare(own, options)
+        return
     with contextlib.ExitStack() as stack:
         if own.cold:
             stack.enter_context(conditions.cold_caches())

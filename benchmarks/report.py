@@ -1,5 +1,6 @@
-"""Times `cgcheck report`, in all three forms, on two made-up runs of 20,000 cases."""
+"""Times `cgcheck report`, in all three forms, on two made-up runs."""
 
+import argparse
 import os
 import random
 import subprocess
@@ -15,11 +16,12 @@ from cgcheck.results.run import FORMAT, Case, EngineRecord, Run, StepErrors, wri
 
 CASES, CASES_AN_ENGINE = 20_000, 100
 MOST_SECONDS, MOST_MEGABYTES = 5, 500
+"""For that many cases. Both may grow as the cases do."""
 
 
-def made_up_run(failing_share: float) -> Run:
+def made_up_run(count: int, failing_share: float) -> Run:
     seeded = random.Random(0)
-    cases = [_case(number, seeded.random() < failing_share, seeded) for number in range(CASES)]
+    cases = [_case(number, seeded.random() < failing_share, seeded) for number in range(count)]
     fields = tuple(f"field_{number} of model.layers.0.self_attn.attn" for number in range(40))
     engines = [
         EngineRecord(engine, "ALWAYS", "FULL", 0.01, 0.03, fields)
@@ -61,14 +63,17 @@ def measure(folder: Path) -> tuple[float, float]:
 
 
 def main() -> int:
-    within = True
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=CASES, metavar="N", help="of each run")
+    count, within = parser.parse_args().cases, True
+    scale = max(1, count / CASES)
     for share in (0, 0.1, 1):
         with tempfile.TemporaryDirectory() as scratch:
-            write_run(Path(scratch, "old"), made_up_run(0))
-            write_run(Path(scratch, "new"), made_up_run(share))
+            write_run(Path(scratch, "old"), made_up_run(count, 0))
+            write_run(Path(scratch, "new"), made_up_run(count, share))
             seconds, megabytes = measure(Path(scratch))
-        print(f"{CASES:,} cases, {share:4.0%} regressed: {seconds:.1f} s, {megabytes:.0f} MB")
-        within &= seconds <= MOST_SECONDS and megabytes <= MOST_MEGABYTES
+        print(f"{count:,} cases, {share:4.0%} regressed: {seconds:.1f} s, {megabytes:.0f} MB")
+        within &= seconds <= scale * MOST_SECONDS and megabytes <= scale * MOST_MEGABYTES
     return 0 if within else 1
 
 

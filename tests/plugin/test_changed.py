@@ -1,13 +1,10 @@
 """`--changed`, on a git checkout of the installed vLLM."""
 
-import importlib.util
-import os
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from benchmarks.conditions import vllm_checkout
 from cgcheck.results.run import read_run
 from tests.processes import CGCHECK, SOURCE, call, environment
 
@@ -26,18 +23,11 @@ def git(folder, *arguments):
 def home(tmp_path_factory):
     """It has the checkout, and a whole run of two engines as its baseline."""
     folder = tmp_path_factory.mktemp("changed")
-    installed = Path(importlib.util.find_spec("vllm").origin).parent
-
-    def copy(source, target):
-        (shutil.copy2 if source.endswith((".py", ".pyc")) else os.symlink)(source, target)
-
-    shutil.copytree(installed, folder / "checkout/vllm", copy_function=copy)
-    (folder / "checkout/.gitignore").write_text("__pycache__\n")
-    for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "All"]):
-        git(folder / "checkout", *command)
-    assert call([*RUN, *BOTH], folder, variables(folder))[0] == 0
-    assert call([*CGCHECK, "baseline"], folder)[0] == 0
-    return folder
+    with vllm_checkout() as checkout:
+        (folder / "checkout").symlink_to(checkout)
+        assert call([*RUN, *BOTH], folder, variables(folder))[0] == 0
+        assert call([*CGCHECK, "baseline"], folder)[0] == 0
+        yield folder
 
 
 def variables(home):
