@@ -9,10 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from cgcheck.core.files import MAX_JSON_BYTES
 from cgcheck.core.finding import Finding
 from cgcheck.core.spec import MODES
 from cgcheck.core.survey import Environment
-from cgcheck.results.run import FORMAT, Case, EngineRecord, Run, StepErrors, write_run
+from cgcheck.results.run import FORMAT, Case, EngineRecord, Run, StepErrors, result_file, write_run
 
 CASES, CASES_AN_ENGINE = 20_000, 100
 MOST_SECONDS, MOST_MEGABYTES = 5, 500
@@ -71,8 +72,12 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             write_run(Path(scratch, "old"), made_up_run(count, 0))
             write_run(Path(scratch, "new"), made_up_run(count, share))
+            print(f"{count:,} cases, {share:4.0%} regressed:", end=" ", flush=True)
+            if result_file(Path(scratch, "new")).stat().st_size > MAX_JSON_BYTES:
+                print("larger than a result file may be")
+                continue
             seconds, megabytes = measure(Path(scratch))
-        print(f"{count:,} cases, {share:4.0%} regressed: {seconds:.1f} s, {megabytes:.0f} MB")
+        print(f"{seconds:.1f} s, {megabytes:.0f} MB")
         within &= seconds <= scale * MOST_SECONDS and megabytes <= scale * MOST_MEGABYTES
     return 0 if within else 1
 

@@ -9,6 +9,9 @@ import time
 import psutil
 import pytest
 
+from cgcheck.core.errors import BadInput
+from cgcheck.process.kept_import import KEEP
+from cgcheck.process.variables import engine_variables
 from tests.processes import environment, finish, marked, start, until
 
 PROGRAM = """
@@ -175,3 +178,18 @@ def test_a_fork_ends_when_its_run_is_killed(project):
     process.kill()
     finish(process)
     until(lambda: fork not in marked(project.variables))
+
+
+@pytest.mark.parametrize(
+    ("given", "terminal", "kept"), [("", True, "1"), ("", False, "0"), ("0", True, "0")]
+)
+def test_by_default_an_import_is_kept_only_at_a_terminal(monkeypatch, given, terminal, kept):
+    monkeypatch.setenv(KEEP, given)
+    monkeypatch.setattr(os, "isatty", lambda _: terminal)
+    assert engine_variables()[KEEP] == kept
+
+
+def test_another_word_is_refused(monkeypatch):
+    monkeypatch.setenv(KEEP, "never")
+    with pytest.raises(BadInput, match=f"{KEEP} 'never'.*0, 1"):
+        engine_variables()

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, all_suffixes
 from pathlib import Path
 from types import ModuleType
 
-READ_LATER = {"MAX_JOBS", "PWD", "OLDPWD", "SHLVL", "_", "PYTEST_CURRENT_TEST"}
+READ_LATER = {"MAX_JOBS", "PWD", "OLDPWD", "SHLVL", "_", "PYTEST_CURRENT_TEST", "PYTEST_VERSION"}
 """These variables differ from run to run, and no import reads them."""
 _NANOSECONDS_OF_DOUBT = 10**9
 """File systems round their times."""
