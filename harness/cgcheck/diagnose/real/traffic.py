@@ -1,26 +1,22 @@
 """Traffic that reaches each captured size, and then random waves with sampled requests."""
 
 import asyncio
-import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cgcheck.core.live import Graph, LiveFacts
 from cgcheck.diagnose.real.client import Client, Refused, Route
-from cgcheck.diagnose.real.requests import Request, Requests
-from cgcheck.session.live.progress import read_pulse
+from cgcheck.diagnose.real.requests import Request
+from cgcheck.diagnose.real.sender import MOST_SAMPLES, Sender
 
 LONGEST_CONTEXT = 32_768
-_SECONDS_BETWEEN_LOOKS = 0.005
-_STEPS_TO_SETTLE, _STEPS_AT_A_WIDTH, _SECONDS_TO_SETTLE = 16, 2, 10
-_LONGEST_ANSWER, _TOKENS_A_WAVE, _SAMPLES_A_WAVE = 2048, 4096, 8
-_WIDEST_WAVE, _MOST_NEW_TOKENS, _MOST_STEPS_LATE = 256, 48, 12
+_TOKENS_A_WAVE, _WIDEST_WAVE, _MOST_NEW_TOKENS = 4096, 256, 48
 _PADDED_WIDTH = 3
 """vLLM's default sizes pad this many requests to one more."""
 
@@ -35,23 +31,16 @@ class Amount(NamedTuple):
 
 class Traffic:
     def __init__(self, client: Client, workers: Mapping[Path, LiveFacts], amount: Amount) -> None:
-        """`workers` has their folders. The traffic keeps pace with the first one's steps."""
-        first, facts = next(iter(workers.items()))
-        self._client, self._facts, self._amount = client, facts, amount
-        self._pulse = functools.partial(read_pulse, first)
-        self._rng, self._limits = Random(amount.seed), facts.limits
-        self._requests, self._samples = Requests(facts.serving, self._rng), itertools.count()
-        ranks = sorted({each.serving.data_rank for each in workers.values()})
-        self._ranks: Sequence[int | None] = ranks if len(ranks) > 1 else [None]
-        self._room = facts.limits.max_model_len - 1 - facts.drafts
+        """`workers` has their folders."""
+        self._client, self._facts, self._amount = client, next(iter(workers.values())), amount
+        self._rng, self._limits = Random(amount.seed), self._facts.limits
+        self.sender = sender = Sender(client, workers, self._rng)
+        self._requests, self._ranks, self._room = sender.requests, sender.ranks, sender.room
         self._others: list[Callable[[int], Request]] = []
-        self.models: list[str] = []
-        self.unchecked = {name: f"{name} requests" for name in self._requests.unsent}
-        """The kinds of request that the model takes, and that were not made or were refused."""
         self.doing = "sending the first requests"
 
     async def send(self) -> None:
-        self.models = base, *adapters = await self._client.models()
+        self.sender.models = base, *adapters = await self._client.models()
         await self._find_other_kinds(Route(base))
         await self._short_requests(Route(base, self._ranks[0]))
         await self._wave(min(3, self._limits.max_num_seqs))
@@ -79,8 +68,8 @@ class Traffic:
         self.doing, deadline = "random traffic", time.monotonic() + self._amount.seconds
         widest = min(self._limits.max_num_seqs, _WIDEST_WAVE)
         await self._wave(widest)
-        while time.monotonic() < deadline or self._pulse().number < self._amount.steps:
-            await self._wave(self._some(widest))
+        while time.monotonic() < deadline or self.sender.pulse().number < self._amount.steps:
+            await self._wave(self.sender.some(widest))
 
     async def _find_other_kinds(self, route: Route) -> None:
         """vLLM's own answer says whether it takes each."""
@@ -90,13 +79,13 @@ class Traffic:
                 self._others.append(make)
             except Refused as refusal:
                 if refusal.status != HTTPStatus.NOT_FOUND:
-                    self.unchecked[name] = f"{name} requests ({refusal})"
+                    self.sender.unchecked[name] = f"{name} requests ({refusal})"
 
     async def _short_requests(self, route: Route) -> None:
         """These are compared within a few steps, before a fault can wreck or stall the server."""
         prompts = (self._requests.prompt(min(n, self._room // 2)) for n in (2, 3, 5))
         requests = [(self._requests.plain(p, min(3, self._room // 2)), True) for p in prompts]
-        await self._sampled(requests, route, most_steps_late=0)
+        await self.sender.sampled(requests, route, most_steps_late=0)
 
     async def _each_prompt_size(self, graphs: list[Graph], models: list[str]) -> None:
         """One size at a time, so that it is a step's whole batch, with a part for each adapter."""
@@ -107,7 +96,9 @@ class Traffic:
             parts = max(math.ceil(size / self._room), min(size, len(models)))
             prompts = [self._requests.prompt((size + n) // parts) for n in range(parts)]
             shares = ((prompts[n :: len(models)], Route(m, rank)) for n, m in enumerate(models))
-            await asyncio.gather(*(self._send_all(own, 1, route) for own, route in shares if own))
+            await asyncio.gather(
+                *(self.sender.send_all(own, 1, route) for own, route in shares if own)
+            )
 
     async def _each_width(self, graphs: list[Graph], models: list[str]) -> None:
         """Starts the widest batch, and aborts its requests group by group."""
@@ -121,35 +112,12 @@ class Traffic:
             groups = []
             for number, (narrower, width) in enumerate(itertools.pairwise([0, *widths[::-1]])):
                 routes = (Route(models[number % len(models)], rank) for rank in self._ranks)
-                held = (self._keep_decoding(width - narrower, route) for route in routes)
+                held = (self.sender.keep_decoding(width - narrower, route) for route in routes)
                 groups.append(list(map(tasks.create_task, held)))
             for width in widths:
-                await self._settle(width)
+                await self.sender.settle(width)
                 for task in groups.pop():
                     task.cancel()
-
-    async def _keep_decoding(self, count: int, route: Route) -> None:
-        while True:
-            prompts = [
-                self._requests.prompt(self._some(min(16, self._room // 4))) for _ in range(count)
-            ]
-            tokens = min(self._room - max(map(len, prompts)), _LONGEST_ANSWER)
-            await self._send_all(prompts, tokens, route)
-
-    async def _settle(self, width: int) -> None:
-        """Waits for a few decodes of that width. A full cache, stages or other nodes allow none."""
-        last, widest, steady, waited = self._pulse(), 0, 0, 0
-        stepped = time.monotonic()
-        while steady < _STEPS_AT_A_WIDTH and waited < _STEPS_TO_SETTLE:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            if time.monotonic() - stepped > _SECONDS_TO_SETTLE:
-                return
-            if (now := self._pulse()).number != last.number:
-                stepped = time.monotonic()
-                steps, last = now.number - last.number, now
-                steady += steps if (now.requests, now.prompts) == (width, 0) else 0
-                waited = 0 if widest < now.requests < width else waited + steps
-                widest = max(widest, now.requests)
 
     async def _prefix_on_an_idle_rank(self, idle: Route) -> None:
         """A rank without requests joins the others' steps, and must leave its cache alone."""
@@ -158,24 +126,22 @@ class Traffic:
         width = min(2, self._limits.max_num_seqs)
         async with asyncio.TaskGroup() as tasks:
             others = (Route(idle.model, rank) for rank in self._ranks if rank != idle.data_rank)
-            busy = [tasks.create_task(self._keep_decoding(width, route)) for route in others]
-            await self._settle(width)
-            await self._send_all([prompt], 1, idle)
-            await self._settle(width)
+            busy = [tasks.create_task(self.sender.keep_decoding(width, route)) for route in others]
+            await self.sender.settle(width)
+            await self.sender.send_all([prompt], 1, idle)
+            await self.sender.settle(width)
             for task in busy:
                 task.cancel()
-        exact = not self._facts.serving.approximates_prefixes
-        await self._sampled([(self._requests.plain(prompt, 1), exact)], idle)
+        await self._with_cached_prefixes([prompt], 1, idle)
 
     async def _shared_prefix(self, route: Route) -> None:
         """One request has all of a cached prompt, and another parts from it inside a block."""
         block, tokens = self._facts.setup.options["block_size"], min(4, self._room // 4)
         prompt = self._requests.prompt(min(3 * block + 2, self._room - tokens))
-        await self._send_all([prompt], 1, route)
+        await self.sender.send_all([prompt], 1, route)
         own = min(block // 2 + 2, len(prompt) // 2)
         prompts = prompt, prompt[: len(prompt) - own] + self._requests.prompt(own)
-        exact = not self._facts.serving.approximates_prefixes
-        await self._sampled([(self._requests.plain(p, tokens), exact) for p in prompts], route)
+        await self._with_cached_prefixes(prompts, tokens, route)
 
     async def _prefix_left_beside_padding(self, route: Route) -> None:
         """A request fills a block and leaves, and its row in the graph becomes padding.
@@ -188,53 +154,62 @@ class Traffic:
             return
         request = self._requests.plain(self._requests.prompt(block - 2), 3)
         async with asyncio.TaskGroup() as tasks:
-            busy = tasks.create_task(self._keep_decoding(_PADDED_WIDTH, route))
-            await self._settle(_PADDED_WIDTH)
+            busy = tasks.create_task(self.sender.keep_decoding(_PADDED_WIDTH, route))
+            await self.sender.settle(_PADDED_WIDTH)
             answer = await self._client.send(request, route)
-            await self._settle(_PADDED_WIDTH)
+            await self.sender.settle(_PADDED_WIDTH)
             busy.cancel()
         prompt = request.with_answer(answer) + self._requests.prompt(2)
-        exact = not self._facts.serving.approximates_prefixes
-        await self._sampled([(self._requests.plain(prompt, 1), exact)], route)
+        await self._with_cached_prefixes([prompt], 1, route)
 
     async def _evicted_prefix(self, route: Route) -> None:
         """A cached prompt comes again after the GPU has lost it, beside another request."""
         block, tokens = self._facts.setup.options["block_size"], min(4, self._room // 4)
         prompt = self._requests.prompt(min(3 * block + 2, self._room - tokens))
-        await self._send_all([prompt], 1, route)
+        await self.sender.send_all([prompt], 1, route)
         # Only full blocks stay cached, and so push others out.
         length = min(self._room, max(block, _TOKENS_A_WAVE)) // block * block or self._room
         for _ in range(math.ceil(self._facts.serving.tokens_to_evict / length)):
-            await self._send_all([self._requests.prompt(length)], 1, route)
+            await self.sender.send_all([self._requests.prompt(length)], 1, route)
         prompts = self._requests.prompt(len(prompt)), prompt
+        await self._with_cached_prefixes(prompts, tokens, route)
+
+    async def _with_cached_prefixes(
+        self, prompts: Iterable[list[int]], tokens: int, route: Route
+    ) -> None:
         exact = not self._facts.serving.approximates_prefixes
-        await self._sampled([(self._requests.plain(p, tokens), exact) for p in prompts], route)
+        requests = [(self._requests.plain(prompt, tokens), exact) for prompt in prompts]
+        await self.sender.sampled(requests, route)
 
     async def _chunked_prompts(self, route: Route) -> None:
         """Each prompt fits into a step alone. They come at once, so the scheduler splits some."""
         budget, tokens = self._limits.max_num_batched_tokens, min(2, self._room // 4)
         length = min(self._room - tokens, 2 * budget // 3)
-        if self._requests.transcribes or length * _SAMPLES_A_WAVE < budget:
+        if self._requests.transcribes or length * MOST_SAMPLES < budget:
             return
-        count = min(math.ceil(2 * budget / length) + 1, _SAMPLES_A_WAVE)
+        count = min(math.ceil(2 * budget / length) + 1, MOST_SAMPLES)
         requests = (
             self._requests.plain(self._requests.prompt(length), tokens) for _ in range(count)
         )
-        await self._sampled([(request, True) for request in requests], route, most_steps_late=0)
+        await self.sender.sampled(
+            [(request, True) for request in requests], route, most_steps_late=0
+        )
 
     async def _long_contexts(self) -> None:
         tokens = min(8, self._room // 4)
         longest = min(self._room, LONGEST_CONTEXT) - tokens
         prompts = map(self._requests.prompt, (max(1, longest // 5), longest, min(3, longest)))
-        await self._sampled([(self._requests.plain(p, tokens), True) for p in prompts])
+        await self.sender.sampled([(self._requests.plain(p, tokens), True) for p in prompts])
 
     async def _wave(self, width: int) -> None:
         """Requests arrive beside running ones, and some begin with another's prompt."""
         rng, prompts, requests = self._rng, list[list[int]](), []
         for _ in range(width):
-            tokens = self._some(min(_MOST_NEW_TOKENS, self._room // 2))
+            tokens = self.sender.some(min(_MOST_NEW_TOKENS, self._room // 2))
             room = self._room - tokens
-            prompt = self._requests.prompt(self._some(min(room, 4 * _TOKENS_A_WAVE // (3 + width))))
+            prompt = self._requests.prompt(
+                self.sender.some(min(room, 4 * _TOKENS_A_WAVE // (3 + width)))
+            )
             if shares := bool(prompts) and rng.random() < 0.25:
                 other = rng.choice(prompts)
                 prompt = rng.choice([other, other[: rng.randint(1, len(other))] + prompt])[:room]
@@ -243,52 +218,7 @@ class Traffic:
             if self._others and rng.random() < 0.5:
                 request = rng.choice(self._others)(tokens)
             requests.append((request, not (shares and self._facts.serving.approximates_prefixes)))
-        await self._sampled(requests)
-
-    async def _sampled(
-        self,
-        requests: list[tuple[Request, bool]],
-        only: Route | None = None,
-        most_steps_late: int = _MOST_STEPS_LATE,
-    ) -> None:
-        """Sends all, and then some of the flagged ones again, each alone."""
-        flagged = [number for number, (_, may) in enumerate(requests) if may]
-        picked = self._rng.sample(flagged, min(len(flagged), _SAMPLES_A_WAVE))
-        numbers = {place: next(self._samples) for place in picked}
-        models = self._rng.choice([self.models, self.models[:1]])
-        routes = [
-            only or Route(self._rng.choice(models), self._rng.choice(self._ranks)) for _ in requests
-        ]
-        first, running = self._pulse().number, list[asyncio.Task[Any]]()
-        delays = sorted(self._some(1 + most_steps_late) - 1 for _ in requests)
-        async with asyncio.TaskGroup() as tasks:
-            for place, ((request, _), delay) in enumerate(zip(requests, delays, strict=True)):
-                while self._pulse().number < first + delay and not all(t.done() for t in running):
-                    await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-                name = f"cgcheck-batched-{numbers[place]}-" if place in numbers else ""
-                running.append(tasks.create_task(self._send(request, routes[place], name)))
-        for place, number in numbers.items():
-            if (answer := running[place].result()) is not None:
-                alone = requests[place][0].alone(answer, salt=f"alone{number}")
-                await self._client.send(alone, routes[place], f"cgcheck-alone-{number}-")
-
-    async def _send(self, request: Request, route: Route, name: str) -> Any:
-        """An image or a text can come to more tokens than the server takes."""
-        try:
-            return await self._client.send(request, route, name)
-        except Refused as refusal:
-            if refusal.status != HTTPStatus.BAD_REQUEST or request.is_tokens:
-                raise
-            self.unchecked.setdefault(request.path, f"some requests ({refusal})")
-            return None
-
-    async def _send_all(self, prompts: list[list[int]], tokens: int, route: Route) -> None:
-        requests = self._requests.together(prompts, tokens)
-        await asyncio.gather(*(self._client.send(request, route) for request in requests))
-
-    def _some(self, most: int) -> int:
-        """From 1 to `most`, with each order of magnitude as likely as another."""
-        return min(most, int(math.exp(self._rng.uniform(0, math.log(most + 1))))) or 1
+        await self.sender.sampled(requests)
 
 
 def _with_padded(sizes: Iterable[int]) -> list[int]:

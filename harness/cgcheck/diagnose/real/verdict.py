@@ -61,10 +61,10 @@ def not_checked(trial: Trial, gaps: Sequence[Gap]) -> Iterator[str]:
     yield from trial.run.not_checked if trial.run else ()
     yield from describe_skips(sum((report.skipped for report in trial.reports), Counter[str]()))
     if (facts := trial.facts) and (traffic := trial.traffic):
-        yield from traffic.unchecked.values()
+        yield from traffic.sender.unchecked.values()
         if facts.limits.max_model_len > LONGEST_CONTEXT:
             yield f"contexts above {LONGEST_CONTEXT:,} tokens"
-        if facts.setup.adapters and len(traffic.models) == 1:
+        if facts.setup.adapters and len(traffic.sender.models) == 1:
             yield "steps with an adapter, since the line has no --lora-modules"
     yield from _NEVER
 
