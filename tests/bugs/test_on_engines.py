@@ -10,6 +10,7 @@ from cgcheck.bugs.records import BUGS, PATCH, built_in_bugs
 from cgcheck.report.coverage import checked_code
 from cgcheck.results.run import read_run
 from cgcheck.results.verdict import decide
+from cgcheck.scenarios.file import scenario_of
 from tests.engines import PACKAGE, VLLM, kinds, with_known_failures
 from tests.faults.planted_faults.catalogue import EXPECTED
 from tests.processes import CGCHECK, SOURCE, call, environment
@@ -48,6 +49,13 @@ def test_a_proof_leaves_the_engine_under_test_as_it_was(start):
     assert run("linear attention has drafts rejected").verdict == "fail"
     assert outcomes(with_known_failures(run)) == ("known", ("linear-drafts", "proved"))
     assert run("linear attention has drafts rejected").verdict == "fail"
+
+
+def test_the_patch_for_linear_attention_s_drafts_keeps_short_prompts_right(start):
+    steps = [{"old": "draft 3 accept 2"}, {"old": "decode", "new": "prompt 4"}]
+    run = start("", "NONE", setup="linear", drafts=3)
+    run(scenario_of(steps, {"old": 2, "new": 0}))
+    assert outcomes(with_known_failures(run)) == ("known", ("linear-drafts", "proved"))
 
 
 def test_a_model_that_raises_as_it_loads_is_an_error_until_a_record_quotes_it(start):

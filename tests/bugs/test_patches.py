@@ -53,6 +53,13 @@ def test_a_patch_applies_is_applied_already_or_does_not_fit(tmp_path):
     assert states == [(True, False), (False, True), (False, False)]
 
 
+def test_a_change_that_two_patches_share_is_made_once(tmp_path):
+    old = list("abcdefghijkl")
+    one, both = diff(old, list("aBcdefghijkl")), diff(old, list("aBcdefghijKl"))
+    ((_, text),) = patched_sources(installed(tmp_path, old), [one, both])
+    assert text.split("\n") == list("aBcdefghijKl")
+
+
 @pytest.mark.parametrize("file", ["vllm/../../etc/x.py", "torch/a.py", "vllm/kernel.cu"])
 def test_a_patch_may_change_only_python_files_of_vllm(file):
     with pytest.raises(BadInput, match="may change only"):

@@ -69,9 +69,11 @@ def test_a_bug_that_only_graph_steps_set_off_is_called_a_graph_bug():
             assert record.graph_bug, record.title
 
 
-def test_the_patch_of_each_bug_that_the_installed_vllm_has_applies_to_it():
-    open_bugs = (b for b in built_in_bugs() if not b.fixed or Version(VLLM) < Version(b.fixed))
+def test_the_patch_of_each_open_bug_applies_alone_and_with_all_others():
+    open_bugs = [b for b in built_in_bugs() if not b.fixed or Version(VLLM) < Version(b.fixed)]
     assert not [b.name for b in open_bugs if b.patch and not patched_sources(PACKAGE, [b.patch])]
+    for file, text in patched_sources(PACKAGE, [b.patch for b in open_bugs if b.patch]):
+        compile(text, file, "exec")
 
 
 def test_dcp_s_leak_of_nan_excuses_no_wrong_decode():

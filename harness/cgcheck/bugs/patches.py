@@ -36,14 +36,18 @@ def parse_patch(patch: str) -> list[Hunk]:
 
 
 def patched_sources(package: Path, patches: Iterable[str]) -> Sources | None:
-    """The new text of each file that changes. None if some hunk finds no place."""
+    """The new text of each file that changes. None if none does, or some hunk finds no place.
+
+    Two bugs may need the same change, so a hunk that is there already is skipped.
+    """
     files: dict[str, list[str]] = {}
     for hunk in (hunk for patch in patches for hunk in parse_patch(patch)):
-        lines = files.setdefault(hunk.file, files.get(hunk.file) or _lines(package, hunk.file))
-        if (at := _place(lines, hunk.old, hunk.line)) is None:
+        lines = files.get(hunk.file) or _lines(package, hunk.file)
+        if (at := _place(lines, hunk.old, hunk.line)) is not None:
+            files[hunk.file] = [*lines[:at], *hunk.new, *lines[at + len(hunk.old) :]]
+        elif _place(lines, hunk.new, hunk.line) is None:
             return None
-        lines[at : at + len(hunk.old)] = hunk.new
-    return tuple((file, "\n".join(lines)) for file, lines in sorted(files.items()))
+    return tuple((file, "\n".join(lines)) for file, lines in sorted(files.items())) or None
 
 
 def is_applied(package: Path, patch: str) -> bool:
