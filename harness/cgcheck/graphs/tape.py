@@ -139,7 +139,7 @@ class _Recorder(TorchDispatchMode):
             result = _without_effect(op, args, kwargs)
             Tape.recording.record(str(op), op, args, kwargs)
             return result
-        result = op(*args, **kwargs)
+        result = _with_any_indices(op, args, kwargs, [])
         given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         for tensor in _tensors(result):
             if tensor.untyped_storage().data_ptr() not in given:
@@ -157,11 +157,26 @@ def _without_effect(op: Any, args: Any, kwargs: Any) -> Any:
         ]
     )
     before = [tensor.clone() for tensor in written]
-    result = op(*args, **kwargs)
+    result = _with_any_indices(op, args, kwargs, written)
     for tensor, old in zip(written, before, strict=True):
         if tensor.shape == old.shape:
             tensor.copy_(old)
     return result
+
+
+def _with_any_indices(op: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Any:
+    """A GPU reads no index in a capture, and the graph may fill one only when it is replayed."""
+
+    def in_range(tensor: torch.Tensor) -> torch.Tensor:
+        is_read = all(tensor is not each for each in written)
+        is_index = tensor.dtype in (torch.int32, torch.int64)
+        return torch.zeros_like(tensor) if is_read and is_index else tensor
+
+    try:
+        return op(*args, **kwargs)
+    except (IndexError, RuntimeError):
+        args, kwargs = tree_map_only(torch.Tensor, in_range, (args, kwargs))
+        return op(*args, **kwargs)
 
 
 # One for all tapes: a breakable graph ends a capture and begins the next inside a custom op.
