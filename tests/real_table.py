@@ -15,6 +15,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from cgcheck.bugs.records import BUGS as RECORDS
+from cgcheck.bugs.records import read_records
 from cgcheck.core.errors import BadInput, choose
 from cgcheck.core.finding import KINDS
 from cgcheck.engine.config import takes_a_plain_cache
@@ -25,7 +27,15 @@ from cgcheck.process.mps_keeper import PIPES
 from cgcheck.results.run import read_run
 from tests.fault_table import planted
 from tests.faults.planted_faults.catalogue import EXPECTED
-from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of, line_with_images, pooling_line
+from tests.media_lines import (
+    clip,
+    granite_vision,
+    line_with_images,
+    line_with_model,
+    moss_audio,
+    siglip,
+)
+from tests.serve_lines import OFFLINE, SMALL, ServeLine, line_of, pooling_line
 
 FOLDER = Path("results/real")
 SETUPS = {entry.setup.name: entry.setup for entry in read_matrix(False, "nightly").entries}
@@ -63,7 +73,12 @@ BUGS = {
     "flash-attn-heads-of-64": (SMOLLM2, {"compilation_config": {"cudagraph_mode": "FULL"}}),
     "bert-token-types": (RERANKER, {}),
     "recurrent-placeholder-drafts": ("qwen-mtp", {"gdn_prefill_backend": "triton"}),
+    "moss-audio-deepstack": (moss_audio, {}),
+    "granite-vision-deepstack": (granite_vision, {}),
+    "clip-image-embeddings": (clip, {}),
+    "siglip-breakable": (siglip, {}),
 }
+"""A function writes a tiny model of its own."""
 FAULTS = [name for name, expected in EXPECTED.items() if not expected.bug]
 UNSEEN = {
     "changes no real row": (
@@ -152,8 +167,13 @@ def line_for(name, models):
     if name in FAULTS:
         return line_with_fault(name, models)
     model, options = (HEALTHY | BUGS)[name]
+    record = read_records().get(RECORDS / name)
+    variables = OFFLINE | (BREAKABLE if record and "breakable graphs" in record.takes else {})
+    if callable(model):
+        short = replace(SETUPS["llama"].limits, max_model_len=64, **NARROW)
+        setup = replace(SETUPS["llama"], limits=short)
+        return line_with_model(model, setup, FOLDER / name / "model")._replace(variables=variables)
     if "/" in model:
-        variables = OFFLINE | (BREAKABLE if name == "bert-token-types" else {})
         return published(model, models, options, variables)
     setup = SETUPS[model]
     setup = replace(setup, limits=replace(setup.limits, max_model_len=4096, **NARROW))

@@ -1,6 +1,5 @@
 """The matrix's setups as lines of `vllm serve`, with drawn weights."""
 
-import math
 import re
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from tokenizers.pre_tokenizers import WhitespaceSplit
 from cgcheck.core.ranks import ON_LOOPBACK, SHARING_A_GPU
 from cgcheck.core.spec import DRAFT_MODEL, merged
 from cgcheck.diagnose.line import changed
-from cgcheck.engine.models.folders import checkpoints_of, config_folder, model_folder, write_config
+from cgcheck.engine.models.folders import checkpoints_of, config_folder, model_folder
 from cgcheck.engine.models.loading import DRAWN
 
 OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -109,24 +108,3 @@ def pooling_line(setup, folder, graphs=None, emulated=False):
     tokenizer_of(setup.model["vocab_size"]).save_pretrained(folder)
     line = line_of(setup, "TRITON_ATTN", graphs, emulated)
     return line.changed(runner="pooling", skip_tokenizer_init=None, tokenizer=str(folder))
-
-
-def line_with_images(setup, folder, graphs=None, emulated=False):
-    """For a setup with Qwen3-VL. A server needs a tokenizer and a processor for images."""
-    marks = ["<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|image_pad|>"]
-    first = setup.model["image_token_id"] - len(marks) + 1
-    tower = setup.model["vision_config"]
-    sizes = {"patch_size": tower["patch_size"], "merge_size": tower["spatial_merge_size"]}
-    token = math.prod(sizes.values()) ** 2
-    sizes["size"] = {"shortest_edge": 4 * token, "longest_edge": 12 * token}
-    transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(**sizes),
-        tokenizer_of(first, marks),
-        transformers.Qwen3VLVideoProcessor(**sizes),
-        chat_template="{{ messages[0].content }}",
-    ).save_pretrained(folder)
-    ids = ("vision_start_token_id", "vision_end_token_id", "video_token_id")
-    write_config(setup.model | dict(zip(ids, range(first, first + 3), strict=True)), folder)
-    line = line_of(setup, None, graphs, emulated)._replace(model=str(folder))
-    encoder = {"mm_encoder_attn_backend": "TRITON_ATTN"} if emulated else {}
-    return line.changed(skip_tokenizer_init=None, limit_mm_per_prompt={"video": 0}, **encoder)

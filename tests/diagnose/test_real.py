@@ -2,50 +2,23 @@
 
 import json
 import shlex
-import signal
 
 import pytest
 from msgspec.structs import replace
 
-from cgcheck.core.limits import Limits
 from cgcheck.results.run import read_run
 from cgcheck.scenarios.file import read_scenarios
+from tests.diagnose.real_runs import (
+    LIMITS,
+    REAL,
+    command,
+    command_of,
+    first_verdict,
+    first_verdict_of,
+)
 from tests.engines import SETUPS
-from tests.processes import CGCHECK, call, environment, finish, marked, start, until
-from tests.serve_lines import line_of, line_with_images, pooling_line
-
-REAL = [*CGCHECK, "diagnose", "--real", "--results=out", "--minutes=0", "--seed=1"]
-LIMITS = Limits(4, 48, 24, capture_sizes=(4,))
-
-
-def command(setup, graphs, fault="", **options):
-    line = line_of(replace(SETUPS[setup], limits=LIMITS), None, graphs, emulated=True)
-    return command_of(line.changed(**options), fault)
-
-
-def command_of(line, fault=""):
-    patches = [fault, *(each for each in line.patches if each != "ranks-share-a-gpu")]
-    variables = line.variables | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-    patched = environment("+".join(filter(None, patches)), **variables)
-    return [*REAL, "--emulate", "--", *line.words], patched
-
-
-def first_verdict(folder, setup, graphs, fault, **options):
-    return first_verdict_of(folder, *command(setup, graphs, fault, **options))
-
-
-def first_verdict_of(folder, words, variables):
-    """The fault would fail every other line too, so the search is interrupted."""
-    process = start(words, folder, variables)
-    for line in process.stdout:
-        if "Your deployment is affected" in line:
-            process.send_signal(signal.SIGINT)
-            break
-    status, output = finish(process)
-    assert status == 1, output
-    until(lambda: not marked(variables))
-    findings = [finding for case in read_run(folder / "out").cases for finding in case.findings]
-    return findings, " ".join(output.split())
+from tests.processes import CGCHECK, call, environment
+from tests.serve_lines import pooling_line
 
 
 def test_a_healthy_hybrid_passes_and_each_of_its_graphs_is_replayed_both_ways(tmp_path):
@@ -137,15 +110,6 @@ def test_a_backend_that_cannot_be_emulated_is_not_called_faulty(tmp_path):
     words, variables = command("llama", "FULL", attention_backend="FLEX_ATTENTION")
     status, output = call(words, tmp_path, variables)
     assert status == 3 and "FLEX_ATTENTION cannot be emulated" in output, output
-
-
-def test_a_model_that_takes_images_gets_some(tmp_path):
-    setup = replace(SETUPS["tower-compiled"], limits=LIMITS, compiler="none", compilation={})
-    words, variables = command_of(line_with_images(setup, tmp_path / "model", "FULL", True))
-    status, output = call(words, tmp_path, variables)
-    assert status == 0 and "image requests" not in " ".join(output.split()), output
-    (log,) = (tmp_path / "out/engine-logs").iterdir()
-    assert log.read_text().count('"POST /v1/chat/completions HTTP/1.1" 200') > 2
 
 
 def test_a_capture_that_fails_is_a_finding(tmp_path):

@@ -30,6 +30,10 @@ def report(graphs=(), replayed=(), **compared):
     return Report(facts, set(replayed), Counter(compared), Counter(), 1)
 
 
+def server(compiler, graphs="PIECEWISE"):
+    return replace(FACTS, graphs=graphs, setup=replace(FACTS.setup, compiler=compiler))
+
+
 def requests(*tasks, media=()):
     return Requests(Serving("m", tasks, 1000, media), Random(0))
 
@@ -48,6 +52,7 @@ def test_a_completion_comes_back_as_one_prompt_that_no_cache_can_have():
         (requests("generate", media=["image", "video"]), "/v1/completions", ["image"]),
         (requests("transcription", media=["audio"]), "/v1/audio/transcriptions", []),
         (requests("embed", "token_embed"), "/pooling", []),
+        (requests("embed", media=["image", "audio"]), "/pooling", ["image", "audio"]),
         (requests("classify"), "/pooling", ["score"]),
     ],
 )
@@ -58,7 +63,6 @@ def test_a_model_gets_the_requests_of_its_tasks(made, path, others):
 
 def test_a_modality_that_no_request_has_is_named():
     assert requests("generate", media=["image", "video"]).unsent == ["video"]
-    assert requests("embed", media=["image"]).unsent == ["image"]
     assert requests("transcription", media=["audio"]).unsent == []
 
 
@@ -112,7 +116,21 @@ def test_a_graph_step_that_differed_and_was_not_judged_forbids_a_pass(why, said)
     ],
 )
 def test_a_crash_is_blamed_only_by_what_other_lines_have_shown(attempts, said):
-    assert culprit([Finding("crash", "it died")], attempts).startswith(said)
+    assert culprit([Finding("crash", "it died")], attempts, server("inductor")).startswith(said)
+
+
+@pytest.mark.parametrize(
+    ("facts", "said"),
+    [
+        (server("none"), "The CUDA graph is"),
+        (server("inductor", "NONE"), "torch.compile is"),
+        (server("inductor"), "Whether the graph"),
+    ],
+)
+def test_a_wrong_request_is_not_blamed_on_its_metadata_once_eager_execution_passes(facts, said):
+    findings = [Finding("reference-mismatch", "it is off", check="solo")]
+    assert culprit(findings, [], facts).startswith("Neither")
+    assert culprit(findings, [Attempt(EAGER, "", "line")], facts).startswith(said)
 
 
 def test_no_key_is_on_the_server_s_command_line():

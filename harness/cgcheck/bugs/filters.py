@@ -80,6 +80,7 @@ def engine_traits(engine: EngineSpec, choices: Choices) -> Traits:
         "dtype": setup.dtype,
         "cache": str(setup.options.get("kv_cache_dtype", "auto")),
         "model_type": str(model.get("model_type")),
+        "architecture": str(next(iter(setup.model.get("architectures", ())), "")),
         "drafter": features_of(setup).get("drafter", ""),
         "block_size": setup.options.get("block_size") or 0,
         "head_size": choices.head_size,

@@ -28,6 +28,7 @@ class EngineFilter(_Table, frozen=True):
     dtype: Names = None
     cache: Names = None
     model_type: Names = None
+    architecture: Names = None
     drafter: Names = None
     block_size: Numbers = None
     head_size: Numbers = None

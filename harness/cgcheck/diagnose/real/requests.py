@@ -28,7 +28,18 @@ class Request(NamedTuple):
     @property
     def is_tokens(self) -> bool:
         """Its length is then known."""
-        return self.path in (_COMPLETIONS, _POOLING)
+        return self.path in (_COMPLETIONS, _POOLING) and "messages" not in self.body
+
+    @property
+    def is_chat(self) -> bool:
+        return self.path == _CHAT
+
+    def longer(self, tokens: int, salt: str) -> "Request":
+        """A chat with so many more tokens, whose image or sound no cache has."""
+        ((part, text),) = (message["content"] for message in self.body["messages"])
+        content = [part | {"uuid": salt}, text | {"text": text["text"] + " a" * tokens}]
+        changes = {"messages": [{"role": "user", "content": content}], "cache_salt": salt}
+        return self._replace(body=self.body | changes)
 
     def alone(self, answer: Any, salt: str) -> "Request":
         """The same tokens on an empty cache, in one prefill if the API allows."""
@@ -49,8 +60,8 @@ class Requests:
         self.generates = "generate" in self._tasks
         self.transcribes = "transcription" in self._tasks and not self.generates
         others = {
-            "image": self.generates and "image" in serving.media and self.image,
-            "audio": self.generates and "audio" in serving.media and self.sound,
+            "image": not self.transcribes and "image" in serving.media and self.image,
+            "audio": not self.transcribes and "audio" in serving.media and self.sound,
             "transcription": self.generates and "transcription" in self._tasks and self.speech,
             "score": "classify" in self._tasks and self.score,
         }
@@ -94,11 +105,19 @@ class Requests:
         image = Image.frombytes("RGB", (8, 8), self._rng.randbytes(3 * 8 * 8)).resize(size)
         image.save(file := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        return _chat({"type": "image_url", "image_url": {"url": url}}, tokens)
+        return self._chat({"type": "image_url", "image_url": {"url": url}}, tokens)
 
     def sound(self, tokens: int) -> Request:
         audio = {"data": base64.b64encode(self._wave()).decode(), "format": "wav"}
-        return _chat({"type": "input_audio", "input_audio": audio}, tokens)
+        return self._chat({"type": "input_audio", "input_audio": audio}, tokens)
+
+    def _chat(self, part: dict[str, Any], tokens: int) -> Request:
+        """A dual encoder such as CLIP refuses a text beside an image."""
+        text = [{"type": "text", "text": "Describe this."}] if self.generates else []
+        body = {"messages": [{"role": "user", "content": [part, *text]}]}
+        if self.generates:
+            return Request(_CHAT, body | _greedily("max_tokens", tokens))
+        return Request(_POOLING, body | {"encoding_format": "base64"})
 
     def _wave(self) -> bytes:
         """A few buzzing tones."""
@@ -111,8 +130,3 @@ class Requests:
 
 def _greedily(limit: str, tokens: int) -> dict[str, Any]:
     return {limit: tokens, "temperature": 0, "ignore_eos": True}
-
-
-def _chat(part: dict[str, Any], tokens: int) -> Request:
-    message = {"role": "user", "content": [part, {"type": "text", "text": "Describe this."}]}
-    return Request(_CHAT, {"messages": [message]} | _greedily("max_tokens", tokens))

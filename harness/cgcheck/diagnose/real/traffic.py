@@ -75,11 +75,20 @@ class Traffic:
         """vLLM's own answer says whether it takes each."""
         for name, make in self._requests.others.items():
             try:
-                await self._client.send(make(2), route)
+                answer = await self._client.send(request := make(2), route)
                 self._others.append(make)
+                if request.is_chat:
+                    await self._unpadded(request, answer["usage"]["prompt_tokens"], route, name)
             except Refused as refusal:
                 if refusal.status != HTTPStatus.NOT_FOUND:
                     self.sender.unchecked[name] = f"{name} requests ({refusal})"
+
+    async def _unpadded(self, chat: Request, length: int, route: Route, salt: str) -> None:
+        """Eager code may refuse an image or a sound beside padding, which skips the comparison."""
+        graphs = (graph for graph in self._facts.serving.graphs if not graph.of_drafter)
+        sizes = (g.tokens for g in graphs if not g.query and length <= g.tokens < self._room)
+        if missing := min(sizes, default=length) - length:
+            await self._client.send(chat.longer(missing, salt), route)
 
     async def _short_requests(self, route: Route) -> None:
         """These are compared within a few steps, before a fault can wreck or stall the server."""

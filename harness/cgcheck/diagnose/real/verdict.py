@@ -69,7 +69,9 @@ def not_checked(trial: Trial, gaps: Sequence[Gap]) -> Iterator[str]:
     yield from _NEVER
 
 
-def culprit(findings: Sequence[Finding], attempts: Sequence[Attempt]) -> str:
+def culprit(
+    findings: Sequence[Finding], attempts: Sequence[Attempt], facts: LiveFacts | None
+) -> str:
     """`--enforce-eager` turns off both the graphs and the compiler, and so cannot tell."""
     if any(f.check == "bits" or f.kind in (*ADDRESSES, "capture-failed") for f in findings):
         return f"{_GRAPH}."
@@ -81,18 +83,21 @@ def culprit(findings: Sequence[Finding], attempts: Sequence[Attempt]) -> str:
     passed = attempts[-1].changes if attempts and attempts[-1].line else {}
     if "cudagraph_mode" in passed.get("compilation_config", {}):
         return f"{_GRAPH}, or what vLLM prepares for it: another graph mode passes."
-    if "enforce_eager" in passed and any(map(_fails_without_graphs, attempts)):
-        return f"{_COMPILER}: it also fails with the compiler alone."
+    if "enforce_eager" in passed and facts:
+        if facts.setup.compiler == "none":
+            return f"{_GRAPH}, or what vLLM prepares for it: the line passes without graphs."
+        if facts.graphs == "NONE" or any(map(_fails_without_graphs, attempts)):
+            return f"{_COMPILER}: it also fails with the compiler alone."
     if any("enforce_eager" in each.changes and each.failed for each in attempts):
         return f"{_NEITHER}: it also fails with --enforce-eager."
-    if any(finding.check == "solo" for finding in findings):
-        return f"{_NEITHER}: the step's metadata or KV cache is as wrong without them."
+    if "enforce_eager" not in passed and any(finding.check == "solo" for finding in findings):
+        return f"{_NEITHER} in this step: its metadata is wrong, or what an earlier step has left."
     return "Whether the graph or torch.compile is at fault is not known."
 
 
 def advice(trial: Trial, bugs: Sequence[KnownBug], attempts: Sequence[Attempt]) -> list[str]:
     if findings := trial.findings:
-        affected = f"Your deployment is affected. {culprit(findings, attempts)}"
+        affected = f"Your deployment is affected. {culprit(findings, attempts, trial.facts)}"
         named = about_bugs(bugs) or ["No known bug fits."]
         return [affected, *named, *about_attempts(attempts)]
     if why := trial.why_no_verdict:

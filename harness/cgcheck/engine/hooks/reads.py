@@ -40,6 +40,7 @@ ONLY_IN_CURRENT = (
 )
 """Both came with vLLM 0.35. Either is enough, so that a new name for one is still an error."""
 RERUN: Mapping[str, str] = {
+    "vllm.v1.core.sched.output": "SchedulerOutput.scheduled_encoder_inputs",
     "vllm.forward_context": "set_forward_context(skip_compiled,slot_mapping,is_padding)",
     f"{_GPU}.block_table:BlockTables": "input_block_tables num_blocks slot_mappings",
     f"{_GPU}.cudagraph_utils:CudaGraphManager": "_capture_descs run_fullgraph run_pw_graph",

@@ -68,19 +68,19 @@ class ModelInputs:
 class _ModelState:
     """What a multimodal model notes beside its embeddings, and its forward reads and clears.
 
-    Qwen3-VL's DeepStack features are such. They have a row for each token, and a count.
+    Qwen3-VL clears buffers that have a row for each token. ERNIE 4.5 VL sets its mask to None.
     """
 
     def __init__(self, runner: Any, tokens: int) -> None:
         self._own = own = vars(runner.get_model())
-        self._counts = {name: value for name, value in own.items() if type(value) is int}
+        self._attributes = {name: value for name, value in own.items() if not callable(value)}
         held = (value if isinstance(value, list) else [value] for value in own.values())
         tensors = (each for values in held for each in values if isinstance(each, torch.Tensor))
         rows = (each[:tokens] for each in tensors if each.shape[:1] == (runner.max_num_tokens,))
         self._rows = [(each, each.clone()) for each in rows]
 
     def restore(self) -> None:
-        self._own.update(self._counts)
+        self._own.update(self._attributes)
         for rows, values in self._rows:
             rows.copy_(values)
 

@@ -56,7 +56,7 @@ class LiveInspector:
         self._start: Start | None = None
         self._proposal: Proposal | None = None
         self._steps, self._why_not = 0, ""
-        self._due = self._drafts_due = False
+        self._due = self._drafts_due = self._encodes = False
         hooks.DISPATCH.after(self._dispatched, on=model_runner)
         patches.before_forward(runner, self._prepared)
         hooks.PRE_FORWARD.after(self._before_forward, on=runner.kv_connector)
@@ -75,6 +75,7 @@ class LiveInspector:
 
     def _before_forward(self, _: None, scheduled: Any, *args: Any) -> None:
         if self._inputs:
+            self._encodes = bool(scheduled.scheduled_encoder_inputs)
             self._why_not = self._never or why_not_this_step(scheduled, self._descriptor)
             if not self._why_not:
                 self._recorder.guarded(self._keep_the_start)(self._inputs)
@@ -116,11 +117,15 @@ class LiveInspector:
 
     def _compare_thoroughly(self, batch: LiveBatch, step: RepeatedStep) -> None:
         matches = self._samples.follow(batch, step)
-        alone, large = self._peers.any(matches, batch.padded_tokens > _MOST_UNCOMPILED_TOKENS)
+        alone, large, encodes = self._peers.any(
+            matches, batch.padded_tokens > _MOST_UNCOMPILED_TOKENS, self._encodes
+        )
         step.may_run_uncompiled = not (self._is_compiled and large)
         graphed = batch.dispatched != "eager"
         eager = self._compare.without_the_graph(batch, step) if graphed else step.first
-        if self._is_compiled and not large and self._steps % _STEPS_FOR_EACH_UNCOMPILED == 1:
+        # vLLM compiles a step without images or audio, and never checks that others take its path.
+        due = encodes or self._steps % _STEPS_FOR_EACH_UNCOMPILED == 1
+        if self._is_compiled and not large and due:
             self._compare.without_the_compiler(batch, step, eager)
         if alone:
             self._compare.with_requests_alone(batch, step, eager, matches)

@@ -62,9 +62,10 @@ def _as_a_setup(runner: Any, limits: Limits, drafts: int) -> Setup:
     }
     # Triggers only ask whether there are several ranks of a kind.
     options |= {name: min(2, getattr(config.parallel_config, name)) for name in OPTIONS.values()}
+    text = {name: getattr(model.hf_text_config, name, None) for name in _OF_THE_MODEL}
     has_a_model = bool(drafter_modules(runner.speculator))
     return Setup(
-        model={name: getattr(model.hf_text_config, name, None) for name in _OF_THE_MODEL},
+        model=text | {"architectures": [model.architecture]},
         dtype=str(model.dtype).removeprefix("torch."),
         limits=limits,
         options=options,
